@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
+
+.PHONY: demo test lint bench constraints
+
+demo: .venv/server
+	$(BIN)/batchwire demo
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python -m tests.benchmarks
+
+constraints:
+	{ echo "# The development environment. Regenerate with: make constraints"; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > .ci/constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "batchwire needs Python 3.11 or later")'
+	$(PYTHON) -m venv .venv
+
+.venv/server: pyproject.toml .ci/constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[server]'
+	@touch $@
+
+.venv/dev: pyproject.toml .ci/constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[server,dev]'
+	@touch $@ .venv/server

@@ -1,0 +1,65 @@
+"""Every error that batchwire raises on purpose. The server shares them, and sends each by its `code`."""
+
+from typing import ClassVar
+
+
+class BatchwireError(Exception):
+    """The base of all batchwire errors."""
+
+    code: ClassVar[str] = "error"
+
+
+class SettingsError(BatchwireError, ValueError):
+    """A setting, target or data file is wrong. Trying again will not help."""
+
+    code = "settings"
+
+
+class NotFoundError(BatchwireError, LookupError):
+    """The server has no such dataset, session, sample or step."""
+
+    code = "not_found"
+
+
+class AuthError(BatchwireError):
+    """The server refused the token or the host name."""
+
+    code = "auth"
+
+
+class StateError(BatchwireError):
+    """A saved state or a running epoch does not belong to the data or the order now served."""
+
+    code = "state"
+
+
+class DataError(BatchwireError):
+    """User code on the server raised, crashed or hung, or returned something that cannot be sent."""
+
+    code = "data"
+
+
+class LimitError(BatchwireError):
+    """A request or a batch is past one of the stated limits."""
+
+    code = "limit"
+
+
+class ProtocolError(BatchwireError):
+    """The other side sent bytes that are not a batchwire stream."""
+
+    code = "protocol"
+
+
+class UnavailableError(BatchwireError, ConnectionError):
+    """The server cannot be reached, is not ready, or cut the stream. Trying again may help."""
+
+    code = "unavailable"
+
+
+def from_code(code: object, message: str) -> BatchwireError:
+    """The error that a server reported. A code from a later release becomes the base class."""
+    for kind in BatchwireError.__subclasses__():
+        if kind.code == code:
+            return kind(message)
+    return BatchwireError(message)

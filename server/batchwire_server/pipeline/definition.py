@@ -1,0 +1,78 @@
+"""What is served under one name: a dataset, and everything that turns its samples into batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from batchwire.errors import SettingsError
+
+
+class Pipeline:
+    """A map-style dataset with its collation, and the facts that some samplers need.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`, or a `DataLoader`, which also lends its settings.
+        collate_fn: Turns a list of samples into a batch. Defaults to the `DataLoader`'s, else to torch's.
+        lengths: For batching by length: one length per sample, or a function from a sample to its length.
+        labels: For `sampler="balanced"`: one class per sample.
+        label_names: The name of each label id, shown to trainers as `loader.label_names`.
+        samplers: Samplers or batch samplers that a trainer can choose by name.
+        on_error: `"skip"` drops a sample that raises or is `None`, and reports it to the trainer.
+        reseed: Called with each batch's seed before it is loaded, to seed generators that user code owns.
+        fingerprint: Names this version of the data in checkpoints. Defaults to a digest of a few samples.
+        decode: Turns a row of token ids into one string per token, for the inspector.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        collate_fn: Callable[[Any], Any] | None = None,
+        lengths: Any = None,
+        labels: Any = None,
+        label_names: Sequence[str] | None = None,
+        samplers: Mapping[str, Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        reseed: Callable[[int], object] | None = None,
+        fingerprint: str | None = None,
+        decode: Callable[[list[int]], list[str]] | None = None,
+    ) -> None:
+        self.loader: DataLoader[Any] | None = None
+        if isinstance(dataset, DataLoader):
+            self.loader, dataset = dataset, dataset.dataset
+        _check_map_style(dataset)
+        if on_error not in ("raise", "skip"):
+            raise SettingsError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+        for name, values in (("lengths", lengths), ("labels", labels)):
+            if values is not None and not callable(values) and len(values) != len(dataset):
+                raise SettingsError(f"{name} has {len(values)} entries, but the dataset has {len(dataset)} samples.")
+        if samplers and "balanced" in samplers:
+            raise SettingsError('The sampler name "balanced" is built in. Give yours another name.')
+        if collate_fn is None:
+            collate_fn = default_collate if self.loader is None else self.loader.collate_fn
+        self.dataset = dataset
+        self.collate_fn: Callable[[Any], Any] = collate_fn
+        self.lengths = lengths
+        self.labels = labels
+        self.label_names = None if label_names is None else [str(name) for name in label_names]
+        self.samplers = dict(samplers or {})
+        self.on_error = on_error
+        self.reseed = reseed
+        self.fingerprint = fingerprint
+        self.decode = decode
+
+
+def is_map_style(dataset: object) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, type)
+
+
+def _check_map_style(dataset: object) -> None:
+    kind = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        raise SettingsError(
+            f"{kind} is an IterableDataset. batchwire computes any batch from its indices, to resume and to replace "
+            "workers, so it needs a map-style dataset: one with __len__ and __getitem__."
+        )
+    if not is_map_style(dataset) or isinstance(dataset, str | bytes):
+        raise SettingsError(f"A dataset needs __len__ and __getitem__ over its samples, and this {kind} is not one.")
