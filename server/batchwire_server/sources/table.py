@@ -1,0 +1,103 @@
+"""What every file format is read as: named columns, and rows that know where in the file they came from."""
+
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from batchwire.errors import SettingsError
+
+# Characters or values. Far above any training sample, and low enough that a file with no line ends fails at once.
+MAX_ROW_SIZE = 16 * 2**20
+# Columns and their kinds are chosen from the top of a file. Every later row is then checked against that choice.
+SAMPLE_ROWS = 1000
+SAMPLE_SIZE = 4 * 2**20
+
+TEXT_NAMES = ("text", "sentence", "content", "body", "review", "document", "input_ids", "tokens", "token_ids", "words")
+LABEL_NAMES = ("label", "labels", "target", "class", "category", "ner_tags", "tags")
+
+Note = Callable[[str], None]
+
+
+class BadRow(Exception):
+    """One row cannot be used. The message gives the cause, and whoever catches it adds the place."""
+
+
+# A line or row number from 1, with the cells asked for or the reason that there are none.
+Row = tuple[int, Sequence[Any] | BadRow]
+
+
+class Table(ABC):
+    """One data file. It holds no handle between calls, so nothing half-read is left for a fork to inherit."""
+
+    unit = "line"
+    # Spreadsheets that separate with semicolons write a thousand as 1.000.
+    may_group_with_points = False
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path = path
+        self.columns = list(columns)
+
+    @abstractmethod
+    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+        """The cells of the columns at `positions`, row by row. `progress` hears what share of the file is read."""
+
+    def sample(self) -> list[list[Any]]:
+        """The first good rows, as one list of values per column. A file with only bad ones fails here."""
+        kept: list[Sequence[Any]] = []
+        faults: list[str] = []
+        size = 0
+        with closing(self.rows(range(len(self.columns)), lambda _: None)) as rows:
+            for number, cells in rows:
+                if isinstance(cells, BadRow):
+                    faults.append(f"{self.place(number)}: {cells}")
+                else:
+                    kept.append(cells)
+                    size += sum(len(cell) if hasattr(cell, "__len__") else 1 for cell in cells)
+                if max(len(kept), len(faults)) == SAMPLE_ROWS or size > SAMPLE_SIZE:
+                    break
+        if faults and not kept:
+            raise SettingsError(faults[0])
+        return [list(column) for column in zip(*kept, strict=True)]
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {self.unit} {number}"
+
+    def position(self, name: str) -> int:
+        """Finds a column by its exact name, else by a loose match of it, else by its number."""
+        for matches in (
+            [at for at, column in enumerate(self.columns) if column == name],
+            [at for at, column in enumerate(self.columns) if loose(column) == loose(name)],
+        ):
+            if len(matches) > 1:
+                raise SettingsError(
+                    f"{self.path} has {len(matches)} columns named {name!r}. Choose one by its position: {matches}."
+                )
+            if matches:
+                return matches[0]
+        if name.isdecimal() and int(name) < len(self.columns):
+            return int(name)
+        raise SettingsError(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
+
+
+def loose(name: str) -> str:
+    """A column's name without the differences of case and spacing that saving a file again brings."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\r\n\ufeff")).casefold()
+
+
+def shown(value: object) -> str:
+    """A value, short enough for a message."""
+    text = repr(value[:61] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def listed(values: Sequence[object], most: int = 20) -> str:
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(shown, values[:most])) + rest
+
+
+def too_long(place: str) -> SettingsError:
+    return SettingsError(f"{place}: the row is longer than the limit of {MAX_ROW_SIZE:,} characters.")
