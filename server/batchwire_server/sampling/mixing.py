@@ -1,0 +1,117 @@
+"""The order of a weighted mix.
+
+Draws are numbered across epochs, as `epoch * epoch_size + position`. A binary tree deals them to the parts: each fork
+sends its left side the nearest whole number to that side's share of the draws so far. So a range of draws at a fork is
+a range at each side, and a part knows how many draws it has had without replaying any.
+
+Checkpoints rest on this arithmetic, down to the rounding and the ties, so none of it may change.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+
+import numpy as np
+
+from batchwire.errors import SettingsError
+from batchwire_server.sampling.keys import Indices, derive_key
+from batchwire_server.sampling.permutation import Permutation
+
+# Weights become integers with about this sum at most, so that int64 holds a weight times the 2**32 draws of one `take`.
+_RESOLUTION = 1 << 30
+
+
+@dataclass(frozen=True)
+class _Fork:
+    left: "_Fork | int"
+    right: "_Fork | int"
+    left_weight: int
+    weight: int
+
+
+class MixOrder:
+    """One epoch of draws, as indices into the parts joined end to end. A part of weight 0 is never drawn."""
+
+    def __init__(
+        self, sizes: Sequence[int], weights: Sequence[float], epoch_size: int, *, seed: int, epoch: int, shuffle: bool
+    ) -> None:
+        if len(sizes) != len(weights) or not any(weights) or not all(0 <= weight < math.inf for weight in weights):
+            raise SettingsError(f"A mix of {len(sizes)} parts needs as many weights of 0 or more, not {list(weights)}.")
+        if any(weight and not size for size, weight in zip(sizes, weights, strict=True)):
+            raise SettingsError(f"A mix cannot draw from an empty part, and the sizes are {list(sizes)}.")
+        self._sizes = [int(size) for size in sizes]
+        self._starts = [0, *accumulate(self._sizes)]
+        self._epoch_size = int(epoch_size)
+        self._first_draw = int(epoch) * self._epoch_size
+        self._seed = seed
+        self._shuffle = shuffle
+        self._tree = _huffman_tree(_whole_weights(weights))
+        self._latest: dict[int, tuple[int, Permutation]] = {}
+
+    def __len__(self) -> int:
+        return self._epoch_size
+
+    def take(self, start: int, stop: int) -> Indices:
+        """The draws at positions `start` to `stop`, or to the end of the epoch."""
+        count = max(0, min(stop, self._epoch_size) - start)
+        indices = np.empty(count, np.int64)
+        # Each entry is a subtree, the draws that it had before this range, and the places that it fills.
+        pending = [(self._tree, self._first_draw + int(start), np.arange(count))]
+        while pending:
+            node, before, places = pending.pop()
+            if not len(places):
+                continue
+            if isinstance(node, int):
+                indices[places] = self._starts[node] + self._read_part(node, before, len(places))
+                continue
+            # `before` has no bound, so it stays a Python integer and only its remainder meets NumPy.
+            left_before, carry = divmod(before * node.left_weight + node.weight // 2, node.weight)
+            left_counts = (np.arange(len(places) + 1) * node.left_weight + carry) // node.weight
+            goes_left = left_counts[1:] > left_counts[:-1]
+            pending.append((node.left, left_before, places[goes_left]))
+            pending.append((node.right, before - left_before, places[~goes_left]))
+        return indices
+
+    def _read_part(self, part: int, before: int, count: int) -> Indices:
+        """The part's next `count` samples. It is read in laps, each of which has every sample once."""
+        size = self._sizes[part]
+        first_lap, offset = divmod(before, size)
+        samples: Indices = np.arange(offset, offset + count) % size
+        if self._shuffle and size > 1:
+            for lap, begin in enumerate(range(-offset, count, size), first_lap):
+                span = slice(max(begin, 0), begin + size)
+                samples[span] = self._permutation(part, lap).at(samples[span])
+        return samples
+
+    def _permutation(self, part: int, lap: int) -> Permutation:
+        latest = self._latest.get(part)
+        if latest is None or latest[0] != lap:
+            key = derive_key("mix", self._seed, part, lap)
+            self._latest[part] = latest = lap, Permutation(self._sizes[part], key)
+        return latest[1]
+
+
+def _whole_weights(weights: Sequence[float]) -> list[int]:
+    # Read as the decimals that were written, so that 0.3 and 0.7 give the very order of 3 and 7.
+    exact = [Fraction(repr(float(weight))) for weight in weights]
+    total = sum(exact)
+    shares = [weight / total for weight in exact]
+    scale = min(math.lcm(*(share.denominator for share in shares)), _RESOLUTION)
+    return [max(1, round(share * scale)) if share else 0 for share in shares]
+
+
+def _huffman_tree(weights: Sequence[int]) -> _Fork | int:
+    """Joins the two lightest subtrees until one is left.
+
+    A fork is off by at most half a draw, and a part inherits that in proportion to its weight. Weights grow at least as
+    fast as the Fibonacci numbers on the way up this tree, so no part is ever 1.7 draws off, however many there are.
+    """
+    heap: list[tuple[int, int, _Fork | int]] = [(weight, part, part) for part, weight in enumerate(weights) if weight]
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        (light, _, right), (heavy, rank, left) = heapq.heappop(heap), heapq.heappop(heap)
+        heapq.heappush(heap, (light + heavy, rank, _Fork(left, right, heavy, light + heavy)))
+    return heap[0][2]
