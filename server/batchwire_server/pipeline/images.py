@@ -1,6 +1,7 @@
 """The pipeline of an image folder."""
 
 import json
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def _shared_names(path: Path) -> list[str]:
         raise SettingsError(f"Cannot read class names from {path}: {error}. {advice}") from error
     if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
         raise SettingsError(f"{path} does not hold a list of names. {advice}")
-    names = [str(name) for name in names]
+    names = [unicodedata.normalize("NFC", str(name)) for name in names]
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise SettingsError(f"{path} lists the class {repeated!r} more than once. Keep one.")
