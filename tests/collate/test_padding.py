@@ -55,7 +55,8 @@ def test_every_option_together_matches_pad_sequence(drawn, side, multiple, steps
         "token_type_ids": reference(rows, 0, side, multiple),
         "lengths": torch.tensor([len(row) for row in rows]),
     }
-    same(batch, expected)
+    # NumPy and torch type an empty list as floats, and with no token in the whole batch nothing says otherwise.
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_dtype=any(rows))
 
 
 @seeded
