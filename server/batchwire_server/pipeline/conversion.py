@@ -46,6 +46,7 @@ class Conversion:
     def run(self, writer: CacheWriter) -> dict[str, Any]:
         """Fills `writer`, and returns the facts to keep with it."""
         config = self._config
+        warnings: list[str] = []
         with _progress_bar(self._files) as report:
             first, table, sample = self._first_rows()
             plan = make_plan(table, sample, config, self._note)
@@ -58,7 +59,7 @@ class Conversion:
             names = plan.label if plan.label_kind == "multi" else None
             if parser.classes is not None:
                 try:
-                    names, ids = parser.classes.finish(self._note)
+                    names, ids = parser.classes.finish(warnings.append)
                 except SettingsError as error:
                     raise SettingsError(f"{config.source}, column {plan.label[0]!r}: {error}") from None
                 writer.columns["labels"].translate(ids)
@@ -73,7 +74,8 @@ class Conversion:
             notes.append(f"Labelled words that were cut off or gave no token: {self._lost_labels:,}.")
         if plan.text and config.tokenizer is None:
             notes.append("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
-        warnings = [f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults)] if self._skipped else []
+        if self._skipped:
+            warnings.append(f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults))
         return {
             "digest": digest,
             "label_kind": plan.label_kind,

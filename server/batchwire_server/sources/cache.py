@@ -188,7 +188,9 @@ def _load(path: Path, stamp: str) -> CachedTable | None:
 def _map(path: Path) -> CachedTable:
     # The views keep the mapping alive after the file is closed, replaced or deleted.
     with pa.memory_map(str(path)) as file:
-        batch = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
+        contents = file.read_buffer()
+    # Given a file rather than a buffer, Arrow starts a pool of I/O threads.
+    batch = pa.ipc.open_file(contents, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
     columns = {}
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         if pa.types.is_large_list(array.type):

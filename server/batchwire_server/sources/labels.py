@@ -1,6 +1,7 @@
 """Class names and their ids. Ids depend on the set of names alone, never on the order of the rows."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,28 +45,28 @@ class Classes:
             number = self._spellings[cell] = self._add(cell)
         return number
 
-    def finish(self, note: Note) -> tuple[list[str], NDArray[np.int64]]:
+    def finish(self, warn: Note) -> tuple[list[str], NDArray[np.int64]]:
         """The names in the order of their ids, and the id for each number given out."""
         met = list(self._numbers)
         if self._known is not None:
             return list(self._known), np.array([self._known_id(name) for name in met], np.int64)
-        if None not in (wholes := [whole_number(name) for name in met]):
-            ids = np.array(wholes, np.int64)
-            count = int(ids.max(initial=-1)) + 1
-            if count > MAX_CLASSES or (self._whole and count > max(1000, 10 * len(met))):
-                raise SettingsError(
-                    f"the labels are {len(met):,} different whole numbers up to {count - 1:,}, which do not look like "
-                    f"class ids. Set --label-kind to float, or to class for ids below {MAX_CLASSES:,}."
-                )
-            if negative := sorted(set(ids[ids < 0].tolist()) - {IGNORED}):
+        wholes = [whole for name in met if (whole := whole_number(name)) is not None]
+        count = max([-1, *wholes]) + 1
+        if self._whole and count > min(max(1000, 10 * len(met)), MAX_CLASSES):
+            raise SettingsError(
+                f"the labels are {len(met):,} different whole numbers up to {count - 1:,}, which do not look like "
+                "class ids. Set --label-kind to float or class."
+            )
+        if len(wholes) == len(met) and count <= MAX_CLASSES:
+            if negative := sorted(whole for whole in wholes if whole < 0 and (whole != IGNORED or not self._signed)):
                 if not self._signed:
                     raise SettingsError(f"a set of classes cannot hold the negative ids {listed(negative)}.")
-                note(f"The negative labels {listed(negative)} are served as they are. Most losses refuse them.")
-            return [str(at) for at in range(count)], ids
+                warn(f"The negative labels {listed(negative)} are served as they are. Most losses refuse them.")
+            return [str(at) for at in range(count)], np.array(wholes, np.int64)
         names = sorted(met)
-        folded: dict[str, str] = {}
-        if twins := [(folded[n.casefold()], n) for n in names if folded.setdefault(n.casefold(), n) != n]:
-            note(f"These labels differ only in case, and are separate classes: {listed(twins, 3)}.")
+        first: dict[str, str] = {}
+        if twins := [(twin, name) for name in names if (twin := first.setdefault(_folded(name), name)) != name]:
+            warn(f"These labels look alike, but are separate classes: {listed(twins, 3)}.")
         ranks = {name: at for at, name in enumerate(names)}
         return names, np.array([ranks[name] for name in met], np.int64)
 
@@ -76,7 +77,7 @@ class Classes:
                 self._known_id(name)
             elif self._whole and whole_number(name) is None:
                 raise BadRow(
-                    f"expected a whole number, like the labels above it, but found {shown(cell)}. "
+                    f"expected a whole number, like most labels at the top of the file, but found {shown(cell)}. "
                     "Set --label-kind to float for numbers, or to class for names."
                 )
             if len(self._numbers) == MAX_CLASSES:
@@ -108,6 +109,10 @@ def class_name(cell: Any) -> str:
     if len(name) > MAX_NAME_LENGTH:
         raise unexpected(f"a label of at most {MAX_NAME_LENGTH:,} characters", cell)
     return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[ _-](?=\w)", " ", unicodedata.normalize("NFKC", name)).casefold().removesuffix(".")
 
 
 def read_names(path: Path) -> list[str] | None:

@@ -11,6 +11,7 @@ from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.sources.table import LABEL_NAMES, TEXT_NAMES, BadRow, Note, Table, listed, loose
 from batchwire_server.sources.values import as_list, is_missing, is_number, looks_like_list, whole_number
 
+_MAX_FLOAT_CLASS = 20
 _ROW_ID = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|unnamed.*")
 
 
@@ -22,6 +23,7 @@ class Plan:
     combine: str  # "pair", "separate" or "join". One column is a join of one.
     word_lists: list[str]  # The text columns that hold a list of words.
     tokens: str | None
+    mask: str | None  # Marks the padding that was saved with the tokens.
     features: list[str]
     label: list[str]
     label_kind: str | None
@@ -29,7 +31,7 @@ class Plan:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.text, *([self.tokens] if self.tokens is not None else []), *self.features, *self.label]
+        return [*self.text, *filter(None, [self.tokens, self.mask]), *self.features, *self.label]
 
 
 def check_options(config: DatasetConfig) -> None:
@@ -101,6 +103,11 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
     if tokens is not None and _mostly(values[tokens], _is_word_list):
         note(f"{tokens!r} holds words rather than ids, so it is tokenized as text.")
         text, tokens = [tokens], None
+    mask = None if tokens is None else _only(unused(), lambda name, _: loose(name) == "attention_mask")
+    if mask:
+        note(f"Tokens where {mask!r} is 0 are left out, since each batch is padded anew.")
+    if wants_label and not label and (others := [name for name in unused() if name != mask]):
+        note(f"No labels are served. To serve one of {listed(others, 10)}, set --label.")
     if not label and (config.label_kind or config.labels_from):
         raise SettingsError(f"Name the label column of {table.path} with --label: {listed(table.columns)}.")
     if not text and tokens is None and (config.pack or config.tokenizer or config.max_length):
@@ -119,8 +126,8 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
     if combine is None:
         combine = "join" if config.pack else "pair" if label and len(text) == 2 else "separate"
         note(f"Chose --combine {combine} for {listed(text)}.")
-    whole = config.label_kind is None and kind == "class" and _mostly(values[label[0]], is_number)
-    return Plan(text, combine, word_lists, tokens, features, label, kind, whole)
+    whole = config.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
+    return Plan(text, combine, word_lists, tokens, mask, features, label, kind, whole)
 
 
 def _choose_inputs(
@@ -133,6 +140,7 @@ def _choose_inputs(
         return ([], name, []) if name in ids else ([name], None, [])
     if len(texts) > 1:
         texts = {name: cells for name, cells in texts.items() if not _has_few_values(cells)}
+    # Beside several columns of numbers, a single one of strings may be a name rather than the input.
     if len(ids) + len(texts) == 1 and not (has_label and len(filled) > 2):
         return list(texts), next(iter(ids), None), []
     if has_label and filled and all(_mostly(cells, is_number) for cells in filled.values()):
@@ -163,9 +171,11 @@ def _label_kind(columns: list[list[Any]], sequences: list[Any] | None) -> str:
     if not _mostly(cells, is_number):
         return "class"
     numbers = [cell for cell in cells if is_number(cell)]
-    with_mark = [isinstance(cell, float) or bool(re.search("[.,]", str(cell))) for cell in numbers]
-    fraction = any(marked and whole_number(cell) is None for marked, cell in zip(with_mark, numbers, strict=True))
-    return "float" if fraction or all(with_mark) else "class"
+    marked = [cell for cell in numbers if isinstance(cell, float) or re.search("[.,]", str(cell))]
+    wholes = {whole_number(cell) for cell in marked if cell == cell}
+    # pandas saves classes as 0.0 and 1.0 once a column has had a gap, while 250.0 is a measurement.
+    is_measure = len(marked) == len(numbers) and any(whole and abs(whole) > _MAX_FLOAT_CLASS for whole in wholes)
+    return "float" if None in wholes or is_measure else "class"
 
 
 def _only(columns: dict[str, list[Any]], test: Callable[[str, list[Any]], bool]) -> str | None:
@@ -183,6 +193,10 @@ def _items(cell: Any) -> list[Any]:
         return as_list(cell)
     except BadRow:
         return []
+
+
+def _is_whole(cell: Any) -> bool:
+    return whole_number(cell) is not None
 
 
 def _is_text(cell: Any) -> bool:

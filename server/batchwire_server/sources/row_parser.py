@@ -1,6 +1,7 @@
 """From the cells of one row to checked values, ready to be tokenized and stored."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,14 @@ class RowParser:
                     count, unit = (len(texts[0]), "words") if tokens is None else (len(tokens), "tokens")
                     if len(label) != count:
                         raise BadRow(f"there are {len(label)} labels for {count} {unit}.")
+            if plan.mask is not None and tokens is not None:
+                column = plan.mask
+                real = as_token_ids(cells[1]) != 0
+                if len(real) != len(tokens):
+                    raise BadRow(f"the mask has {len(real)} values for {len(tokens)} tokens.")
+                tokens = tokens[real]
+                if plan.label_kind == "token" and label is not None:
+                    label = list(compress(label, real))
         except BadRow as fault:
             raise BadRow(f"column {column!r}: {fault}") from None
         if plan.features:

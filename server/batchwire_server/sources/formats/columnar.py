@@ -83,9 +83,10 @@ def _parquet_batches(file: Any, names: list[str]) -> _Batches:
 
 
 def _arrow_reader(file: Any) -> Any:
-    is_file = file.read(6) == b"ARROW1"
-    file.seek(0)
-    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+    # Given a file rather than a buffer, Arrow starts a pool of I/O threads.
+    contents = file.read_buffer()
+    open_reader = pa.ipc.open_file if contents[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
+    return open_reader(contents, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
 def _arrow_batches(file: Any) -> _Batches:

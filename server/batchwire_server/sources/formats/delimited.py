@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell stays a string here, so `NA` and `007` are never retyped."""
 
 import csv
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -12,6 +13,7 @@ from batchwire_server.sources.formats.streams import TextFile
 from batchwire_server.sources.table import MAX_ROW_SIZE, SAMPLE_SIZE, BadRow, Note, Row, Table, listed, shown
 
 _DIALECT_LINES = 300
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum|average):?\s*", re.IGNORECASE)
 
 
 class _QuoteError(SettingsError):
@@ -34,6 +36,9 @@ class DelimitedTable(Table):
                 size += len(head[-1])
                 if size > SAMPLE_SIZE:
                     break
+        if head and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):
+            head[0], skipped = "\n", 1  # Excel's way of naming the separator.
+            config = config.model_copy(update={"separator": config.separator or hint[1]})
         self._dialect = dialect = detect_dialect(file.path, head, wanted, config, usual_separator)
         self._first_line = max(dialect.first_line, skipped)
         self.may_group_with_points = dialect.separator == ";"
@@ -51,25 +56,28 @@ class DelimitedTable(Table):
             self._quotes = self._tab_file_uses_quotes()
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
-        width, header = self._dialect.width, self._dialect.header
-        first_name = header[0] if header and width > 1 else None
-        blank = 0
+        width, header = self._dialect.width, self._dialect.header or []
+        first_name = header[0] if len(header) > 1 else None
+        blank, last = 0, ""
         for number, cells in self._records(self._quotes, progress):
             if not (cells and cells[0].strip()) and not "".join(cells).strip() and not (width == 1 and cells == [""]):
                 blank += 1
             elif len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 yield number, self._wrong_width(cells)
-            elif cells[0].lstrip("\ufeff") == first_name and [cell.strip() for cell in cells[1:width]] == header[1:]:  # type: ignore[index]
+            elif cells[0].lstrip("\ufeff") == first_name and [cell.strip() for cell in cells[1:width]] == header[1:]:
                 yield number, BadRow("the header is repeated here.")
             else:
+                last = cells[0]
                 yield number, [cells[at] for at in positions]
+        if _TOTALS.fullmatch(last):
+            self._note(f"The last row of {self.path.name} begins with {last!r}. Remove it if it is not a sample.")
         if blank:
             self._note(f"{self.path.name}: blank rows left out: {blank:,}.")
 
     def _wrong_width(self, cells: list[str]) -> BadRow:
         separator, width = self._dialect.separator, self._dialect.width
         hint = f" A field that contains {separator!r} needs quotes around it." if len(cells) > width else ""
-        return BadRow(f"expected {width} fields but found {len(cells)}, in {shown(separator.join(cells))}.{hint}")
+        return BadRow(f"the number of fields is {len(cells)}, not {width}, in {shown(separator.join(cells))}.{hint}")
 
     def _records(self, quotes: bool, progress: Callable[[float], None]) -> Iterator[tuple[int, list[str]]]:
         raw: list[str] = []

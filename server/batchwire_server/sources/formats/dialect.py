@@ -118,15 +118,16 @@ def _fit(lines: list[str], separator: str, names: set[str], config: DatasetConfi
 def _named_header(records: list[_Record], names: set[str]) -> int | None:
     """The first row that holds all the names asked for, or with none asked for, a usual name of a column."""
     usual_width = Counter(len(_trimmed(record.cells)) for record in records).most_common(1)[0][0]
-    found = []
+    found, hits = [], []
     for at, record in enumerate(records[:_MAX_TITLE_ROWS]):
         cells = {loose(cell) for cell in record.cells if len(cell) < 200}
-        if names <= cells if names else cells & {*TEXT_NAMES, *LABEL_NAMES}:
+        hits.append(len(cells & {*TEXT_NAMES, *LABEL_NAMES}))
+        if names <= cells if names else hits[at]:
             found.append(at)
     if not names:
-        # "review" may as well be a value, so such a row must be the first full one and must not recur.
+        # "review" may as well be a value, so one such name counts only at the top, and if it does not recur.
         first = _first_full_row(records)
-        found = [at for at in found if at <= first and not _recurs(records[at:])]
+        found = [at for at in found if (at <= first or hits[at] > 1) and not _recurs(records[at:])]
     full = [at for at in found if len(_trimmed(records[at].cells)) == usual_width]
     return next(iter(full or found), None)
 
@@ -144,7 +145,7 @@ def _first_full_row(records: list[_Record]) -> int:
 def _recurs(records: list[_Record]) -> bool:
     top = records[0].cells
     return any(
-        name.strip() and name == cell
+        name.strip() and name.strip().casefold() == cell.strip().casefold()
         for record in records[1:]
         if record.cells != top
         for name, cell in zip(top, record.cells, strict=False)

@@ -55,6 +55,10 @@ class JsonTable(Table):
                 f"{self.path}, line 1: an object spreads over several lines. "
                 "Save the rows as one array of objects, or as one object a line."
             )
+        if not head.startswith(("[", "{", '"')) and rest.lstrip().startswith("["):
+            raise SettingsError(
+                f"{self.path}, line 1: {shown(first)} is not JSON. Remove all that is outside the array."
+            )
         if not head.startswith("["):
             return False
         if not rest.strip():

@@ -1,0 +1,129 @@
+"""Time and memory of converting a file, and of starting again from the cache: python -m tests.benchmarks.imports"""
+
+import argparse
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+BLOCK_ROWS = 5000
+POLL_SECONDS = 0.05
+
+# Each start is a process of its own, so that none gains from another's imports or heap.
+START = """
+import json, sys, time
+from pathlib import Path
+from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.pipeline.files import file_pipeline
+
+began = time.perf_counter()
+pipeline = file_pipeline(DatasetConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]))
+rows = len(pipeline.dataset)
+pipeline.collate_fn(pipeline.dataset.__getitems__([0, rows // 2, rows - 1]))
+print(json.dumps({"rows": rows, "seconds": time.perf_counter() - began}))
+"""
+
+
+def blocks() -> Iterator[list[dict[str, str]]]:
+    """Rows of about 500 bytes: made-up words with commas and accents, and one of 50 labels."""
+    random = np.random.default_rng(0)
+    letters = np.array(list("etaoinshrdlucmfwé"))
+    words = ["".join(random.choice(letters, size)) + "," * (size == 3) for size in random.integers(2, 8, 20_000)]
+    stock = random.choice(np.array(words, object), 1_000_000).tolist()
+    while True:
+        starts = random.integers(0, len(stock) - 512, BLOCK_ROWS).tolist()
+        lengths = np.clip(random.lognormal(4.2, 0.7, BLOCK_ROWS), 4, 512).astype(int).tolist()
+        yield [
+            {"text": " ".join(stock[start : start + length]), "label": f"class_{start % 50}"}
+            for start, length in zip(starts, lengths, strict=True)
+        ]
+
+
+def write_file(path: Path, megabytes: float) -> int:
+    """Writes blocks until the file has that size, and returns the number of rows."""
+    rows = 0
+    with path.open("wb") as file:
+        parquet = None
+        if path.suffix == ".parquet":
+            parquet = pq.ParquetWriter(file, pa.schema({"text": pa.string(), "label": pa.string()}))
+        elif path.suffix == ".csv":
+            file.write(b"text,label\r\n")
+        for block in blocks():
+            if parquet:
+                parquet.write_table(pa.Table.from_pylist(block))
+            elif path.suffix == ".csv":
+                text = io.StringIO()
+                csv.writer(text).writerows(row.values() for row in block)
+                file.write(text.getvalue().encode())
+            else:
+                file.write("".join(json.dumps(row) + "\n" for row in block).encode())
+            rows += len(block)
+            if file.tell() >= megabytes * 1e6:
+                break
+        if parquet:
+            parquet.close()
+    return rows
+
+
+def start(options: dict[str, str | None], cache: Path) -> dict[str, float]:
+    """One start, up to its first batch. Private memory is the unique set size, polled from outside."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    command = [sys.executable, "-c", START, json.dumps(options), str(cache)]
+    began, peak = time.perf_counter(), 0
+    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_full_info().uss)
+            time.sleep(POLL_SECONDS)
+        whole = time.perf_counter() - began
+        if process.returncode:
+            raise SystemExit(f"The start failed with status {process.returncode}.")
+        return {**json.loads(process.stdout.read()), "process_seconds": whole, "peak_mb": peak / 1e6}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="the file sizes to try")
+    parser.add_argument("--format", choices=["csv", "jsonl", "parquet"], default="csv")
+    parser.add_argument("--tokenizer", help="a name or path; UTF-8 bytes without it")
+    parser.add_argument("--folder", help="where to write, with room for three times the largest size")
+    arguments = parser.parse_args()
+
+    print(f"{arguments.format}, {arguments.tokenizer or 'bytes'}. In brackets: with Python's start, imports and exit.")
+    print("| file MB | rows | first start s | s per GB | peak private MB | second start s | second / first |")
+    print("| --- " * 7 + "|")
+    for megabytes in arguments.megabytes:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            path = Path(folder, f"data.{arguments.format}")
+            rows = write_file(path, megabytes)
+            size = path.stat().st_size / 1e6
+            options = {"source": str(path), "text": "text", "label": "label", "tokenizer": arguments.tokenizer}
+            first, second = start(options, Path(folder)), start(options, Path(folder))
+        if not rows == first["rows"] == second["rows"]:
+            raise SystemExit(f"Wrote {rows} rows, but read {first['rows']} and then {second['rows']}.")
+        cells = [
+            f"{size:,.0f}",
+            f"{rows:,}",
+            f"{first['seconds']:.1f} ({first['process_seconds']:.1f})",
+            f"{1000 * first['seconds'] / size:.1f}",
+            f"{max(first['peak_mb'], second['peak_mb']):.0f}",
+            f"{second['seconds']:.3f} ({second['process_seconds']:.1f})",
+            f"{second['seconds'] / first['seconds']:.4f} ({second['process_seconds'] / first['process_seconds']:.2f})",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
