@@ -1,0 +1,40 @@
+"""A PyTorch DataLoader that runs on another machine. This package is the trainer's side."""
+
+from typing import TYPE_CHECKING, Any
+
+from batchwire.errors import (
+    AuthError,
+    BatchwireError,
+    DataError,
+    LimitError,
+    NotFoundError,
+    ProtocolError,
+    SettingsError,
+    StateError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from batchwire.loader import RemoteLoader
+
+__all__ = [
+    "AuthError",
+    "BatchwireError",
+    "DataError",
+    "LimitError",
+    "NotFoundError",
+    "ProtocolError",
+    "RemoteLoader",
+    "SettingsError",
+    "StateError",
+    "UnavailableError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the server's HTTP process can import the wire format without torch.
+    if name != "RemoteLoader":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from batchwire.loader import RemoteLoader
+
+    return RemoteLoader

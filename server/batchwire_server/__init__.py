@@ -1,0 +1,29 @@
+"""Serve PyTorch data loading over the network."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchwire_server.cli.local import serve_locally
+    from batchwire_server.collate.padding import PadCollate, pad_collate
+    from batchwire_server.pipeline.definition import Pipeline
+    from batchwire_server.pipeline.mixing import mix
+    from batchwire_server.sources.simple import SimpleDataset
+
+__all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "pad_collate", "serve_locally"]
+
+# Imported on first use: the HTTP process has no use for torch, and workers set thread limits before it loads.
+_HOMES = {
+    "PadCollate": "collate.padding",
+    "Pipeline": "pipeline.definition",
+    "SimpleDataset": "sources.simple",
+    "mix": "pipeline.mixing",
+    "pad_collate": "collate.padding",
+    "serve_locally": "cli.local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Settings -> order -> batches -> ranks. Pure arithmetic: no torch, no I/O, no user code."""

@@ -22,6 +22,7 @@ from batchwire_server.sampling.permutation import Permutation
 
 # Weights become integers with about this sum at most, so that int64 holds a weight times the 2**32 draws of one `take`.
 _RESOLUTION = 1 << 30
+_NEAR = 512  # Reading this many draws in vain costs about as much as starting another range.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class MixOrder:
 
     def __len__(self) -> int:
         return self._epoch_size
+
+    def at(self, positions: Indices) -> Indices:
+        """The draws at any positions. Those that lie close together are read as one range."""
+        drawn = np.empty_like(positions)
+        for run in np.split(np.arange(len(positions)), np.flatnonzero(np.abs(np.diff(positions)) > _NEAR) + 1):
+            if len(run):
+                first = int(positions[run].min())
+                drawn[run] = self.take(first, int(positions[run].max()) + 1)[positions[run] - first]
+        return drawn
 
     def take(self, start: int, stop: int) -> Indices:
         """The draws at positions `start` to `stop`, or to the end of the epoch."""

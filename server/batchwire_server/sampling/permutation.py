@@ -37,4 +37,5 @@ class Permutation:
         for key in self._round_keys:
             left, right = right, left ^ (hash_words(key, right) >> np.uint64(64 - left_bits))
             left_bits, right_bits = right_bits, left_bits
-        return (left << np.uint64(right_bits)) | right
+        joined: Words = (left << np.uint64(right_bits)) | right
+        return joined

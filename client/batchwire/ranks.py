@@ -1,0 +1,34 @@
+"""Which share of each epoch is this process's."""
+
+import os
+
+import torch.distributed
+
+from batchwire.errors import SettingsError
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Asked anew for each loop, since frameworks build loaders before the process group exists."""
+    if world_size == 1:
+        return rank or 0, 1
+    if rank is not None and world_size is not None:
+        return rank, world_size
+    found_rank: int | None
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        found_rank, found_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        found_rank, found_size = _variable("RANK"), _variable("WORLD_SIZE") or 1
+    rank, world_size = found_rank if rank is None else rank, world_size or found_size
+    if rank is None and world_size > 1:
+        # Guessing 0 would give every process the same samples.
+        raise SettingsError(
+            f"The world size is {world_size}, but this process's rank is unknown. Pass rank=, or set RANK."
+        )
+    return rank or 0, world_size
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.removeprefix("-").isdecimal():
+        raise SettingsError(f"The variable {name} must be an integer, not {text!r}.")
+    return int(text) if text and int(text) >= 0 else None  # Some launchers set -1 for "not distributed".

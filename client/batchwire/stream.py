@@ -1,0 +1,127 @@
+"""One epoch's batches from a cursor, over as many connections as it takes."""
+
+from collections.abc import Generator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from batchwire.connection import Connection
+from batchwire.errors import ProtocolError, SettingsError, UnavailableError, from_code
+from batchwire.retry import Retry
+from batchwire.transport import Interrupt
+from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire.wire.reader import Allocate, Frame, FrameReader, allocate_aligned
+from batchwire.wire.settings import Cursor, Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: str
+    sampling: Sampling
+    cursor: Cursor
+    session: str | None = None
+
+    def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset,
+            **asdict(self.sampling),
+            "cursor": asdict(self.cursor),
+            "id": self.session,
+            "start": start,
+            "stop": stop,
+            "encodings": COMPACT_ENCODINGS,
+        }
+
+
+@dataclass(frozen=True)
+class Start:
+    """How the server has laid the epoch out."""
+
+    cursor: Cursor  # The one asked for, with every field filled in.
+    steps: int  # Of this rank.
+    epoch_steps: int
+
+
+def read_span(
+    connection: Connection,
+    request: Request,
+    start: int | None,
+    stop: int | None,
+    interrupt: Interrupt,
+    allocate: Allocate,
+) -> Generator[Start | Frame]:
+    """One connection's worth: a `Start`, then every batch from `start` to `stop`, or else an error."""
+    with connection.stream(request.body(start, stop), interrupt) as readinto:
+        reader = FrameReader(readinto, allocate)
+        due = last = -1
+        while True:
+            frame = reader.read()
+            header = frame.header
+            kind = header["type"]
+            if kind == "batch":
+                if header.get("step") != due or not 0 <= due < last or type(header.get("consumed")) is not int:
+                    raise ProtocolError(f"Step {due} was due, and the server sent step {header.get('step')!r:.20}.")
+                due += 1
+                yield frame
+            elif kind == "start" and due < 0:
+                layout = _start(header)
+                due = layout.cursor.step if start is None else start
+                last = layout.steps if stop is None else min(stop, layout.steps)
+                yield layout
+            elif kind == "end":
+                if due < max(last, 0):
+                    raise ProtocolError(f"The server ended the stream at step {due}, and {last} were due.")
+                return
+            elif kind == "error":
+                raise from_code(header.get("code"), str(header.get("message")))
+            # Anything else is a heartbeat, or a frame from a later release.
+
+
+def _start(header: dict[str, Any]) -> Start:
+    try:
+        return Start(Cursor.from_dict(header["cursor"]), int(header["steps"]), int(header["epoch_steps"]))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, SettingsError) as error:
+        raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
+
+
+class Stream:
+    """Remembers how far it has read, so each call of `read` goes on where the last one stopped."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        request: Request,
+        retry_for: float,
+        allocate: Allocate = allocate_aligned,
+        start: int | None = None,
+    ) -> None:
+        self._connection, self._request, self._allocate = connection, request, allocate
+        self._step = start
+        self._started = False
+        self._interrupt = Interrupt()
+        self.retry = Retry(retry_for, self._interrupt)
+
+    def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[Start | Frame]:
+        """A `Start` comes once, before the first batch. A `guess` is not retried, and no session shows it."""
+        while True:
+            request = replace(self._request, session=None) if guess else self._request
+            try:
+                for item in read_span(self._connection, request, self._step, stop, self._interrupt, self._allocate):
+                    if isinstance(item, Frame):
+                        self._step = item.header["step"] + 1
+                        self.retry.succeeded()
+                        yield item
+                    elif not self._started:
+                        # From here on, the server checks every request against this data and this order.
+                        self._started, self._request = True, replace(self._request, cursor=item.cursor)
+                        yield item
+                return
+            except UnavailableError as error:
+                if guess:
+                    raise
+                cursor = self._request.cursor
+                plan = f"go on at step {cursor.step if self._step is None else self._step} of epoch {cursor.epoch}"
+                self.retry.wait(error, self._connection.reached, plan)
+
+    def close(self) -> None:
+        """From any thread."""
+        self._interrupt.set()

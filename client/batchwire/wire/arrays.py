@@ -1,0 +1,167 @@
+"""How one tensor or NumPy array is laid out in a frame: `[library, dtype, shape, encoding]`, and its bytes.
+
+The encoding is `raw` (little-endian, C order) unless the reader has asked for these lossless ones:
+
+- `narrow`: int64 values in the narrowest integer type that holds them. The encoding is that type's name.
+- `mask`: rows of ones and zeros as one uint32 count of ones per row. The encoding is `ones-first` or `ones-last`.
+"""
+
+import math
+import re
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchwire.errors import ProtocolError
+
+Array = NDArray[Any]
+Spec = list[Any]
+Payload = bytearray | Array | torch.Tensor  # One array's bytes, in memory that nothing else uses.
+
+_MIN_COMPACT_ELEMENTS = 128  # Below this, looking at the values costs more than sending them.
+_MAX_DIMENSIONS = 32
+
+_SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_NUMPY = {name: np.dtype(name) for name in _SHARED.split()}
+_NUMPY_NAMES = {dtype: name for name, dtype in _NUMPY.items()}
+_NUMPY_ONLY = re.compile(r"<U[1-9]\d{0,7}|\|S[1-9]\d{0,7}|<[mM]8\[[a-zA-Z]{1,2}\]")
+_TORCH_NAMES = {
+    dtype: name
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
+}
+_TORCH = {name: dtype for dtype, name in _TORCH_NAMES.items()}
+# NumPy has no bfloat16, float8 or complex32, so their bits ride in an integer of the same size.
+_CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+_NARROW = [(name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("uint8", "int8", "uint16", "int16")]
+_NARROW += [("int32", -(2**31), 2**31 - 1)]
+_NARROW_NAMES = {name for name, _, _ in _NARROW}
+_MASKS = ("ones-first", "ones-last")
+_COUNT = np.dtype("<u4")
+
+
+class Unsupported(Exception):
+    """A value that has no wire form. The message completes "batch[...] is ..."."""
+
+
+def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec, Array]:
+    name = _TORCH_NAMES.get(tensor.dtype)
+    if name is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise Unsupported("a sparse, nested, quantized or meta tensor; only dense tensors can be sent")
+    if name not in _NUMPY:
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(_TORCH[_CARRIERS[tensor.dtype.itemsize]])
+    try:
+        values = tensor.numpy()
+    except (RuntimeError, TypeError):  # Needs grad, is conjugate, or is on another device.
+        values = tensor.numpy(force=True)
+    encoding, data = _compact(name, values, narrow, mask)
+    return ["torch", name, values.shape, encoding], data
+
+
+def encode_ndarray(values: Array, narrow: bool, mask: bool) -> tuple[Spec, Array]:
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    name = _NUMPY_NAMES.get(values.dtype, values.dtype.str)
+    if name not in _NUMPY and not _NUMPY_ONLY.fullmatch(name):
+        raise Unsupported(f"a NumPy array of dtype {values.dtype}, which cannot be sent")
+    encoding, data = _compact(name, values, narrow, mask)
+    return ["numpy", name, values.shape, encoding], data
+
+
+def _compact(name: str, values: Array, narrow: bool, mask: bool) -> tuple[str, Array]:
+    if values.size >= _MIN_COMPACT_ELEMENTS:
+        if name == "int64" and (narrow or mask):
+            # One pass bounds the values from above, and shows whether any is negative.
+            low, high = 0, int(np.bitwise_or.reduce(values, axis=None))
+            if mask and high == 1 and (found := _as_counts(values.astype(np.uint8))):
+                return found
+            if narrow:
+                if high < 0:
+                    low, high = int(values.min()), int(values.max())
+                for encoding, least, most in _NARROW:
+                    if least <= low and high <= most:
+                        return encoding, values.astype(encoding, order="C")
+        elif name == "bool" and mask and (found := _as_counts(values.view(np.uint8))):
+            return found
+    return "raw", np.ascontiguousarray(values)
+
+
+def _as_counts(bits: Array) -> tuple[str, Array] | None:
+    if bits.ndim != 2 or bits.shape[1] <= _COUNT.itemsize:
+        return None
+    counts = np.add.reduce(bits, axis=1, dtype=_COUNT)
+    if counts.max() <= bits.shape[1]:
+        expected = bits.tobytes()
+        for encoding in _MASKS:
+            if _mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
+                return encoding, counts
+    return None
+
+
+def _mask_rows(width: int, dtype: str, encoding: str) -> Array:
+    """A table whose row n has n ones. Its rows are overlapping windows on one ramp, so it costs no memory."""
+    half = 1 << width.bit_length()
+    ramp = (_ramp if width < 2**16 else _ramp.__wrapped__)(half, dtype, encoding)
+    item = ramp.itemsize
+    if encoding == "ones-first":
+        return np.ndarray((width + 1, width), ramp.dtype, ramp, half * item, (-item, item))
+    return np.ndarray((width + 1, width), ramp.dtype, ramp, (half - width) * item, (item, item))
+
+
+@lru_cache(maxsize=128)
+def _ramp(half: int, dtype: str, encoding: str) -> Array:
+    return np.repeat(np.array([1, 0] if encoding == "ones-first" else [0, 1], dtype=dtype), half)
+
+
+def measure(spec: Any) -> tuple[int, int]:
+    """Checks a spec that came over the network. Returns its bytes on the wire, and the bytes to rebuild it."""
+    try:
+        library, name, shape, encoding = spec
+        count = math.prod(shape) if len(shape) <= _MAX_DIMENSIONS and all(map(_is_extent, shape)) else -1
+        if count >= 0 and type(shape) is list:
+            size = count * _itemsize(library, name)
+            if encoding == "raw":
+                return size, size
+            if encoding in _NARROW_NAMES and name == "int64":
+                return count * _NUMPY[encoding].itemsize, size
+            if encoding in _MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
+                return shape[0] * _COUNT.itemsize, size
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise ProtocolError(f"The server described an array that this client cannot build: {spec!r:.200}")
+
+
+def _is_extent(extent: Any) -> bool:
+    return type(extent) is int and extent >= 0
+
+
+def _itemsize(library: str, name: str) -> int:
+    if library == "torch":
+        return _TORCH[name].itemsize
+    if library == "numpy" and (name in _NUMPY or _NUMPY_ONLY.fullmatch(name)):
+        return int(np.dtype(name).itemsize)
+    raise KeyError(name)
+
+
+def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
+    """The array for a spec that `measure` has passed. A raw one takes `payload` as its memory."""
+    library, name, shape, encoding = spec
+    if isinstance(payload, torch.Tensor):
+        if library == "torch" and encoding == "raw":
+            # Staying in torch lets its allocator hold pinned memory back until a copy from it has finished.
+            return payload.view(_TORCH[name]).reshape(shape)
+        payload = payload.numpy()
+    values: Array
+    if encoding == "raw":
+        if library == "torch" and name not in _NUMPY:
+            dtype = _TORCH[name]
+            return torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype.itemsize], payload)).view(dtype)
+        values = np.ndarray(shape, name, payload)
+    elif encoding in _MASKS:
+        values = _mask_rows(shape[1], name, encoding)[np.frombuffer(payload, _COUNT)]
+    else:
+        values = np.ndarray(shape, encoding, payload).astype(np.int64)
+    return torch.from_numpy(values) if library == "torch" else values

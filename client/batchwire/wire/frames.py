@@ -1,0 +1,37 @@
+"""Writing frames.
+
+A stream is a plain sequence of msgpack objects. A frame is one map, then one `bin` for each entry of its `arrays`.
+The map's first entry is always `size`, its own length in bytes as a uint32, and every `bin` has a 32-bit length.
+So a reader knows each length before it reads, and can receive an array straight into its final buffer.
+"""
+
+import struct
+from typing import Any
+
+import msgpack
+
+from batchwire.errors import BatchwireError
+
+MEDIA_TYPE = "application/msgpack"
+COMPACT_ENCODINGS = ("mask", "narrow")  # See `arrays`.
+MAX_BATCH_BYTES = 2**31  # Of one frame, on the wire and once decoded.
+
+SIZE_KEY = b"\xa4size\xce"
+HEAD = struct.Struct(">B6sI")  # fixmap marker, SIZE_KEY, size
+BIN_HEAD = struct.Struct(">BI")
+BIN32 = 0xC6
+FIXMAP = 0x80
+UNICODE_ERRORS = "surrogatepass"  # Python text may hold lone surrogates, such as undecodable file names.
+
+
+def pack_header(header: dict[str, Any]) -> bytes:
+    """The map of a frame. `header` has at most 14 entries."""
+    body: bytes = msgpack.packb(header, unicode_errors=UNICODE_ERRORS)
+    return HEAD.pack(body[0] + 1, SIZE_KEY, HEAD.size + len(body) - 1) + body[1:]
+
+
+def error_frame(error: BatchwireError) -> bytes:
+    return pack_header({"type": "error", "code": error.code, "message": str(error)})
+
+
+HEARTBEAT = pack_header({"type": "heartbeat"})

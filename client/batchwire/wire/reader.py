@@ -1,0 +1,124 @@
+"""Reading frames from any source of bytes.
+
+- Every declared size is checked before memory is set aside for it.
+- Every array gets memory of its own, so a small one never keeps a large one alive.
+- Reads are few and large, and nothing else here gives up the GIL: a thread waits up to 5 ms to get it back.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import torch
+
+from batchwire.errors import LimitError, ProtocolError, UnavailableError
+from batchwire.wire.arrays import Array, Payload, measure
+from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, MAX_BATCH_BYTES, SIZE_KEY, UNICODE_ERRORS
+
+LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
+_BUFFER_BYTES = 1024 * 1024
+_ALIGNMENT = 64  # As torch's own allocator.
+
+Allocate = Callable[[int], Array | torch.Tensor]
+
+
+class Frame(NamedTuple):
+    header: dict[str, Any]
+    payloads: list[Payload]
+    size: int  # On the wire, in bytes.
+
+
+def allocate_aligned(size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    return memory[offset : offset + size]
+
+
+class FrameReader:
+    """`readinto` fills the start of a view and returns the count, which is 0 only at the end of the bytes."""
+
+    def __init__(
+        self,
+        readinto: Callable[[memoryview], int],
+        allocate: Allocate = allocate_aligned,
+        max_bytes: int = MAX_BATCH_BYTES,
+    ) -> None:
+        self._readinto = readinto
+        self._allocate = allocate
+        self._max_bytes = max_bytes
+        self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data
+        self._start = self._end = 0
+
+    def read(self) -> Frame:
+        """The next frame. A stream closes with a frame of its own, so running out of bytes is always an error."""
+        self._need(HEAD.size)
+        marker, key, size = HEAD.unpack_from(self._buffer, self._start)
+        if marker & 0xF0 != FIXMAP or key != SIZE_KEY or size < HEAD.size:
+            found = bytes(self._buffer[self._start : min(self._end, self._start + 40)])
+            raise ProtocolError(f"Expected a batchwire frame, and found {found!r}.")
+        self._check(size)
+        header = _unpack(self._take(size))
+        specs = header.get("arrays", [])
+        if type(specs) is not list:
+            raise ProtocolError("A frame's `arrays` is not a list.")
+        sizes = list(map(measure, specs))
+        self._check(size + sum([decoded for _, decoded in sizes]))
+        payloads = []
+        for due, _ in sizes:
+            marker, declared = BIN_HEAD.unpack(self._take(BIN_HEAD.size))
+            if marker != BIN32 or declared != due:
+                raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
+            payloads.append(bytearray(self._take(due)) if due < LARGE_BYTES else self._take_large(due))
+            size += BIN_HEAD.size + due
+        return Frame(header, payloads, size)
+
+    def _check(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise LimitError(f"The server declared a frame of {size:,} bytes; the limit is {self._max_bytes:,}.")
+
+    def _take(self, size: int) -> memoryview:
+        """The next bytes, good until the next call."""
+        if self._end - self._start < size:
+            if size > _BUFFER_BYTES:
+                return self._fill(np.empty(size, np.uint8).data)
+            self._need(size)
+        self._start += size
+        return self._buffer[self._start - size : self._start]
+
+    def _take_large(self, size: int) -> Payload:
+        memory = self._allocate(size)
+        self._fill((memory.numpy() if isinstance(memory, torch.Tensor) else memory).data)
+        return memory
+
+    def _need(self, size: int) -> None:
+        held = self._end - self._start
+        if held < size:
+            self._buffer[:held] = self._buffer[self._start : self._end]
+            self._start, self._end = 0, self._receive(self._buffer, held, size)
+
+    def _fill(self, view: memoryview) -> memoryview:
+        held = min(self._end - self._start, len(view))
+        view[:held] = self._buffer[self._start : self._start + held]
+        self._start += held
+        self._receive(view, held, len(view))
+        return view
+
+    def _receive(self, view: memoryview, held: int, due: int) -> int:
+        while held < due:
+            count = self._readinto(view[held:])
+            if not count:
+                where = f"after {held:,} of {due:,} bytes that were due" if held else "before its end frame"
+                raise UnavailableError(f"The stream was cut {where}.")
+            held += count
+        return held
+
+
+def _unpack(data: memoryview) -> dict[str, Any]:
+    try:
+        header: dict[str, Any] = msgpack.unpackb(data, unicode_errors=UNICODE_ERRORS)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"A frame's header is not valid msgpack: {error!r}") from None
+    if type(header.get("type")) is not str:
+        raise ProtocolError("A frame has no type.")
+    return header

@@ -1,0 +1,42 @@
+"""torch's own samplers as data."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from batchwire.wire.settings import SamplerSpec, pack_numbers
+
+
+def sampler_spec(sampler: Any) -> SamplerSpec | None:
+    """`None` for any other class, subclasses included: their code decides the order, and code does not travel."""
+    kind = type(sampler)
+    if kind is SequentialSampler:
+        return SamplerSpec(kind="sequential", size=len(sampler.data_source))
+    if kind is RandomSampler:
+        return SamplerSpec(
+            kind="random",
+            size=len(sampler.data_source),
+            num_samples=sampler.num_samples,
+            replacement=sampler.replacement,
+        )
+    if kind is SubsetRandomSampler:
+        return SamplerSpec(kind="subset", indices=pack_numbers(_on_cpu(sampler.indices), "<i8"))
+    if kind is WeightedRandomSampler:
+        return SamplerSpec(
+            kind="weighted",
+            weights=pack_numbers(_on_cpu(sampler.weights), "<f8"),
+            num_samples=sampler.num_samples,
+            replacement=sampler.replacement,
+        )
+    return None
+
+
+def generator_seed(owner: Any) -> int | None:
+    """The seed of a sampler's or a `DataLoader`'s generator, if it has one."""
+    generator = getattr(owner, "generator", None)
+    return generator.initial_seed() if isinstance(generator, torch.Generator) else None
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values

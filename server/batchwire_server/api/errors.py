@@ -1,0 +1,64 @@
+"""Every refusal as `{"code": ..., "message": ...}`, under a fitting status."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from batchwire.errors import BatchwireError
+
+_STATUS = {"auth": 401, "not_found": 404, "state": 409, "limit": 413, "settings": 422, "data": 424, "unavailable": 503}
+_MEANINGS = {
+    400: "The request cannot be parsed.",
+    401: "The token is missing or wrong.",
+    403: "The Host header is not one of the server's names.",
+    404: "There is no such dataset, session, sample or step.",
+    409: "The cursor belongs to other data or another order.",
+    413: "The request or the batch is past a limit.",
+    422: "A setting is wrong.",
+    424: "User code failed on the server.",
+    503: "The server is loading or full. Try again.",
+}
+
+
+class Problem(BaseModel):
+    code: str = Field(description=f"One of {', '.join(_STATUS)}. Later releases may add others.")
+    message: str
+
+
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": meaning} for status, meaning in _MEANINGS.items()
+}
+
+
+def problem(code: str, message: str, status: int | None = None, headers: Any = None) -> Response:
+    status = status or _STATUS.get(code, 400)
+    extra = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
+    body = json.dumps({"code": code, "message": message})  # As ASCII, since a message may quote broken text.
+    return Response(body, status, {**extra, **(headers or {})}, "application/json")
+
+
+def install_handlers(app: FastAPI) -> None:
+    @app.exception_handler(BatchwireError)
+    async def refused(_: Request, error: BatchwireError) -> Response:
+        return problem(error.code, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'][1:])) or 'The body'}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()[:5]
+        ]
+        return problem("settings", "; ".join(faults))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 404:
+            return problem("not_found", f"There is no route {request.scope['path']}. The routes are listed at /docs.")
+        return problem(
+            "limit" if error.status_code == 413 else "settings", error.detail, error.status_code, error.headers
+        )

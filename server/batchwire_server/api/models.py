@@ -1,0 +1,177 @@
+"""The shapes of requests and answers. The sampling fields come from the dataclass that the client uses too."""
+
+import dataclasses
+import time
+from typing import Annotated, Any, Literal, Self, get_type_hints
+
+from fastapi import Depends, Request
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from batchwire.wire.frames import COMPACT_ENCODINGS, MEDIA_TYPE
+from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire_server.sessions.service import Service
+from batchwire_server.sessions.session import Session
+from batchwire_server.workers.jobs import Description
+
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+MSGPACK_TOO: dict[int | str, dict[str, Any]] = {200: {"content": {MEDIA_TYPE: {}}}}
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+
+
+def wants_msgpack(request: Request) -> bool:
+    return "msgpack" in request.headers.get("accept", "")
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    def sampling(self) -> Sampling:
+        return Sampling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)})
+
+
+def _sampling_model(name: str, **types: Any) -> Any:
+    hints = {**get_type_hints(Sampling), **types}
+    fields: dict[str, Any] = {
+        field.name: (hints[field.name], Field(field.default, description=field.metadata["description"]))
+        for field in dataclasses.fields(Sampling)
+    }
+    return create_model(name, __base__=_Strict, **fields)
+
+
+class StreamOptions(_Strict):
+    start: Count | None = Field(None, description="The first step to send. Default: the cursor's, or 0.")
+    stop: Count | None = Field(None, description="The step to stop before. Default: the end of the epoch.")
+    encodings: list[str] = Field([], max_length=16, description="Compact encodings that the client can read.")
+    heartbeat: float = Field(5, ge=0.05, le=3600, description="The most seconds between frames while the server works.")
+
+    def known_encodings(self) -> list[str]:
+        return sorted({name for names in self.encodings for name in names.split(",")} & set(COMPACT_ENCODINGS))
+
+
+class SessionRequest(_sampling_model("SamplingBody"), StreamOptions):  # type: ignore[misc]
+    dataset: str
+    id: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_-]{1,64}$",
+        description="Opens or renews the session of this name. A stream opened without one is not listed.",
+    )
+    cursor: Cursor = Field(Cursor(), description="Where the stream begins, and what the data must match.")
+
+
+class PreviewQuery(_Strict):
+    limit: int = Field(4096, ge=1, le=2**22, description="The most values shown of each field, in JSON.")
+    rich: bool = Field(False, description="Adds decoded tokens and thumbnails, in JSON.")
+
+
+class BatchQuery(_sampling_model("SamplingQuery", sampler=str | None), PreviewQuery):  # type: ignore[misc]
+    epoch: Count | None = Field(None, description="Default: the session's, or 0.")
+    session: str | None = Field(None, description="Takes the sampling settings of this session.")
+
+
+class FieldOutline(BaseModel):
+    dtype: str
+    shape: list[int]
+
+
+class DatasetDefaults(BaseModel):
+    batch_size: int | None
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    sampler: str | None
+
+
+class DatasetInfo(BaseModel):
+    name: str
+    size: int
+    fingerprint: str
+    fields: dict[str, FieldOutline] = Field(description="Of a batch that holds one sample.")
+    defaults: DatasetDefaults
+    samplers: list[str] = Field(description="The names that `sampler` takes.")
+    label_names: list[str] | None
+    on_error: str
+
+    @classmethod
+    def of(cls, dataset: Description) -> Self:
+        served = dataset.defaults
+        defaults = DatasetDefaults(
+            batch_size=served.batch_size,
+            shuffle=served.shuffle,
+            drop_last=served.drop_last,
+            seed=served.seed,
+            sampler=None if served.sampler is None else served.sampler.name,
+        )
+        return cls(
+            name=dataset.name,
+            size=served.size,
+            fingerprint=dataset.fingerprint,
+            fields={_printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
+            defaults=defaults,
+            samplers=list(served.samplers),
+            label_names=dataset.label_names,
+            on_error=dataset.on_error,
+        )
+
+
+class SessionError(BaseModel):
+    time: float
+    message: str
+
+
+class SkippedSample(BaseModel):
+    index: int
+    reason: str
+
+
+class SessionInfo(BaseModel):
+    id: str
+    dataset: str
+    client: str
+    settings: dict[str, Any]
+    created: float = Field(description="Unix time.")
+    idle_seconds: float
+    epoch: int
+    step: int = Field(description="Steps sent. The training loop is behind by what it has prefetched.")
+    steps: int | None
+    waiting_for: Literal["workers", "trainer"] | None = Field(description="None with no stream open.")
+    totals: dict[str, int | float]
+    rates: dict[str, float] = Field(description="Each total's growth per second, over the last 5 to 10 seconds.")
+    errors: list[SessionError]
+    skipped: list[SkippedSample]
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        settings = session.settings
+        return cls(
+            id=session.id,
+            dataset=session.dataset.name,
+            client=session.client,
+            settings={
+                **dataclasses.asdict(settings.cut),
+                "sampler": settings.sampler.name,
+                "seed": settings.seed,
+                "rank": settings.rank,
+                "even_batches": settings.even_batches,
+            },
+            created=session.created,
+            idle_seconds=0 if session.streams else time.monotonic() - session.last_used,
+            epoch=session.cursor.epoch,
+            step=session.step,
+            steps=session.steps,
+            waiting_for=session.waiting_for,
+            rates=session.recent_rates(),
+            totals=vars(session.totals),
+            errors=[SessionError(time=when, message=_printable(message)) for when, message in session.errors],
+            skipped=[SkippedSample(index=index, reason=_printable(reason)) for index, reason in session.skipped],
+        )
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,151 @@
+"""One server's life: listen, load, serve, and stop within seconds."""
+
+import asyncio
+import errno
+import ipaddress
+import resource
+import secrets
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import uvicorn
+import uvloop
+from pydantic import SecretStr
+
+from batchwire.errors import SettingsError
+from batchwire_server.api.app import create_app
+from batchwire_server.config.server import ServerSettings
+from batchwire_server.config.targets import Target
+from batchwire_server.sessions.service import Service
+from batchwire_server.workers.admission import Admission
+from batchwire_server.workers.cpus import usable_cpus
+from batchwire_server.workers.hygiene import reuse_freed_memory
+from batchwire_server.workers.jobs import Description
+from batchwire_server.workers.pool import Pool
+from batchwire_server.workers.processes import Processes
+
+
+@dataclass(frozen=True)
+class Ready:
+    url: str
+    datasets: Mapping[str, Description]
+    workers: int
+    has_token: bool
+    generated_token: SecretStr | None
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A stream may last for hours, and its trainer goes on from its cursor anyway, so none is waited for.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
+def run_server(targets: Mapping[str, Target], settings: ServerSettings, on_ready: Callable[[Ready], None]) -> None:
+    """Returns after SIGTERM or Ctrl-C. Raises `BatchwireError` where the server cannot start."""
+    _check_certificate(settings)
+    _raise_file_limit()
+    reuse_freed_memory()
+    with _listen(settings) as listener:
+        uvloop.run(_serve(listener, targets, settings, on_ready))
+
+
+async def _serve(
+    listener: socket.socket, targets: Mapping[str, Target], settings: ServerSettings, on_ready: Callable[[Ready], None]
+) -> None:
+    address, port = listener.getsockname()[:2]
+    generated = None
+    if settings.token is None and not settings.no_auth and not ipaddress.ip_address(address).is_loopback:
+        generated = SecretStr(secrets.token_hex(24))
+        settings = settings.model_copy(update={"token": generated})
+    size = settings.workers or usable_cpus()
+    backend = Processes(targets, settings, size)
+    pool = Pool(Admission(backend, list(targets), settings.batch_timeout), size, settings.batch_timeout)
+    service = Service(pool, settings)
+    server = _Server(
+        uvicorn.Config(
+            create_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            root_path=settings.root_path,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+            timeout_graceful_shutdown=1,
+        )
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped.
+
+    async def load_and_tend() -> None:
+        try:
+            await pool.start()
+            on_ready(Ready(_url(settings, address, port), pool.datasets, size, settings.token is not None, generated))
+            await service.expire_sessions()
+        finally:
+            server.should_exit = True
+
+    # The health routes answer while the data loads.
+    tending = asyncio.create_task(load_and_tend())
+    try:
+        await server.serve([listener])
+    finally:
+        tending.cancel()
+        await asyncio.wait([tending])
+        await pool.close()
+        await backend.close()
+    if not tending.cancelled():
+        tending.result()
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(
+            settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SettingsError(
+                f"Port {settings.port} on {settings.host} is in use. Stop what holds it, or choose another with --port."
+            ) from None
+        raise SettingsError(f"Cannot listen on {settings.host}, port {settings.port}: {error}") from None
+    # Connections inherit these, so the kernel ends a stream whose trainer has vanished or long since stopped reading.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.session_timeout * 1000))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return listener
+
+
+def _url(settings: ServerSettings, address: str, port: int) -> str:
+    host = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else settings.host
+    return f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _check_certificate(settings: ServerSettings) -> None:
+    if settings.tls_cert:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            files = " and ".join(filter(None, [settings.tls_cert, settings.tls_key]))
+            raise SettingsError(
+                f"Cannot load a PEM certificate and its unencrypted key from {files}: {error}"
+            ) from None
+
+
+def _raise_file_limit() -> None:
+    """Each stream holds a socket and a few slots, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,70 @@
+"""Routes that open sessions and stream their epochs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from batchwire.wire.settings import Cursor
+from batchwire_server.api.models import (
+    MSGPACK_TOO,
+    Count,
+    ServiceDep,
+    SessionInfo,
+    SessionRequest,
+    StreamOptions,
+    wants_msgpack,
+)
+from batchwire_server.api.streaming import FrameResponse
+from batchwire_server.sessions.service import Service
+from batchwire_server.sessions.session import Session
+
+router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
+
+
+@router.post("", response_model=SessionInfo, responses=MSGPACK_TOO)
+async def open_session(body: SessionRequest, request: Request, service: ServiceDep) -> SessionInfo | Response:
+    """Opens a session. With `Accept: application/msgpack`, also streams it from the cursor."""
+    dataset = service.dataset(body.dataset)
+    settings = await service.resolve(dataset, body.sampling(), body.cursor)
+    session = service.new_session(dataset, settings, request.client.host if request.client else "", body.id)
+    if wants_msgpack(request):
+        if body.id is not None:
+            service.keep(session)
+        return _stream(service, session, body.cursor, body)
+    plan = await service.planner.plan(dataset, settings, body.cursor)
+    session.cursor, session.step, session.steps = plan.cursor, body.cursor.step, plan.rank_steps
+    service.keep(session)
+    return SessionInfo.of(session)
+
+
+@router.get("")
+async def list_sessions(service: ServiceDep) -> list[SessionInfo]:
+    return [SessionInfo.of(session) for session in service.sessions.values()]
+
+
+@router.get("/{id}")
+async def get_session(id: str, service: ServiceDep) -> SessionInfo:
+    return SessionInfo.of(service.session(id))
+
+
+@router.delete("/{id}", status_code=204)
+async def close_session(id: str, service: ServiceDep) -> None:
+    """Forgets the session. A stream that is open goes on until its reader closes it."""
+    del service.sessions[service.session(id).id]
+
+
+@router.get("/{id}/epochs/{epoch}", response_class=Response, responses=MSGPACK_TOO)
+async def stream_epoch(
+    id: str, epoch: Count, options: Annotated[StreamOptions, Query()], service: ServiceDep
+) -> Response:
+    """The epoch's frames: `start`, one `batch` per step, and then `end` or `error`."""
+    session = service.session(id)
+    # A session that was opened with a cursor keeps that cursor's cut of its epoch.
+    cursor = session.cursor if session.cursor.epoch == epoch and session.cursor.cut_step else Cursor(epoch=epoch)
+    return _stream(service, session, cursor, options)
+
+
+def _stream(service: Service, session: Session, cursor: Cursor, options: StreamOptions) -> Response:
+    service.check_room_for_stream()
+    chunks = service.stream(session, cursor, options.start, options.stop, options.known_encodings())
+    return FrameResponse(chunks, options.heartbeat)

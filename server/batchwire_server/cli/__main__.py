@@ -1,0 +1,3 @@
+from batchwire_server.cli import main
+
+main()

@@ -1,0 +1,25 @@
+"""`batchwire demo`."""
+
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from batchwire_server.cli.local import serve_locally
+
+DEMO_TARGET = "batchwire_server.pipeline.demo"
+
+
+def demo(
+    url: Annotated[
+        str | None, typer.Option(help=f"Train through a running server of {DEMO_TARGET}:train and :test instead.")
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1)] = 3,
+    device: Annotated[str | None, typer.Option(help="Default: cuda where there is a GPU, else cpu.")] = None,
+) -> None:
+    """Start a server on built-in data, and train a small model through it."""
+    from batchwire_server.cli.demo_training import train
+
+    targets = {name: f"{DEMO_TARGET}:{name}" for name in ("train", "test")}
+    with nullcontext(url) if url else serve_locally(targets) as address:
+        train(address, epochs, device)

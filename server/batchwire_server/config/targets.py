@@ -1,0 +1,124 @@
+"""What to serve under which names, from the command line and from batchwire.toml."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from batchwire.errors import SettingsError
+from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.config.server import PATH_SETTINGS, validated
+
+_NAME = re.compile(r"\w[\w.-]*")
+_PYTHON_OPTIONS = {"source", "on_error", "fingerprint", "pack"}
+
+
+class MixConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    mix: dict[str, float] = Field(description="The weight of each part, by its dataset's name.")
+    epoch_size: int | None = Field(default=None, ge=1, description="Draws per epoch. Default: the sum of the parts.")
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """An object that `serve_locally` hands to the server it starts. No request can make one."""
+
+    path: str
+    sys_path: list[str]
+
+
+Target = DatasetConfig | MixConfig | Pickled
+
+
+def split_python_target(source: str) -> tuple[str, str] | None:
+    """(file or module, attribute), or `None` where `source` names data."""
+    where, colon, attribute = source.rpartition(":")
+    if colon and (where.endswith(".py") or all(part.isidentifier() for part in f"{where}.{attribute}".split("."))):
+        return where, attribute
+    if source.endswith(".py"):
+        return source, ""
+    return None
+
+
+def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple[dict[str, Target], dict[str, Any]]:
+    """The targets that `[NAME=]TARGET` arguments name, and the server settings in any TOML file among them."""
+    targets: dict[str, Target] = {}
+    settings: dict[str, Any] = {}
+    unused = set(options)
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        if not equals or not _NAME.fullmatch(name) or Path(argument).exists():
+            name, source = "", argument
+        if source.endswith(".toml"):
+            if name:
+                raise SettingsError(f"{source} names its own datasets. Leave out {name}=.")
+            found, table = read_toml(Path(source))
+            settings.update(table)
+        else:
+            python = split_python_target(source)
+            own = {key: value for key, value in options.items() if not python or key in _PYTHON_OPTIONS}
+            unused -= set(own)
+            config = validated(DatasetConfig, {**own, "source": source}, f"the options for {source}")
+            found = {name or _default_name(source): config}
+        for name in found.keys() & targets.keys():
+            raise SettingsError(f"Two datasets are named {name!r}. Name one yourself: NAME={source}")
+        targets.update(found)
+    if unused:
+        flags = ", ".join(f"--{option.replace('_', '-')}" for option in sorted(unused))
+        raise SettingsError(f"{flags} can only be used with a data file named on the command line.")
+    return targets, settings
+
+
+def _default_name(source: str) -> str:
+    if python := split_python_target(source):
+        name = python[1].rpartition(".")[2]
+    else:
+        path = Path(source).absolute()
+        stem = re.split(r"[*?\[]", path.name)[0] if not path.exists() else path.name
+        name = Path(re.sub(r"\.(gz|zst|zstd)$", "", stem)).stem.strip("-_. ") or path.parent.name
+    return re.sub(r"[^\w.-]+", "-", name).lstrip("-.") or "data"
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise SettingsError(f"{name!r} cannot name a dataset. Use letters, digits, '_', '-' and '.'.")
+    return name
+
+
+def read_toml(path: Path) -> tuple[dict[str, Target], dict[str, Any]]:
+    """Paths in the file are relative to the file."""
+    try:
+        raw = path.read_bytes()
+        document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    settings, tables = document.pop("server", {}), document.pop("datasets", {})
+    if document or not isinstance(settings, dict) or not isinstance(tables, dict):
+        found = ", ".join(document) or "something else"
+        raise SettingsError(f"{path} may hold a [server] table and [datasets.NAME] tables, but holds {found}.")
+    folder = path.absolute().parent
+    for key in PATH_SETTINGS:
+        if isinstance(settings.get(key), str):
+            settings[key] = str(folder / Path(settings[key]).expanduser())
+    targets = {
+        check_name(name): _read_table(table, f"[datasets.{name}] of {path}", folder) for name, table in tables.items()
+    }
+    return targets, settings
+
+
+def _read_table(table: Any, where: str, folder: Path) -> Target:
+    if isinstance(table, dict) and "mix" in table:
+        return validated(MixConfig, table, where)
+    if not isinstance(table, dict) or not table.get("source"):
+        raise SettingsError(f"{where} must be a table with a source, or with a mix.")
+    config = validated(DatasetConfig, table, where)
+    if split_python_target(config.source) and (extra := set(table) - _PYTHON_OPTIONS):
+        raise SettingsError(f"In {where}, {', '.join(sorted(extra))} can only be used with a data file.")
+    return config.relative_to(folder)

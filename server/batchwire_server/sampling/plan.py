@@ -1,0 +1,165 @@
+"""One rank's batches in one epoch, from any cursor.
+
+An epoch is one flat order of draws, frozen by the settings it began with, and what has been consumed is always a
+prefix of it. Other settings cut only the remainder anew.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire.errors import NotFoundError, StateError
+from batchwire.wire.settings import Cursor, Cut
+from batchwire_server.sampling import by_length
+from batchwire_server.sampling.cuts import Batches, fixed_batches, listed_batches
+from batchwire_server.sampling.keys import Indices, derive_key, digest
+from batchwire_server.sampling.orders import Listed, Order
+from batchwire_server.sampling.resolve import Resolved, check_cursor
+
+_BLOCK_DRAWS = 16_384  # Read from the order at once: enough to hide NumPy's overhead, and about a millisecond.
+
+
+class Draws(NamedTuple):
+    """What one batch is made from."""
+
+    step: int
+    position: int  # Of its first draw. With the seed and the epoch, it seeds the batch.
+    consumed: int  # Draws taken by all ranks once this step is done.
+    indices: list[int]
+    repeated: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch:
+    """An epoch's frozen order, which all ranks share."""
+
+    order: Order
+    bounds: Indices | None = None  # The batches that came with it: a user's own, or those of a token budget.
+    digest: str = ""
+
+
+def origin_of(cursor: Cursor, cut: Cut) -> Cut:
+    return cursor.origin if cursor.origin is not None and cursor.step else cut
+
+
+def listed_epoch(indices: Indices, bounds: Indices | None = None) -> Epoch:
+    return Epoch(Listed(indices), bounds, digest(indices.tobytes(), b"" if bounds is None else bounds.tobytes()))
+
+
+def arrange_by_length(order: Order, lengths: Indices, origin: Cut, settings: Resolved, epoch: int) -> Epoch:
+    """`lengths` has one padded length per sample."""
+    key = derive_key("lengths", *((settings.seed, epoch) if settings.sampler.shuffled else ()))
+    indices = order.at(np.arange(len(order)))
+    drawn = lengths[indices]
+    if origin.max_tokens is None:
+        return listed_epoch(indices[by_length.bucket_positions(drawn, origin, key)])
+    by_length.check_budget(indices, drawn, origin.max_tokens)
+    positions, bounds = by_length.budget_positions(drawn, origin, key)
+    return listed_epoch(indices[positions], bounds)
+
+
+class Plan:
+    """`lengths`, one padded length per sample, is needed with `max_tokens`."""
+
+    def __init__(self, epoch: Epoch, settings: Resolved, cursor: Cursor, lengths: Indices | None = None) -> None:
+        self.settings = settings
+        self._epoch, self._lengths = epoch, lengths
+        self._ranks = settings.cut.world_size
+        self.draws = len(epoch.order)
+        check_cursor(cursor, draws=self.draws, order=epoch.digest)
+        if cursor.consumed > self.draws:
+            raise StateError(f"The cursor is at draw {cursor.consumed:,}, but the epoch has {self.draws:,}.")
+        self._origin = origin_of(cursor, settings.cut)
+        if cursor.cut is None or not cursor.step:
+            self._begin(0, 0)
+            if cursor.step > self.steps:
+                raise self._no_such_step(cursor.step)
+        else:
+            self._begin(cursor.cut_step, cursor.cut_draw)
+            if cursor.cut != settings.cut or cursor.step > self.steps or self._consumed(cursor.step) != cursor.consumed:
+                self._begin(cursor.step, cursor.consumed)
+        self.cursor = replace(
+            cursor,
+            consumed=self._consumed(cursor.step),
+            draws=self.draws,
+            sampler=settings.sampler.name,
+            seed=settings.seed,
+            order=epoch.digest,
+            origin=self._origin,
+            cut=settings.cut,
+            cut_step=self._cut_step,
+            cut_draw=self._cut_draw,
+        )
+
+    def _begin(self, step: int, draw: int) -> None:
+        self._cut_step, self._cut_draw = step, draw
+        self._batches = self._cut(draw)
+        whole, spare = divmod(len(self._batches), self._ranks)
+        self.steps = step + whole + bool(spare)
+        left_out = bool(spare) and self.settings.rank >= spare and not self.settings.even_batches
+        self.rank_steps = self.steps - left_out
+
+    def _cut(self, first: int) -> Batches:
+        cut, bounds = self.settings.cut, self._epoch.bounds
+        if self.settings.sampler.batched:
+            assert bounds is not None
+            return listed_batches(bounds[np.searchsorted(bounds, first) :], cut, splittable=False)
+        if cut.max_tokens is None:
+            return fixed_batches(first, self.draws, cut)
+        if bounds is None or first or cut != self._origin:
+            assert self._lengths is not None
+            indices = self._epoch.order.at(np.arange(first, self.draws))
+            by_length.check_budget(indices, self._lengths[indices], cut.max_tokens)
+            bounds = first + by_length.greedy_bounds(self._lengths[indices], cut)
+        return listed_batches(bounds, cut, splittable=True)
+
+    def _consumed_by(self, steps: Indices) -> Indices:
+        """The last step also consumes what `drop_last` leaves out, so that no later cut brings it back."""
+        numbers = np.minimum((steps - self._cut_step) * self._ranks, len(self._batches))
+        return np.where(steps < self.steps, self._batches.starts(numbers), self.draws)
+
+    def _consumed(self, step: int) -> int:
+        return int(self._consumed_by(np.array([step]))[0])
+
+    def _no_such_step(self, step: int) -> NotFoundError:
+        span = f"steps {self._cut_step} to {self.rank_steps - 1}" if self.rank_steps > self._cut_step else "no steps"
+        return NotFoundError(f"There is no step {step}: with these settings the epoch has {span}.")
+
+    def batch(self, step: int) -> Draws:
+        if not self._cut_step <= step < self.rank_steps:
+            raise self._no_such_step(step)
+        return next(self.batches(step, step + 1))
+
+    def batches(self, start: int, stop: int) -> Iterator[Draws]:
+        if not self._cut_step <= start <= self.steps:
+            raise self._no_such_step(start)
+        return self._read(start, min(stop, self.rank_steps))
+
+    @property
+    def largest_batch(self) -> int:
+        return max(self._batches.size * bool(self._batches.regular), int(np.diff(self._batches.tail).max(initial=0)))
+
+    def _read(self, start: int, stop: int) -> Iterator[Draws]:
+        count = len(self._batches)
+        block = max(1, _BLOCK_DRAWS // max(1, self.largest_batch))
+        for first in range(start, stop, block):
+            steps = np.arange(first, min(first + block, stop))
+            numbers = (steps - self._cut_step) * self._ranks + self.settings.rank
+            # A rank that the last step has no batch for repeats an earlier one, under a seed of its own.
+            starts = self._batches.starts(numbers % count)
+            sizes = self._batches.starts(numbers % count + 1) - starts
+            positions = np.where(numbers < count, starts, self.draws + numbers - count)
+            indices = self._epoch.order.at(by_length.expand(starts, sizes)).tolist()
+            columns = (steps, positions, self._consumed_by(steps + 1), sizes, sizes * (numbers >= count))
+            offset = 0
+            for step, position, consumed, size, repeated in zip(*(column.tolist() for column in columns), strict=True):
+                yield Draws(step, position, consumed, indices[offset : offset + size], repeated)
+                offset += size
+
+    def following(self, draws: Draws, count: int) -> list[int]:
+        """The samples drawn after a batch, going round at the end of the epoch."""
+        first = draws.position + len(draws.indices)
+        indices: list[int] = self._epoch.order.at((first + np.arange(min(count, self.draws))) % self.draws).tolist()
+        return indices

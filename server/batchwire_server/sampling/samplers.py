@@ -1,0 +1,101 @@
+"""Which sampler an epoch uses, checked against the dataset and named for checkpoints."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire.errors import SettingsError
+from batchwire.wire.settings import SamplerSpec, unpack_numbers
+from batchwire_server.sampling import orders
+from batchwire_server.sampling.keys import Indices, derive_key, digest
+from batchwire_server.sampling.mixing import MixOrder
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    kind: Literal["sequential", "random", "subset", "weighted", "balanced", "mix", "user"]
+    name: str  # Checkpoints store it and compare it, so its form cannot change.
+    draws: int = 0
+    size: int = 0
+    replacement: bool = False
+    values: NDArray[Any] | None = None  # A subset's indices, or the weights of samples or of a mix's parts.
+    parts: tuple[int, ...] = ()  # The sizes of a mix's parts.
+    shuffled: bool = True
+    served_as: str | None = None  # A user's sampler: its key in `Pipeline.samplers`, or None for the DataLoader's.
+    batched: bool = False  # A user's sampler that yields whole batches.
+
+
+def plain_sampler(size: int, shuffle: bool) -> Sampler:
+    return checked_sampler(SamplerSpec(kind="random" if shuffle else "sequential"), size)
+
+
+def mix_sampler(sizes: tuple[int, ...], weights: tuple[float, ...], epoch_size: int, shuffle: bool) -> Sampler:
+    name = f"mix(sizes={list(sizes)}, weights={list(weights)}, epoch_size={epoch_size}, shuffle={shuffle})"
+    return Sampler("mix", name, epoch_size, values=np.array(weights), parts=sizes, shuffled=shuffle)
+
+
+def checked_sampler(spec: SamplerSpec, dataset_size: int) -> Sampler:
+    if spec.kind == "subset":
+        indices = unpack_numbers("indices", spec.indices, "<i8")
+        check_indices(indices, dataset_size, "The subset")
+        name = f"subset(size={len(indices)}, indices={digest(indices.tobytes())})"
+        return Sampler("subset", name, len(indices), values=indices)
+    if spec.kind == "weighted":
+        return _weighted(spec, dataset_size)
+    size = dataset_size if spec.size is None else spec.size
+    if size > dataset_size:
+        raise SettingsError(f"The sampler draws from {size:,} samples, but the dataset has {dataset_size:,}.")
+    if spec.kind == "sequential":
+        return Sampler("sequential", f"sequential(size={size})", size, shuffled=False)
+    draws = size if spec.num_samples is None else spec.num_samples
+    if draws and not size:
+        raise SettingsError(f"The sampler cannot draw {draws:,} samples from none.")
+    name = f"random(size={size}, num_samples={draws}, replacement={spec.replacement})"
+    return Sampler("random", name, draws, size, spec.replacement)
+
+
+def _weighted(spec: SamplerSpec, dataset_size: int) -> Sampler:
+    weights = unpack_numbers("weights", spec.weights, "<f8")
+    if len(weights) != dataset_size:
+        raise SettingsError(
+            f"The sampler has {len(weights):,} weights, but the dataset has {dataset_size:,} samples. "
+            'Give one weight per sample, not per class, or use sampler="balanced".'
+        )
+    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+        raise SettingsError(f"Weight {bad[0]} is {weights[bad[0]]}. Weights must be finite and not negative.")
+    draws, positive = spec.num_samples or dataset_size, np.count_nonzero(weights)
+    if not positive or (draws > positive and not spec.replacement):
+        raise SettingsError(
+            f"The sampler cannot draw {draws:,} samples with replacement={spec.replacement}: "
+            f"{positive:,} weights are above zero."
+        )
+    name = f"weighted(weights={digest(weights.tobytes())}, num_samples={draws}, replacement={spec.replacement})"
+    return Sampler("weighted", name, draws, replacement=spec.replacement, values=weights)
+
+
+def check_indices(indices: Indices, size: int, owner: str) -> None:
+    if (bad := indices[(indices < 0) | (indices >= size)]).size:
+        raise SettingsError(f"{owner} holds index {bad[0]}, but the dataset has {size:,} samples.")
+
+
+def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None = None) -> orders.Order:
+    """The order of any sampler but a user's. `"balanced"` needs `labels`."""
+    key = derive_key("order", seed, epoch)
+    if sampler.kind == "sequential":
+        return orders.Sequential(sampler.draws)
+    if sampler.kind == "random":
+        return (orders.Replaced if sampler.replacement else orders.Shuffled)(sampler.size, sampler.draws, key)
+    if sampler.kind == "balanced":
+        assert labels is not None
+        return orders.Balanced(labels, key)
+    assert sampler.values is not None
+    if sampler.kind == "subset":
+        return orders.Subset(sampler.values, key)
+    if sampler.kind == "mix":
+        weights = sampler.values.tolist()
+        return MixOrder(sampler.parts, weights, sampler.draws, seed=seed, epoch=epoch, shuffle=sampler.shuffled)
+    if sampler.replacement:
+        return orders.Weighted(sampler.values, sampler.draws, key)
+    return orders.weighted_without_replacement(sampler.values, sampler.draws, key)

@@ -1,0 +1,141 @@
+"""From settings and a cursor to a plan. What is costly is worked out once, off the event loop, and shared."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchwire.errors import LimitError, SettingsError
+from batchwire.wire.settings import Cursor, Cut
+from batchwire_server.sampling.keys import Indices, digest
+from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
+from batchwire_server.sampling.resolve import Resolved
+from batchwire_server.sampling.samplers import build_order
+from batchwire_server.workers import jobs
+from batchwire_server.workers.pool import Pool
+
+logger = logging.getLogger("batchwire")
+
+_KEPT_EPOCHS = 32  # Enough for the ranks of several jobs to find each other's order.
+_KEPT_DRAWS = 2**25  # 256 MB of indices, over all the epochs kept besides the newest.
+_MEASURED_AT_ONCE = 256  # Samples in one job. Few enough that slow ones stay within batch_timeout.
+
+Value = TypeVar("Value")
+
+
+class Planner:
+    def __init__(self, pool: Pool, max_draws: int) -> None:
+        self._pool, self._max_draws = pool, max_draws
+        self._columns: dict[Hashable, asyncio.Task[Any]] = {}
+        self._epochs: OrderedDict[Hashable, asyncio.Task[Any]] = OrderedDict()
+
+    async def plan(self, dataset: jobs.Description, settings: Resolved, cursor: Cursor) -> Plan:
+        cursor = replace(cursor, fingerprint=dataset.fingerprint)
+        sampler, origin = settings.sampler, origin_of(cursor, settings.cut)
+        if sampler.kind in ("sequential", "random", "mix") and not origin.by_length:
+            epoch = Epoch(build_order(sampler, settings.seed, cursor.epoch))
+        else:
+            key = (dataset.name, sampler.name, settings.seed, cursor.epoch, origin.by_length and origin)
+            epoch = await _once(self._epochs, key, partial(self._arrange, dataset, settings, cursor.epoch, origin))
+            self._forget_old_epochs()
+        if settings.cut.max_tokens is None:
+            return Plan(epoch, settings, cursor)
+        self._check_draws(len(epoch.order))
+        return await asyncio.to_thread(Plan, epoch, settings, cursor, await self._padded_lengths(dataset))
+
+    async def labels(self, dataset: jobs.Description) -> tuple[list[Any], Indices]:
+        job = jobs.ReadLabels(dataset.name)
+        labels: tuple[list[Any], Indices] = (await _once(self._columns, job, partial(self._pool.run, job)))[0]
+        return labels
+
+    async def lengths(self, dataset: jobs.Description, indices: range) -> Indices:
+        """Those of the samples in a range: given, or measured by the workers."""
+        key = ("lengths", dataset.name, indices)
+        return await _once(self._columns, key, partial(self._read_lengths, dataset, indices))
+
+    async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Cut) -> Epoch:
+        sampler = settings.sampler
+        if sampler.kind == "user":
+            job = jobs.RunSampler(dataset.name, sampler.served_as, settings.seed, number)
+            (indices, bounds), _ = await self._pool.run(job)
+            if len(indices) and sampler.batched != (bounds is not None):
+                found = "single indices where batches" if sampler.batched else "lists or tuples where integers"
+                raise SettingsError(f"The sampler of {dataset.name!r} yields {found} are expected.")
+            if sampler.batched and bounds is None:
+                bounds = np.zeros(1, np.int64)
+            epoch = await asyncio.to_thread(listed_epoch, indices, bounds)
+        else:
+            labels = (await self.labels(dataset))[1] if sampler.kind == "balanced" else None
+            order = await asyncio.to_thread(build_order, sampler, settings.seed, number, labels)
+            epoch = Epoch(order, digest="" if labels is None else await asyncio.to_thread(digest, labels.tobytes()))
+        if not origin.by_length:
+            return epoch
+        self._check_draws(len(epoch.order))
+        lengths = await self._padded_lengths(dataset)
+        return await asyncio.to_thread(arrange_by_length, epoch.order, lengths, origin, settings, number)
+
+    def _check_draws(self, draws: int) -> None:
+        if draws > self._max_draws:
+            raise LimitError(
+                f"Batching by length holds the epoch's order in memory, and {draws:,} draws or samples are more "
+                f"than the server's max_draws={self._max_draws:,}."
+            )
+
+    async def _padded_lengths(self, dataset: jobs.Description) -> Indices:
+        async def pad() -> Indices:
+            lengths = await self._read_lengths(dataset, range(dataset.defaults.size))
+            return -(-np.clip(lengths, 1, dataset.max_length) // dataset.pad_multiple) * dataset.pad_multiple
+
+        self._check_draws(dataset.defaults.size)
+        return await _once(self._columns, ("padded", dataset.name), pad)
+
+    async def _read_lengths(self, dataset: jobs.Description, indices: range) -> Indices:
+        lengths = np.zeros(len(indices), np.int64)
+        size = max(1, len(indices)) if dataset.has_lengths else _MEASURED_AT_ONCE
+        if len(indices) > 16 * size:
+            logger.info("%s: measuring %s samples once; give lengths= to skip this", dataset.name, f"{len(indices):,}")
+        starts = iter(range(0, len(indices), size))
+
+        async def measure() -> None:
+            for start in starts:
+                job = jobs.ReadLengths(dataset.name, indices[start : start + size])
+                lengths[start : start + size] = (await self._pool.run(job))[0]
+
+        # One job per worker at a time, so that other trainers' batches get their turns in between.
+        lanes = [asyncio.create_task(measure()) for _ in range(self._pool.size)]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for lane in lanes:
+                lane.cancel()
+        return lengths
+
+    def _forget_old_epochs(self) -> None:
+        kept = draws = 0
+        for key, task in reversed(list(self._epochs.items())):
+            if task.done() and not task.cancelled() and task.exception() is None:
+                draws += len(task.result().order) * bool(kept)
+                kept += 1
+                if kept > _KEPT_EPOCHS or draws > _KEPT_DRAWS:
+                    del self._epochs[key]
+
+
+async def _once(
+    cache: dict[Hashable, asyncio.Task[Any]], key: Hashable, work: Callable[[], Coroutine[Any, Any, Value]]
+) -> Value:
+    """Callers share one run, which outlives any that give up. A failure is not remembered."""
+
+    def forget_failure(task: asyncio.Task[Value]) -> None:
+        if task.cancelled() or task.exception() is not None:
+            cache.pop(key, None)
+
+    if key not in cache:
+        cache[key] = asyncio.create_task(work())
+        cache[key].add_done_callback(forget_failure)
+    result: Value = await asyncio.shield(cache[key])
+    return result

@@ -1,0 +1,119 @@
+"""Keeping workers busy on one stream's next batches, and handing the results over in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from batchwire_server.sampling.plan import Draws, Plan
+from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.workers.backend import Reply
+from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches
+from batchwire_server.workers.pool import ATTEMPTS, KilledWorkers, Pool
+
+
+@dataclass(eq=False)
+class _Pending:
+    job: MakeBatches
+    future: asyncio.Future[Reply]
+    bytes: int  # Expected at first, and exact once the job is done.
+
+
+class ReadAhead:
+    """`blank` is the job to send, but for its batches."""
+
+    def __init__(
+        self, pool: Pool, budget: Budget, cost: Cost, plan: Plan, blank: MakeBatches, start: int, stop: int
+    ) -> None:
+        self._pool, self._budget, self._cost, self._plan, self._blank = pool, budget, cost, plan, blank
+        self._source = plan.batches(start, stop)
+        self._left = max(0, min(stop, plan.rank_steps) - start)
+        self._window: deque[_Pending] = deque()
+        self._held = 0
+
+    async def results(self) -> AsyncGenerator[tuple[Made, memoryview]]:
+        """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
+        try:
+            self._fill()
+            while self._window:
+                head = self._window[0]
+                try:
+                    reply = await head.future
+                except KilledWorkers:
+                    if len(head.job.batches) == 1:
+                        raise
+                    # Any of them may have done it, so each now goes alone.
+                    self._drop_head()
+                    self._redo([[draws] for draws in head.job.batches])
+                    continue
+                made: Made = reply.result
+                if made.count:
+                    self._cost.learn(made.count, made.seconds, len(reply.payload))
+                    self._fill()
+                    yield made, reply.payload
+                self._drop_head()
+                if made.error is not None:
+                    raise made.error
+                self._redo_rest(head.job.batches[made.count :], made)
+                self._fill()
+        finally:
+            while self._window:
+                self._drop_head()
+
+    def _fill(self) -> None:
+        # Two jobs per worker keep each busy while its last result travels, and two more cover uneven batches.
+        while self._left and len(self._window) < 2 * self._pool.size + 2:
+            count = min(self._cost.batches_per_job(self._budget.per_stream), -(-self._left // self._pool.size))
+            if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
+                return
+            self._left -= count
+            self._window.append(self._submit(list(islice(self._source, count))))
+
+    def _expected(self, count: int) -> int:
+        return int(count * self._cost.bytes)
+
+    def _redo_rest(self, rest: list[Draws], made: Made) -> None:
+        if made.needs_spares:
+            self._window.appendleft(self._submit(rest, self._plan.following(rest[0], MAX_BAD_RUN)))
+        elif rest:
+            # Where the batches proved slow, the other workers share them; where large, memory comes first.
+            count = self._cost.batches_per_job(self._budget.per_stream)
+            parts = [rest[start : start + count] for start in range(0, len(rest), count)]
+            self._redo(parts if self._budget.allows(self._held, self._expected(len(rest))) else [rest])
+
+    def _redo(self, parts: list[list[Draws]]) -> None:
+        self._window.extendleft(reversed([self._submit(part) for part in parts]))
+
+    def _submit(self, batches: list[Draws], spares: list[int] | None = None) -> _Pending:
+        job = replace(self._blank, batches=batches, spares=spares)
+        expected = self._expected(min(len(batches), self._cost.batches_per_job(self._budget.per_stream)))
+        future = self._pool.submit(
+            job,
+            expected_bytes=expected,
+            attempts=ATTEMPTS if len(batches) == 1 else 1,
+            convoy=self if self._cost.quick else None,
+        )
+        pending = _Pending(job, future, 0)
+        self._charge(pending, expected)
+        future.add_done_callback(lambda _: self._charge_exactly(pending))
+        return pending
+
+    def _charge_exactly(self, pending: _Pending) -> None:
+        if (reply := _reply(pending.future)) is not None and pending in self._window:
+            self._charge(pending, len(reply.payload))
+
+    def _charge(self, pending: _Pending, size: int) -> None:
+        self._held += size - pending.bytes
+        self._budget.used += size - pending.bytes
+        pending.bytes = size
+
+    def _drop_head(self) -> None:
+        pending = self._window.popleft()
+        self._charge(pending, 0)
+        if not pending.future.cancel() and (reply := _reply(pending.future)) is not None:
+            reply.release()
+
+
+def _reply(future: asyncio.Future[Reply]) -> Reply | None:
+    return None if future.cancelled() or future.exception() is not None else future.result()

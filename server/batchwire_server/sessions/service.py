@@ -1,0 +1,180 @@
+"""Everything that the routes can ask for."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from functools import lru_cache
+
+from batchwire.errors import BatchwireError, LimitError, NotFoundError, UnavailableError
+from batchwire.wire.frames import error_frame, pack_header
+from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.sampling.plan import Plan
+from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
+from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.planner import Planner
+from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.session import Session, Totals
+from batchwire_server.workers.jobs import Description, MakeBatches, Preview
+from batchwire_server.workers.pool import Pool
+
+logger = logging.getLogger("batchwire")
+
+Chunk = bytes | memoryview
+
+
+class Service:
+    def __init__(self, pool: Pool, settings: ServerSettings) -> None:
+        self.pool, self.settings = pool, settings
+        self.planner = Planner(pool, settings.max_draws)
+        self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
+        self.sessions: dict[str, Session] = {}
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self.streams = 0
+        # Remembered across streams, so that an epoch starts at full speed.
+        self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
+
+    def datasets(self) -> dict[str, Description]:
+        if not self.pool.started:
+            raise UnavailableError("The server is still loading its data.")
+        return self.pool.datasets
+
+    def dataset(self, name: str) -> Description:
+        if name not in (known := self.datasets()):
+            raise NotFoundError(f"There is no dataset named {name!r}. This server has: {', '.join(known)}.")
+        return known[name]
+
+    def session(self, session_id: str) -> Session:
+        if session_id not in self.sessions:
+            raise NotFoundError(f"There is no session {session_id!r}. It may have expired: open a new one.")
+        return self.sessions[session_id]
+
+    async def resolve(self, dataset: Description, sampling: Sampling, cursor: Cursor) -> Resolved:
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=cursor.seed)
+        if (sampling.batch_size or 0) > self.settings.max_batch_size:
+            raise LimitError(
+                f"batch_size={sampling.batch_size:,} is past the server's "
+                f"max_batch_size={self.settings.max_batch_size:,}."
+            )
+        if sampling.sampler is None:
+            settings = resolve(sampling, dataset.defaults)
+        else:  # Checking millions of weights takes a while.
+            settings = await asyncio.to_thread(resolve, sampling, dataset.defaults)
+        check_cursor(cursor, fingerprint=dataset.fingerprint, sampler=settings.sampler.name, seed=settings.seed)
+        return settings
+
+    def new_session(self, dataset: Description, settings: Resolved, client: str, session_id: str | None) -> Session:
+        """A session that is not yet listed. One that is listed under this id lends its counters."""
+        known = self.sessions.get(session_id or "")
+        if known is not None and known.dataset is dataset:
+            known.settings, known.client = settings, client
+            return known
+        return Session(session_id or secrets.token_hex(8), dataset, settings, self.totals[dataset.name], client)
+
+    def keep(self, session: Session) -> None:
+        if session.id not in self.sessions:
+            if len(self.sessions) >= self.settings.max_sessions:
+                raise UnavailableError(f"The server is at its limit of max_sessions={self.settings.max_sessions:,}.")
+            if session.settings.sampler.values is not None:
+                self._check_memory(session)
+        session.last_used = time.monotonic()
+        self.sessions[session.id] = session
+
+    def _check_memory(self, new: Session | None = None) -> None:
+        samplers = [session.settings.sampler for session in [new, *self.sessions.values()] if session] if new else []
+        held = sum({id(one.values): one.values.nbytes for one in samplers if one.values is not None}.values())
+        if self.budget.used + held >= self.budget.total:
+            raise UnavailableError(f"The server's buffers are at their limit of memory_mb={self.settings.memory_mb:g}.")
+
+    def check_room_for_stream(self) -> None:
+        if self.streams >= self.settings.max_sessions:
+            raise UnavailableError(f"The server is at its limit of max_sessions={self.streams:,} streams.")
+        self._check_memory()
+
+    async def expire_sessions(self) -> None:
+        """Runs until cancelled."""
+        timeout = self.settings.session_timeout
+        while True:
+            await asyncio.sleep(min(timeout / 4, 10))
+            oldest = time.monotonic() - timeout
+            self.sessions = {key: one for key, one in self.sessions.items() if one.streams or one.last_used > oldest}
+
+    def read_ahead(
+        self,
+        dataset: Description,
+        plan: Plan,
+        start: int,
+        stop: int,
+        encodings: Sequence[str] = (),
+        preview: Preview | None = None,
+    ) -> ReadAhead:
+        cut = plan.settings.cut
+        blank = MakeBatches(
+            dataset=dataset.name,
+            seed=plan.settings.seed,
+            epoch=plan.cursor.epoch,
+            batches=[],
+            encodings=tuple(encodings),
+            preview=preview,
+        )
+        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, blank.encodings)
+        return ReadAhead(self.pool, self.budget, cost, plan, blank, start, stop)
+
+    async def one_batch(self, dataset: Description, plan: Plan, step: int, preview: Preview | None) -> bytes:
+        """As a frame, or as JSON. No session sees it."""
+        plan.batch(step)
+        self.check_room_for_stream()
+        async with aclosing(self.read_ahead(dataset, plan, step, step + 1, preview=preview).results()) as results:
+            return bytes((await anext(results))[1])
+
+    async def stream(
+        self, session: Session, cursor: Cursor, start: int | None, stop: int | None, encodings: Sequence[str]
+    ) -> AsyncGenerator[Chunk]:
+        """Whole frames: `start`, batches, and then `end` or `error`. Each chunk is good until the next is asked for."""
+        session.streams += 1
+        self.streams += 1
+        try:
+            session.wait_for("workers")
+            plan = await self.planner.plan(session.dataset, session.settings, cursor)
+            step = cursor.step if start is None else start
+            ahead = self.read_ahead(session.dataset, plan, step, MAX_COUNT if stop is None else stop, encodings)
+            session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
+            yield _start_frame(session, plan)
+            async with aclosing(ahead.results()) as results:
+                async for made, payload in results:
+                    step += made.count
+                    session.cursor, session.step = plan.cursor, step
+                    session.count(made.count, made.samples, len(payload), made.skipped)
+                    for index, reason in made.skipped:
+                        logger.warning("%s: skipped sample %d, which %s", session.dataset.name, index, reason)
+                    session.wait_for("trainer")
+                    yield payload
+                    session.wait_for("workers")
+            yield pack_header({"type": "end", "step": step})
+        except BatchwireError as error:
+            session.count_error(str(error))
+            logger.error("Session %s: %s", session.id, error)
+            yield error_frame(error)
+        finally:
+            self.streams -= 1
+            session.streams -= 1
+            session.last_used = time.monotonic()
+            session.wait_for(session.waiting_for if session.streams else None)
+
+
+def _start_frame(session: Session, plan: Plan) -> bytes:
+    return pack_header(
+        {
+            "type": "start",
+            "session": session.id,
+            "cursor": asdict(plan.cursor),
+            "steps": plan.rank_steps,
+            "epoch_steps": plan.steps,
+        }
+    )

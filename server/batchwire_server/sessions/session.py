@@ -1,0 +1,80 @@
+"""A session: one trainer's settings, and counters for people to look at. Losing one loses no place in the data."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from batchwire.wire.settings import Cursor
+from batchwire_server.sampling.resolve import Resolved
+from batchwire_server.workers.jobs import Description
+
+Party = Literal["workers", "trainer"]
+
+_RECENT = 20  # Errors, and skipped samples, kept per session.
+_RATE_SECONDS = 5.0  # Rates cover between one and two spans of this length.
+
+
+@dataclass
+class Totals:
+    """What has been sent, and how long streams waited for either side."""
+
+    batches: int = 0
+    samples: int = 0
+    bytes: int = 0
+    skipped: int = 0
+    errors: int = 0
+    workers_seconds: float = 0.0
+    trainer_seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class Session:
+    id: str
+    dataset: Description
+    settings: Resolved
+    dataset_totals: Totals
+    client: str = ""
+    created: float = field(default_factory=time.time)
+    last_used: float = field(default_factory=time.monotonic)
+    streams: int = 0
+    cursor: Cursor = field(default_factory=Cursor)  # Where the latest stream began.
+    step: int = 0  # Sent, which is ahead of what the training loop has taken.
+    steps: int | None = None
+    waiting_for: Party | None = None
+    totals: Totals = field(default_factory=Totals)
+    errors: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    skipped: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    _waiting_since: float = 0.0
+    _marks: deque[tuple[float, Totals]] = field(default_factory=lambda: deque(maxlen=2))
+
+    def wait_for(self, party: Party | None) -> None:
+        now = time.monotonic()
+        for totals in (self.totals, self.dataset_totals):
+            if self.waiting_for == "workers":
+                totals.workers_seconds += now - self._waiting_since
+            elif self.waiting_for == "trainer":
+                totals.trainer_seconds += now - self._waiting_since
+        self.waiting_for, self._waiting_since = party, now
+        if not self._marks or now - self._marks[-1][0] > _RATE_SECONDS:
+            self._marks.append((now, Totals(**vars(self.totals))))
+
+    def count(self, batches: int, samples: int, size: int, skipped: list[tuple[int, str]]) -> None:
+        self.skipped.extend(skipped)
+        for totals in (self.totals, self.dataset_totals):
+            totals.batches += batches
+            totals.samples += samples
+            totals.bytes += size
+            totals.skipped += len(skipped)
+
+    def count_error(self, message: str) -> None:
+        self.errors.append((time.time(), message[:4000]))
+        self.totals.errors += 1
+        self.dataset_totals.errors += 1
+
+    def recent_rates(self) -> dict[str, float]:
+        """Each total's growth per second over the last few seconds."""
+        self.wait_for(self.waiting_for)
+        since, before = self._marks[0]
+        seconds = max(time.monotonic() - since, 1e-3)
+        return {name: (value - getattr(before, name)) / seconds for name, value in vars(self.totals).items()}

@@ -1,0 +1,78 @@
+"""Computing the batch at a position. Streams, resumes, retries and previews all come through here."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchwire.errors import BatchwireError, DataError
+from batchwire.wire.encode import Piece, encode_batch
+from batchwire_server.sampling.plan import Draws
+from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_batch
+from batchwire_server.workers.loading import Loading, Skipped
+from batchwire_server.workers.preview import preview_json
+
+# A job is sized to a few milliseconds from past cost. Where it turns out far larger, the rest is handed back.
+_JOB_SECONDS = 0.05
+_JOB_BYTES = 8 * 2**20
+
+Write = Callable[[Sequence[Piece]], int]  # Copies the pieces at once, and returns the bytes written so far.
+
+
+def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: int) -> Made:
+    made = Made()
+    started = time.perf_counter()
+    try:
+        loading.begin(job.epoch)
+        for draws in job.batches:
+            loading.seed(job.seed, job.epoch, draws.position)
+            samples, skipped = loading.load(draws.indices)
+            indices, repeated = draws.indices, draws.repeated
+            if skipped:
+                bad = {index for index, _ in skipped}
+                indices = [index for index in indices if index not in bad]
+                repeated = min(repeated, len(indices))
+            if skipped and not samples:
+                if made.count or job.spares is None:
+                    made.needs_spares = True
+                    break
+                samples, indices = _first_loadable(loading, job, draws, skipped)
+                repeated = 1
+            header: dict[str, Any] = {"step": draws.step, "consumed": draws.consumed, "indices": indices}
+            if skipped or repeated:
+                header.update(skipped=[index for index, _ in skipped], repeated=repeated)
+            written = write(_encode(loading, job, draws, header, loading.collate(samples, indices), max_bytes))
+            made.count += 1
+            made.samples += len(indices)
+            made.skipped += skipped
+            if written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS:
+                break
+    except BatchwireError as error:
+        made.error = error
+    made.seconds = time.perf_counter() - started
+    return made
+
+
+def _encode(
+    loading: Loading, job: MakeBatches, draws: Draws, header: dict[str, Any], batch: Any, max_bytes: int
+) -> Sequence[Piece]:
+    if job.preview is not None:
+        place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
+        return [preview_json(place, batch, loading.pipeline, job.preview)]
+    try:
+        return encode_batch(batch, header, job.encodings, max_bytes)
+    except BatchwireError as error:
+        raise type(error)(f"Cannot send {name_batch(job.dataset, job.epoch, draws)}: {error}") from None
+
+
+def _first_loadable(loading: Loading, job: MakeBatches, draws: Draws, skipped: Skipped) -> tuple[Any, list[int]]:
+    """Dropping the step instead would put this rank out of step with the others."""
+    assert job.spares is not None
+    for index in job.spares[:MAX_BAD_RUN]:
+        samples, failed = loading.load([index])
+        if not failed:
+            return samples, [index]
+    index, reason = skipped[0]
+    raise DataError(
+        f"Nothing in {name_batch(job.dataset, job.epoch, draws)} can be loaded, nor any of the "
+        f"{len(job.spares):,} draws after it. Sample {index} {reason}"
+    )

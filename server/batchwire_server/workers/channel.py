@@ -1,0 +1,124 @@
+"""Messages between the server's own processes: a pickled object, raw bytes after it, and file descriptors."""
+
+import asyncio
+import os
+import pickle
+import socket
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_HEAD = struct.Struct("<QQ")  # Bytes of the pickle, and of the payload.
+_MAX_FDS = 2
+
+
+def _pack(message: Any, payload_size: int = 0) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _HEAD.pack(len(body), payload_size) + body
+
+
+class ChildEnd:
+    """Blocking, for the template and the workers. Raises `EOFError` or `OSError` once the server is gone."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(True)
+
+    def send(self, message: Any, payload: bytes | bytearray = b"") -> None:
+        self._socket.sendall(_pack(message, len(payload)))
+        if payload:
+            self._socket.sendall(payload)
+
+    def receive(self) -> tuple[Any, list[int]]:
+        head, fds, _, _ = socket.recv_fds(self._socket, _HEAD.size, _MAX_FDS)
+        size, _ = _HEAD.unpack(head + self._read(_HEAD.size - len(head)))
+        return pickle.loads(self._read(size)), fds
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (part := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += part
+        return data
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class ServerEnd:
+    """Never blocks the event loop, even when the other process is stopped."""
+
+    def __init__(self, own: socket.socket) -> None:
+        own.setblocking(False)
+        self._socket = own
+        self._loop = asyncio.get_running_loop()
+        self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
+
+    def send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        """`fds` must stay open until the answer comes. A dead peer shows in `receive`."""
+        self._outbox.append((memoryview(_pack(message)), fds))
+        if len(self._outbox) == 1 and not self._flush():
+            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+
+    def _on_writable(self) -> None:
+        if self._flush():
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _flush(self) -> bool:
+        while self._outbox:
+            data, fds = self._outbox[0]
+            try:
+                sent = socket.send_fds(self._socket, [data], fds) if fds else self._socket.send(data)
+            except BlockingIOError:
+                return False
+            except OSError:
+                self._outbox.clear()
+                break
+            if sent < len(data):
+                self._outbox[0] = data[sent:], ()
+            else:
+                self._outbox.popleft()
+        return True
+
+    async def receive(self) -> tuple[Any, memoryview]:
+        """Raises `EOFError` once the other process is gone."""
+        size, payload_size = _HEAD.unpack(await self._read(_HEAD.size))
+        data = await self._read(size + payload_size)
+        return pickle.loads(data[:size]), data[size:]
+
+    async def _read(self, size: int) -> memoryview:
+        view = np.empty(size, np.uint8).data
+        held = 0
+        while held < size:
+            try:
+                count = self._socket.recv_into(view[held:])
+            except BlockingIOError:
+                await self._readable()
+                continue
+            except OSError:
+                count = 0
+            if not count:
+                raise EOFError
+            held += count
+        return view
+
+    async def _readable(self) -> None:
+        ready, fd = asyncio.Event(), self._socket.fileno()
+        self._loop.add_reader(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            if self._socket.fileno() >= 0:
+                self._loop.remove_reader(fd)
+
+    def close(self) -> None:
+        if (fd := self._socket.fileno()) >= 0:
+            self._loop.remove_reader(fd)
+            self._loop.remove_writer(fd)
+            self._outbox.clear()
+            self._socket.close()

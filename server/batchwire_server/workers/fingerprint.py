@@ -1,0 +1,81 @@
+"""A name for a dataset's content that survives restarts, moved files and other machines.
+
+Checkpoints store it, so what goes into it cannot change. It covers the size, any labels and lengths that are given,
+the tensors of a `TensorDataset`, and a few samples. A change in any other sample goes unnoticed.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset, TensorDataset
+
+from batchwire.errors import DataError
+from batchwire_server.sampling.keys import digest
+from batchwire_server.workers.columns import label_codes
+from batchwire_server.workers.fields import as_array, flatten
+from batchwire_server.workers.loading import Loading
+
+_PROBES = 8
+_WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
+
+
+def probe_indices(size: int) -> list[int]:
+    return sorted({(size - 1) * number // (_PROBES - 1) for number in range(_PROBES)}) if size else []
+
+
+def fingerprint(loading: Loading, probe: bool) -> str:
+    pipeline, size = loading.pipeline, len(loading.dataset)
+    parts = _stored(loading.dataset)
+    if pipeline.labels is not None:
+        parts.append(label_codes(pipeline.labels)[1].tobytes())
+    if pipeline.lengths is not None and not callable(pipeline.lengths):
+        parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
+    if probe:
+        first, second = ([_probe(loading, index) for index in probe_indices(size)] for _ in range(2))
+        # A field that differs under the same seed has randomness of its own, and would differ after a restart.
+        unstable = {
+            path
+            for one, other in zip(first, second, strict=True)
+            for path in one.keys() | other.keys()
+            if one.get(path) != other.get(path)
+        }
+        parts += [f"{path}={one[path]}".encode() for one in first for path in sorted(one.keys() - unstable)]
+    return f"{size}-{digest(*parts)}"
+
+
+def _stored(dataset: Any) -> list[bytes]:
+    if type(dataset) is Subset:
+        return [np.asarray(dataset.indices, dtype=np.int64).tobytes(), *_stored(dataset.dataset)]
+    arrays = [as_array(tensor) for tensor in dataset.tensors] if isinstance(dataset, TensorDataset) else []
+    return [digest(rows[:: 1 + rows.nbytes // _WHOLE_BYTES].tobytes()).encode() for rows in arrays if rows is not None]
+
+
+def _probe(loading: Loading, index: int) -> dict[str, str]:
+    try:
+        loading.seed(0, 0, index)
+        sample = loading.call("Probing", loading.dataset.__getitem__, [index] if loading.list_keys else index)
+    except DataError:
+        return {"": "failed"}
+    return {_safe(path): digest(_content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
+
+
+def _safe(path: str) -> str:
+    return path.encode(errors="replace").decode()
+
+
+def _content(leaf: Any) -> str:
+    if isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and os.sep in leaf and os.path.exists(leaf)):
+        return os.path.basename(leaf)
+    if isinstance(leaf, list | tuple):
+        return ",".join(map(_content, leaf))
+    values = np.asarray(leaf) if isinstance(leaf, float) else as_array(leaf)
+    if values is None or values.dtype.hasobject:
+        return repr(leaf) if isinstance(leaf, bool | int | str | bytes) else type(leaf).__name__
+    if values.dtype.kind not in "fc":
+        return f"{values.shape}{digest(values.tobytes())}"
+    # Computed floats differ in their last bits between processors, so two coarse sums stand for them.
+    sizes = np.nan_to_num(np.abs(values).astype(np.float64).ravel(), posinf=0)
+    ramp = np.arange(sizes.size) % 7 + np.where(values.real.ravel() < 0, 8, 1)
+    with np.errstate(over="ignore"):
+        return f"{values.shape}{sizes.sum():.3e}{(sizes * ramp).sum():.3e}"

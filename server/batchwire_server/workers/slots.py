@@ -1,0 +1,120 @@
+"""Reusable shared memory for large results.
+
+A slot is a file with no name: it does not count against /dev/shm, and it goes with the last process that holds it.
+The HTTP process owns every slot, and lends one to a worker for one job.
+"""
+
+import asyncio
+import mmap
+import os
+import tempfile
+from collections import OrderedDict
+from collections.abc import Sequence
+
+_IDLE_SECONDS = 5  # Spare slots are given back to the system after this long without work.
+_MAPPED_SLOTS = 256  # A worker keeps this many mapped, since touching fresh pages costs more than the copy.
+_MIN_BYTES = 4 * 2**20
+
+
+def nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("batchwire")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Slot:
+    def __init__(self) -> None:
+        self.fd = nameless_file()
+        self._memory = memoryview(b"")
+
+    def view(self, size: int) -> memoryview:
+        if len(self._memory) < size:
+            self._memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ))
+        return self._memory[:size]
+
+    def close(self) -> None:
+        self._memory = memoryview(b"")
+        os.ftruncate(self.fd, 0)  # Frees the pages even though workers still map them.
+        os.close(self.fd)
+
+
+class Slots:
+    def __init__(self, most_spare: int) -> None:
+        self._most_spare = most_spare
+        self._spare: list[Slot] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._used = False
+
+    def take(self) -> Slot:
+        self._used = True
+        return self._spare.pop() if self._spare else Slot()
+
+    def give_back(self, slot: Slot) -> None:
+        if len(self._spare) >= self._most_spare:
+            slot.close()
+            return
+        self._spare.append(slot)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self._used:
+            self._used = False
+            self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        while self._spare:
+            self._spare.pop().close()
+
+
+class Inline:
+    """A job's output where it has no slot."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, pieces: Sequence[bytes | memoryview]) -> int:
+        for piece in pieces:
+            self.data += piece
+        return len(self.data)
+
+
+class SlotWriter:
+    """The worker's side of the slots."""
+
+    def __init__(self) -> None:
+        self._mapped: OrderedDict[int, memoryview] = OrderedDict()
+        self._fd = self._inode = -1
+        self._memory = memoryview(b"")
+        self.size = 0
+
+    def open(self, fd: int) -> None:
+        status = os.fstat(fd)
+        self._fd, self._inode, self.size = fd, status.st_ino, 0
+        self._memory = self._mapped.pop(self._inode, memoryview(b""))
+
+    def write(self, pieces: Sequence[bytes | memoryview]) -> int:
+        for piece in pieces:
+            end = self.size + len(piece)
+            if end > len(self._memory):
+                self._grow(end)
+            self._memory[self.size : end] = piece
+            self.size = end
+        return self.size
+
+    def _grow(self, size: int) -> None:
+        if os.fstat(self._fd).st_size < size:
+            os.ftruncate(self._fd, max(2 * size, _MIN_BYTES))  # Pages cost nothing until they are written.
+        self._memory = memoryview(mmap.mmap(self._fd, 0))
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._mapped[self._inode] = self._memory
+        if len(self._mapped) > _MAPPED_SLOTS:
+            self._mapped.popitem(last=False)
