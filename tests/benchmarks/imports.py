@@ -40,7 +40,7 @@ def blocks() -> Iterator[list[dict[str, str]]]:
     """Rows of about 500 bytes: made-up words with commas and accents, and one of 50 labels."""
     random = np.random.default_rng(0)
     letters = np.array(list("etaoinshrdlucmfwé"))
-    words = ["".join(random.choice(letters, size)) + "," * (size == 3) for size in random.integers(2, 8, 20_000)]
+    words = ["".join(random.choice(letters, size)) + "," * int(size == 3) for size in random.integers(2, 8, 20_000)]
     stock = random.choice(np.array(words, object), 1_000_000).tolist()
     while True:
         starts = random.integers(0, len(stock) - 512, BLOCK_ROWS).tolist()

@@ -197,6 +197,7 @@ FAULTS = [
     ("a.json", "[" * 100_000, r"line 1: .* limit of 64 levels"),
     ("a.json", json.dumps(RECORDS, indent=1)[:-2], r"line 13: the array is never closed"),
     ("a.json", json.dumps(RECORDS, indent=1).replace('"card"', "card"), r"line 8: not valid JSON"),
+    ("a.json", '{"text": ["a", "b"], "label": [0, 1]}', r"line 1: found an object that is not a row"),
     ("a.json", "// exported\n" + json.dumps(RECORDS), r"line 1: '// exported' is not JSON"),
     ("a.json", json.dumps({"data": RECORDS}, indent=1), r"one array of objects"),
 ]

@@ -5,6 +5,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -68,21 +69,27 @@ class Table(ABC):
 
     def position(self, name: str) -> int:
         """Finds a column by its exact name, else by a loose match of it, else by its number."""
-        for matches in (
-            [at for at, column in enumerate(self.columns) if column == name],
-            [at for at, column in enumerate(self.columns) if loose(column) == loose(name)],
-        ):
-            if len(matches) > 1:
-                raise SettingsError(
-                    f"{self.path} has {len(matches)} columns named {name!r}. Choose one by its position: {matches}."
-                )
-            if matches:
-                return matches[0]
+        similar = self._by_loose_name.get(loose(name), [])
+        matches = [at for at in similar if self.columns[at] == name] or similar
+        if len(matches) > 1:
+            raise SettingsError(
+                f"{self.path} has {len(matches)} columns named {name!r}. Choose one by its position: {matches}."
+            )
+        if matches:
+            return matches[0]
         if name.isdecimal() and int(name) < len(self.columns):
             return int(name)
         raise SettingsError(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
 
+    @cached_property
+    def _by_loose_name(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for at, column in enumerate(self.columns):
+            positions.setdefault(loose(column), []).append(at)
+        return positions
 
+
+@lru_cache(maxsize=2**14)
 def loose(name: str) -> str:
     """A column's name without the differences of case and spacing that saving a file again brings."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\r\n\ufeff")).casefold()

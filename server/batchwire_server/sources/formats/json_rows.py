@@ -50,10 +50,12 @@ class JsonTable(Table):
         with self._file.open() as (text, _):
             head = text.read(BLOCK_BYTES).lstrip()
         first, _, rest = head.partition("\n")
-        if first.strip() == "{":
+        # One object of lists holds columns or wraps the rows. Read as a row, it would merge them all.
+        is_lone = not rest.strip() and ".json" in self.path.name.lower() and ".jsonl" not in self.path.name.lower()
+        if first.strip() == "{" or (is_lone and re.match(r'\{\s*"[^"]*"\s*:\s*[\[{]', first)):
             raise SettingsError(
-                f"{self.path}, line 1: an object spreads over several lines. "
-                "Save the rows as one array of objects, or as one object a line."
+                f"{self.path}, line 1: found an object that is not a row on a line of its own. "
+                "Save the rows as one array of objects, or as one object a line in a .jsonl file."
             )
         if not head.startswith(("[", "{", '"')) and rest.lstrip().startswith("["):
             raise SettingsError(
