@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from batchwire_server.collate.padding import PadCollate, pad_collate
     from batchwire_server.pipeline.definition import Pipeline
     from batchwire_server.pipeline.mixing import mix
+    from batchwire_server.pipeline.packing import packed
     from batchwire_server.sources.simple import SimpleDataset
 
-__all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "pad_collate", "serve_locally"]
+__all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally"]
 
 # Imported on first use: the HTTP process has no use for torch, and workers set thread limits before it loads.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Pipeline": "pipeline.definition",
     "SimpleDataset": "sources.simple",
     "mix": "pipeline.mixing",
+    "packed": "pipeline.packing",
     "pad_collate": "collate.padding",
     "serve_locally": "cli.local",
 }

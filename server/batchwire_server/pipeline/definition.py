@@ -18,7 +18,6 @@ class Pipeline:
         labels: For `sampler="balanced"`: one class per sample.
         label_names: The name of each label id, shown to trainers as `loader.label_names`.
         samplers: Samplers or batch samplers that a trainer can choose by name.
-        pack: Serves the samples, which are token sequences, packed into rows of this length.
         on_error: `"skip"` drops a sample that raises or is `None`, and reports it to the trainer.
         reseed: Called with each batch's seed before it is loaded, to seed generators that user code owns.
         fingerprint: Names this version of the data in checkpoints. Defaults to a digest of a few samples.
@@ -34,7 +33,6 @@ class Pipeline:
         labels: Any = None,
         label_names: Sequence[str] | None = None,
         samplers: Mapping[str, Any] | None = None,
-        pack: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         reseed: Callable[[int], object] | None = None,
         fingerprint: str | None = None,
@@ -59,7 +57,6 @@ class Pipeline:
         self.labels = labels
         self.label_names = None if label_names is None else [str(name) for name in label_names]
         self.samplers = dict(samplers or {})
-        self.pack = pack
         self.on_error = on_error
         self.reseed = reseed
         self.fingerprint = fingerprint

@@ -76,8 +76,7 @@ def _as_pipeline(value: Any) -> Pipeline:
     if callable(value) and not _is_servable(value):
         _seed_globals()
         value = value()
-    pipeline = value if isinstance(value, Pipeline) else Pipeline(value)
-    return pipeline if pipeline.pack is None else packed(pipeline, pipeline.pack)
+    return value if isinstance(value, Pipeline) else Pipeline(value)
 
 
 def _with_options(pipeline: Pipeline, config: DatasetConfig) -> Pipeline:
