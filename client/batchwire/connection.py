@@ -4,7 +4,7 @@ import json
 import multiprocessing.context
 import os
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -104,6 +104,14 @@ class Connection:
         if status in (408, 429, 502, 503, 504):
             return UnavailableError(message)
         return AuthError(message) if status in (401, 403) else ProtocolError(message)
+
+
+def connect(urls: str | Sequence[str], **options: Any) -> list[Connection]:
+    """One for each server. Nothing is sent yet."""
+    connections = [Connection(url, **options) for url in (urls if isinstance(urls, list | tuple) else [urls])]
+    if not connections or len({one.url for one in connections}) < len(connections):
+        raise SettingsError(f"url must name at least one server, and each only once, not {urls!r}.")
+    return connections
 
 
 def _read(response: httpx.Response, limit: int) -> bytes:

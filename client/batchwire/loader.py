@@ -4,13 +4,13 @@ import numbers
 import os
 import time
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
-from batchwire.connection import Connection
+from batchwire.connection import connect
 from batchwire.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError
 from batchwire.frameworks import DataLoaderFace
@@ -32,7 +32,7 @@ class RemoteLoader(DataLoaderFace):
     Nothing is sent until it is first used. `None` stands for the served default.
 
     Args:
-        url: The server, such as "http://cpu-box:8470".
+        url: The server, such as "http://cpu-box:8470", or a list of identical servers to draw on at once.
         dataset: The name that it is served under.
         batch_size: Samples per batch on each rank.
         shuffle: Shuffle anew each epoch.
@@ -56,7 +56,7 @@ class RemoteLoader(DataLoaderFace):
 
     def __init__(
         self,
-        url: str,
+        url: str | Sequence[str],
         dataset: str,
         *,
         batch_size: int | None = None,
@@ -96,7 +96,7 @@ class RemoteLoader(DataLoaderFace):
             even_batches=even_batches,
         )
         self._device, self._pin_memory = parse_device(device), pin_memory
-        self._remote = Remote(Connection(url, token=token, ca=ca, timeout=timeout), dataset, retry_for, prefetch)
+        self._remote = Remote(connect(url, token=token, ca=ca, timeout=timeout), dataset, retry_for, prefetch)
         self._progress = Progress(Cursor(seed=generator_seed(sampler) if seed is None else None))
         self._delivery: Delivery | None = None
         self._meter = Meter()
@@ -169,7 +169,7 @@ class RemoteLoader(DataLoaderFace):
         self.close()
 
     def __repr__(self) -> str:
-        return f"RemoteLoader({self._remote.connection.url!r}, {self._remote.dataset!r})"
+        return f"RemoteLoader({self._remote.url!r}, {self._remote.dataset!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter(), "_running": 0}
@@ -213,14 +213,16 @@ class RemoteLoader(DataLoaderFace):
                     self._remote.guess(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
                 self.last = BatchInfo(base.epoch, step, header.get("indices", []), header.get("skipped", []), repeated)
                 progress.base, progress.step, progress.consumed = base, step + 1, header["consumed"]
+                self._on_batch(step, start.steps)
                 yield batch
             # A rank may have fewer steps than the others, and must still save the same state.
             progress.base, progress.step, progress.consumed = base, start.epoch_steps, base.draws or 0
         finally:
             self._running -= 1
             meter.stop(started)
-            meter.reconnects += source.stream.retry.outages
+            meter.reconnects += source.stream.outages
             self._remote.release(source)
+            self._on_loop_end()
 
     def _check_length(self, start: Start) -> None:
         if self._told_length not in (None, start.steps) and not start.cursor.cut_step:

@@ -24,8 +24,9 @@ _COURTESY_SECONDS = 2.0  # For requests whose failure does not matter.
 class Remote:
     """A copy, pickled or not, starts with no session and no stream."""
 
-    def __init__(self, connection: Connection, dataset: str, retry_for: float, prefetch: int | None) -> None:
-        self.connection, self.dataset = connection, dataset
+    def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
+        self.connections, self.dataset = connections, dataset
+        self.connection = connections[0]
         self._retry_for, self._prefetch = retry_for, prefetch
         self._name = secrets.token_hex(6)
         self._has_session = False
@@ -36,7 +37,12 @@ class Remote:
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self.connection, self.dataset, self._retry_for, self._prefetch)
+        return Remote, (self.connections, self.dataset, self._retry_for, self._prefetch)
+
+    @property
+    def url(self) -> str | list[str]:
+        urls = [connection.url for connection in self.connections]
+        return urls if len(urls) > 1 else urls[0]
 
     @property
     def _session(self) -> str:

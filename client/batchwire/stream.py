@@ -100,6 +100,10 @@ class Stream:
         self._interrupt = Interrupt()
         self.retry = Retry(retry_for, self._interrupt)
 
+    @property
+    def outages(self) -> int:
+        return self.retry.outages
+
     def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[Start | Frame]:
         """A `Start` comes once, before the first batch. A `guess` is not retried, and no session shows it."""
         while True:

@@ -14,6 +14,7 @@ class Budget:
     total: int
     per_stream: int
     used: int = 0
+    cached: int = 0  # The part of `used` that is kept for other jobs to share.
 
     def allows(self, held: int, more: int) -> bool:
         """Whether a stream that holds some may read further ahead.

@@ -23,6 +23,7 @@ class Totals:
     samples: int = 0
     bytes: int = 0
     skipped: int = 0
+    shared: int = 0  # Batches that were computed for another job.
     errors: int = 0
     workers_seconds: float = 0.0
     trainer_seconds: float = 0.0
