@@ -1,0 +1,110 @@
+"""A TCP proxy between two loopback ports that cuts or stalls what the server sends, at an exact byte."""
+
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+
+@dataclass
+class Fault:
+    kind: str  # "cut" closes in good order, "reset" as a crash would, and "stall" goes silent.
+    after: int  # Bytes still to pass before it happens.
+    happened: bool = False
+
+
+class Proxy:
+    """A context manager. Trainers use `url`; `port` is the server's, and may be changed at any time."""
+
+    def __init__(self, port):
+        self.port = port
+        self.limit = None  # Cuts every connection once it has passed this many bytes.
+        self.connections = 0
+        self.passed = 0  # Bytes from the server, over all connections.
+        self._faults = deque()
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._wake, self._closing = socket.socketpair()
+        self._threads = []
+        self._sockets = set()
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def cut(self, after=0):
+        """Happens once, to the connection that carries the byte `after` bytes from now or from the fault before."""
+        return self.arm("cut", after)
+
+    def stall(self, after=0):
+        return self.arm("stall", after)
+
+    def arm(self, kind, after):
+        self._faults.append(fault := Fault(kind, after))
+        return fault
+
+    def __enter__(self):
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+        return self
+
+    def __exit__(self, *_):
+        self._wake.close()
+        self._acceptor.join()
+        for one in list(self._sockets):
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        self._listener.close()
+        self._closing.close()
+
+    def _accept(self):
+        while self._closing not in select.select([self._listener, self._closing], [], [])[0]:
+            trainer, server = self._listener.accept()[0], socket.socket()
+            self.connections += 1
+            self._sockets |= {trainer, server}
+            thread = threading.Thread(target=self._serve, args=(trainer, server, self.limit), daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+
+    def _serve(self, trainer, server, limit):
+        with trainer, server, suppress(OSError):
+            server.connect(("127.0.0.1", self.port))
+            for one in (trainer, server):
+                one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            kind = self._relay(trainer, server, limit)
+            if kind == "reset":
+                trainer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            while kind == "stall" and trainer.recv(65_536):
+                pass
+        self._sockets -= {trainer, server}
+
+    def _relay(self, trainer, server, limit):
+        """Until either side closes or a fault is due. Returns the fault's kind."""
+        while True:
+            ready = select.select([trainer, server], [], [])[0]
+            if trainer in ready:
+                if not (data := trainer.recv(2**20)):
+                    return None
+                server.sendall(data)
+            if server in ready:
+                if not (data := server.recv(2**20)):
+                    return None
+                count, kind = self._admit(len(data[:limit]))
+                trainer.sendall(data[:count])
+                if kind or count == limit:
+                    return kind
+                limit = None if limit is None else limit - count
+
+    def _admit(self, count):
+        kind = None
+        with self._lock:
+            if self._faults:
+                fault = self._faults[0]
+                if fault.after < count:
+                    count, kind, fault.happened = fault.after, fault.kind, True
+                    self._faults.popleft()
+                fault.after -= count
+            self.passed += count
+        return count, kind
