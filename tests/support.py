@@ -71,9 +71,11 @@ class Server:
         self.process = subprocess.Popen(
             command, stdout=self._log, stderr=subprocess.STDOUT, cwd=self.cwd, env={**os.environ, **self.env}
         )
-        if wait:
-            found = wait_until(self._announcement, 120, "the server to be ready")
-            self.url, self.port = f"{found[1]}://127.0.0.1:{found[2]}", int(found[2])
+        return self.wait_until_ready() if wait else self
+
+    def wait_until_ready(self):
+        found = wait_until(self._announcement, 120, "the server to be ready")
+        self.url, self.port = f"{found[1]}://127.0.0.1:{found[2]}", int(found[2])
         return self
 
     def _announcement(self):
@@ -138,7 +140,10 @@ def assert_same(got, expected, path="batch"):
         for key in expected:
             assert_same(got[key], expected[key], f"{path}[{key!r}]")
     elif dataclasses.is_dataclass(expected):
-        assert_same(vars(got), vars(expected), path)
+        names = [field.name for field in dataclasses.fields(expected)]
+        assert [field.name for field in dataclasses.fields(got)] == names, path
+        for name in names:
+            assert_same(getattr(got, name), getattr(expected, name), f"{path}.{name}")
     elif isinstance(expected, list | tuple):
         assert len(got) == len(expected), path
         assert getattr(got, "_fields", None) == getattr(expected, "_fields", None), path

@@ -10,7 +10,15 @@ from typing import Any
 
 import httpx
 
-from batchwire.errors import AuthError, BatchwireError, ProtocolError, SettingsError, UnavailableError, from_code
+from batchwire.errors import (
+    AuthError,
+    BatchwireError,
+    LimitError,
+    ProtocolError,
+    SettingsError,
+    UnavailableError,
+    from_code,
+)
 from batchwire.transport import Interrupt, Transport
 from batchwire.wire.frames import MEDIA_TYPE
 
@@ -80,7 +88,9 @@ class Connection:
             ) from None
         except OSError as error:
             what = f"The connection to {self.url} failed" if answered else f"Cannot reach {self.url}"
-            raise UnavailableError(f"{what}: {error.strerror or error}.") from None
+            hung_up = isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError)
+            hint = " If the server has TLS, use https://." * (hung_up and not self.reached and self._tls is None)
+            raise UnavailableError(f"{what}: {error.strerror or error}.{hint}") from None
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if self._tls is None and self.url.startswith("https:"):
@@ -103,6 +113,11 @@ class Connection:
         message = f"{self.url} answered {status} {response.reason_phrase}, and not as a batchwire server does."
         if status in (408, 429, 502, 503, 504):
             return UnavailableError(message)
+        if status == 413:
+            return LimitError(
+                f"A proxy in front of {self.url} refused the request as too large. A sampler's weights or indices "
+                "travel in it: raise the proxy's limit (client_max_body_size in nginx)."
+            )
         return AuthError(message) if status in (401, 403) else ProtocolError(message)
 
 

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 
 from batchwire.errors import BatchwireError
 from batchwire.stream import Start, Stream
+from batchwire.striping import Striped
 from batchwire.wire.reader import Frame
 
 _AUTOMATIC_BYTES = 64 * 2**20
@@ -19,7 +20,7 @@ _JOIN_SECONDS = 1.0  # A reader that is still connecting is left to notice by it
 class Prefetcher:
     """With `guess`, reads only that many steps, and keeps any failure to itself, until `confirm` is called."""
 
-    def __init__(self, stream: Stream, batches: int | None, guess: int | None = None) -> None:
+    def __init__(self, stream: Stream | Striped, batches: int | None, guess: int | None = None) -> None:
         self.stream = stream
         self._least, self._most = _AUTOMATIC_BATCHES if batches is None else (batches, batches)
         self._guess = guess

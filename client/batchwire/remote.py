@@ -1,4 +1,4 @@
-"""A loader's dealings with its server: the session, the open streams, and the guess at the next epoch."""
+"""A loader's dealings with its servers: the session, the open streams, and the guess at the next epoch."""
 
 import os
 import secrets
@@ -11,8 +11,10 @@ from urllib.parse import quote
 from batchwire.connection import Connection
 from batchwire.errors import BatchwireError, NotFoundError, UnavailableError
 from batchwire.prefetch import Prefetcher
+from batchwire.replicas import Replica
 from batchwire.retry import Retry
-from batchwire.stream import Request, Start, Stream
+from batchwire.stream import Identity, Request, Start, Stream
+from batchwire.striping import Striped
 from batchwire.transport import Interrupt
 from batchwire.wire.reader import Allocate, Frame
 from batchwire.wire.settings import Cursor, Sampling
@@ -26,7 +28,8 @@ class Remote:
 
     def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
         self.connections, self.dataset = connections, dataset
-        self.connection = connections[0]
+        self._replicas = [Replica(connection) for connection in connections]
+        self._identity = Identity()
         self._retry_for, self._prefetch = retry_for, prefetch
         self._name = secrets.token_hex(6)
         self._has_session = False
@@ -48,17 +51,22 @@ class Remote:
     def _session(self) -> str:
         return f"{self._name}-{os.getpid()}"  # A forked rank gets one of its own.
 
-    def _stream(self, request: Request, **options: Any) -> Stream:
-        return Stream(self.connection, request, self._retry_for, **options)
+    def _stream(self, request: Request, **options: Any) -> Stream | Striped:
+        if len(self._replicas) > 1:
+            return Striped(self._replicas, self._identity, request, self._retry_for, **options)
+        return Stream(self.connections[0], self._identity, request, self._retry_for, **options)
 
     def info(self) -> dict[str, Any]:
         """What the dataset route says."""
         retry = Retry(self._retry_for, Interrupt())
         while self._info is None:
-            try:
-                self._info = self.connection.json("GET", f"/v1/datasets/{quote(self.dataset, safe='')}")
-            except UnavailableError as error:
-                retry.wait(error, self.connection.reached, f"ask about {self.dataset!r}")
+            for connection in self.connections:
+                try:
+                    self._info = connection.json("GET", f"/v1/datasets/{quote(self.dataset, safe='')}")
+                    break
+                except UnavailableError as error:
+                    if connection is self.connections[-1]:
+                        retry.wait(error, any(one.reached for one in self.connections), f"ask about {self.dataset!r}")
         return self._info
 
     def layout(self, sampling: Sampling, cursor: Cursor) -> Start:
@@ -111,18 +119,22 @@ class Remote:
         _close_all(self._open, os.getpid())
 
     def sessions(self) -> list[dict[str, Any]]:
-        """The server's account of this loader, if it has one and can be reached."""
-        with suppress(BatchwireError):
-            if self._has_session:
-                return [self.connection.json("GET", f"/v1/sessions/{self._session}", timeout=_COURTESY_SECONDS)]
-        return []
+        """The accounts of this loader, from the servers that have one and can be reached."""
+        return self._ask_all("GET")
 
     def close(self) -> None:
         self.release_all()
-        if self._has_session:
-            self._has_session = False
-            with suppress(BatchwireError):  # A session expires by itself.
-                self.connection.json("DELETE", f"/v1/sessions/{self._session}", timeout=_COURTESY_SECONDS)
+        self._ask_all("DELETE")  # Where this fails, the session expires by itself.
+        self._has_session = False
+
+    def _ask_all(self, method: str) -> list[Any]:
+        answers = []
+        for replica in self._replicas:
+            if self._has_session and replica.fault is None:
+                with suppress(BatchwireError):
+                    path = f"/v1/sessions/{self._session}"
+                    answers.append(replica.connection.json(method, path, timeout=_COURTESY_SECONDS))
+        return answers
 
 
 def _close_all(sources: set[Prefetcher], owner: int) -> None:

@@ -1,11 +1,11 @@
 """One epoch's batches from a cursor, over as many connections as it takes."""
 
 from collections.abc import Generator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from batchwire.connection import Connection
-from batchwire.errors import ProtocolError, SettingsError, UnavailableError, from_code
+from batchwire.errors import ProtocolError, SettingsError, StateError, UnavailableError, from_code
 from batchwire.retry import Retry
 from batchwire.transport import Interrupt
 from batchwire.wire.frames import COMPACT_ENCODINGS
@@ -39,6 +39,45 @@ class Start:
     cursor: Cursor  # The one asked for, with every field filled in.
     steps: int  # Of this rank.
     epoch_steps: int
+    probe: str  # A digest of one fixed batch, which covers the collate function and its tokenizer.
+    url: str = field(compare=False)
+    workers: int = field(compare=False)
+
+
+def check_same(first: Start, other: Start) -> None:
+    """Refuses a server that would send other batches for the same request."""
+    if other != first:
+        was, now = ({**vars(one.cursor), "steps": one.steps, "probe": one.probe} for one in (first, other))
+        _refuse(first, other, {name: (was[name], now[name]) for name in was if was[name] != now[name]})
+
+
+def _refuse(first: Start, other: Start, differences: dict[str, tuple[Any, Any]]) -> None:
+    reference = "it did before" if other.url == first.url else first.url
+    lines = "".join(f"\n  {name}: {now}, against {was}" for name, (was, now) in differences.items())
+    hint = "\nThe probe is a digest of one batch. It changes with the data, the collate function and the tokenizer."
+    if "probe" not in differences:
+        hint = "\nTo cut the rest anew, call load_state_dict(state_dict()) and loop again." * ("cut" in differences)
+    raise StateError(f"{other.url} serves other batches than {reference}:{lines}{hint}")
+
+
+class Identity:
+    """The data that a loader first met. Every later server, and every replica, must have the same."""
+
+    def __init__(self) -> None:
+        self._first: Start | None = None
+
+    @property
+    def known(self) -> bool:
+        return self._first is not None
+
+    def check(self, start: Start) -> None:
+        first = self._first = self._first or start
+        pairs = {
+            "fingerprint": (first.cursor.fingerprint, start.cursor.fingerprint),
+            "probe": (first.probe, start.probe),
+        }
+        if differences := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
+            _refuse(first, start, differences)
 
 
 def read_span(
@@ -63,7 +102,7 @@ def read_span(
                 due += 1
                 yield frame
             elif kind == "start" and due < 0:
-                layout = _start(header)
+                layout = _start(header, connection.url)
                 due = layout.cursor.step if start is None else start
                 last = layout.steps if stop is None else min(stop, layout.steps)
                 yield layout
@@ -76,9 +115,16 @@ def read_span(
             # Anything else is a heartbeat, or a frame from a later release.
 
 
-def _start(header: dict[str, Any]) -> Start:
+def _start(header: dict[str, Any], url: str) -> Start:
     try:
-        return Start(Cursor.from_dict(header["cursor"]), int(header["steps"]), int(header["epoch_steps"]))
+        cursor, steps, epoch_steps = (
+            Cursor.from_dict(header["cursor"]),
+            int(header["steps"]),
+            int(header["epoch_steps"]),
+        )
+        return Start(
+            cursor, steps, epoch_steps, str(header.get("probe", "")), url, max(1, int(header.get("workers", 1)))
+        )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, SettingsError) as error:
         raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
 
@@ -89,6 +135,7 @@ class Stream:
     def __init__(
         self,
         connection: Connection,
+        identity: Identity,
         request: Request,
         retry_for: float,
         allocate: Allocate = allocate_aligned,
@@ -96,7 +143,8 @@ class Stream:
     ) -> None:
         self._connection, self._request, self._allocate = connection, request, allocate
         self._step = start
-        self._started = False
+        self._identity = identity
+        self._layout: Start | None = None
         self._interrupt = Interrupt()
         self.retry = Retry(retry_for, self._interrupt)
 
@@ -114,9 +162,12 @@ class Stream:
                         self._step = item.header["step"] + 1
                         self.retry.succeeded()
                         yield item
-                    elif not self._started:
+                    elif self._layout is not None:
+                        check_same(self._layout, item)
+                    else:
+                        self._identity.check(item)
                         # From here on, the server checks every request against this data and this order.
-                        self._started, self._request = True, replace(self._request, cursor=item.cursor)
+                        self._layout, self._request = item, replace(self._request, cursor=item.cursor)
                         yield item
                 return
             except UnavailableError as error:

@@ -30,6 +30,16 @@ def pack_header(header: dict[str, Any]) -> bytes:
     return HEAD.pack(body[0] + 1, SIZE_KEY, HEAD.size + len(body) - 1) + body[1:]
 
 
+def restamp(frame: bytes, old: tuple[int, int], new: tuple[int, int]) -> list[bytes | memoryview]:
+    """The pieces of a `batch` frame at another (step, consumed), which are the first entries after its type."""
+    before, after = (
+        pack_header({"type": "batch", "step": step, "consumed": consumed}) for step, consumed in (old, new)
+    )
+    marker, _, size = HEAD.unpack_from(frame)
+    head = HEAD.pack(marker, SIZE_KEY, size + len(after) - len(before))
+    return [head + after[HEAD.size :], memoryview(frame)[len(before) :]]
+
+
 def error_frame(error: BatchwireError) -> bytes:
     return pack_header({"type": "error", "code": error.code, "message": str(error)})
 

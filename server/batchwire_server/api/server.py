@@ -11,6 +11,7 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -21,12 +22,9 @@ from batchwire_server.api.app import create_app
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
 from batchwire_server.sessions.service import Service
-from batchwire_server.workers.admission import Admission
-from batchwire_server.workers.cpus import usable_cpus
 from batchwire_server.workers.hygiene import reuse_freed_memory
 from batchwire_server.workers.jobs import Description
-from batchwire_server.workers.pool import Pool
-from batchwire_server.workers.processes import Processes
+from batchwire_server.workers.launch import worker_pool
 
 
 @dataclass(frozen=True)
@@ -63,10 +61,13 @@ async def _serve(
     if settings.token is None and not settings.no_auth and not ipaddress.ip_address(address).is_loopback:
         generated = SecretStr(secrets.token_hex(24))
         settings = settings.model_copy(update={"token": generated})
-    size = settings.workers or usable_cpus()
-    backend = Processes(targets, settings, size)
-    pool = Pool(Admission(backend, list(targets), settings.batch_timeout), size, settings.batch_timeout)
-    service = Service(pool, settings)
+    async with worker_pool(targets, settings) as pool:
+        ready = Ready(_url(settings, address, port), pool.datasets, pool.most, settings.token is not None, generated)
+        await _serve_pool(listener, Service(pool, settings), partial(on_ready, ready))
+
+
+async def _serve_pool(listener: socket.socket, service: Service, on_ready: Callable[[], None]) -> None:
+    settings = service.settings
     server = _Server(
         uvicorn.Config(
             create_app(service),
@@ -87,8 +88,8 @@ async def _serve(
 
     async def load_and_tend() -> None:
         try:
-            await pool.start()
-            on_ready(Ready(_url(settings, address, port), pool.datasets, size, settings.token is not None, generated))
+            await service.pool.start()
+            on_ready()
             await service.expire_sessions()
         finally:
             server.should_exit = True
@@ -100,8 +101,6 @@ async def _serve(
     finally:
         tending.cancel()
         await asyncio.wait([tending])
-        await pool.close()
-        await backend.close()
     if not tending.cancelled():
         tending.result()
 

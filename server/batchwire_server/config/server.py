@@ -37,7 +37,14 @@ class ServerSettings(BaseModel):
     root_path: str = Field(default="", description="The path prefix that a proxy strips, such as /data.")
 
     workers: int | None = Field(
-        default=None, ge=1, le=4096, description="Worker processes. Default: the CPUs this process may use."
+        default=None, ge=1, le=4096, description="The most workers. Default: the CPUs of this process, or of Ray."
+    )
+    min_workers: int | None = Field(
+        default=None, ge=1, le=4096, description="The fewest that the pool shrinks to. Default: all, or 1 on Ray."
+    )
+    idle_timeout: float = Field(default=60, gt=0, description="Seconds without work after which a spare worker ends.")
+    ray: str | None = Field(
+        default=None, min_length=1, description="Run the workers on the Ray cluster at this address; local starts one."
     )
     start_method: Literal["fork", "spawn"] | None = Field(
         default=None,
@@ -56,6 +63,7 @@ class ServerSettings(BaseModel):
     max_sessions: int = Field(default=4096, ge=1, description="The most sessions, and the most streams, at once.")
     read_ahead_mb: float = Field(default=512, gt=0, description="The most that is computed ahead for one stream.")
     memory_mb: float = Field(default=4096, gt=0, description="The most that is buffered for all trainers together.")
+    share_mb: float = Field(default=0, ge=0, description="The part of memory_mb that keeps batches for identical jobs.")
     max_batch_mb: float = Field(default=1024, gt=0, le=MAX_BATCH_BYTES / MB, description="The largest batch.")
     max_batch_size: int = Field(default=1_000_000, ge=1, description="The largest batch_size.")
     max_request_mb: float = Field(default=256, gt=0, description="The largest request, sampler weights included.")
@@ -69,7 +77,10 @@ class ServerSettings(BaseModel):
     @field_validator("allowed_hosts", mode="before")
     @classmethod
     def _split_names(cls, value: object) -> object:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        items = [value] if isinstance(value, str) else value
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return [name.strip() for item in items for name in item.split(",")]
+        return value
 
     @field_validator("token")
     @classmethod
@@ -90,6 +101,10 @@ class ServerSettings(BaseModel):
     def _consistent(self) -> Self:
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
+        if self.workers is not None and (self.min_workers or 1) > self.workers:
+            raise ValueError("min_workers cannot be more than workers")
+        if self.share_mb > self.memory_mb / 2:
+            raise ValueError(f"share_mb can be at most half of memory_mb, which is {self.memory_mb:g}")
         if self.no_auth and self.token is not None:
             raise ValueError("no_auth and a token (is BATCHWIRE_TOKEN set?) exclude each other")
         return self

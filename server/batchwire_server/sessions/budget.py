@@ -19,9 +19,9 @@ class Budget:
     def allows(self, held: int, more: int) -> bool:
         """Whether a stream that holds some may read further ahead.
 
-        Reading ahead stops at half the total, so stalled trainers cannot take what the others need to go on.
+        Reading ahead stops at half of what the cache leaves, so stalled trainers cannot take what the others need.
         """
-        return held + more <= self.per_stream and self.used + more <= self.total // 2
+        return held + more <= self.per_stream and self.used - self.cached + more <= (self.total - self.cached) // 2
 
 
 @dataclass

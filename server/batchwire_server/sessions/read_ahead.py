@@ -8,6 +8,7 @@ from itertools import islice
 
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.sharing import SharedWork
 from batchwire_server.workers.backend import Reply
 from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches
 from batchwire_server.workers.pool import ATTEMPTS, KilledWorkers, Pool
@@ -24,8 +25,17 @@ class ReadAhead:
     """`blank` is the job to send, but for its batches."""
 
     def __init__(
-        self, pool: Pool, budget: Budget, cost: Cost, plan: Plan, blank: MakeBatches, start: int, stop: int
+        self,
+        pool: Pool,
+        shared: SharedWork | None,
+        budget: Budget,
+        cost: Cost,
+        plan: Plan,
+        blank: MakeBatches,
+        start: int,
+        stop: int,
     ) -> None:
+        self._shared = shared
         self._pool, self._budget, self._cost, self._plan, self._blank = pool, budget, cost, plan, blank
         self._source = plan.batches(start, stop)
         self._left = max(0, min(stop, plan.rank_steps) - start)
@@ -68,14 +78,15 @@ class ReadAhead:
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return
             self._left -= count
-            self._window.append(self._submit(list(islice(self._source, count))))
+            self._window.extend(self._request(list(islice(self._source, count))))
 
     def _expected(self, count: int) -> int:
         return int(count * self._cost.bytes)
 
     def _redo_rest(self, rest: list[Draws], made: Made) -> None:
         if made.needs_spares:
-            self._window.appendleft(self._submit(rest, self._plan.following(rest[0], MAX_BAD_RUN)))
+            job = replace(self._blank, batches=rest, spares=self._plan.following(rest[0], MAX_BAD_RUN))
+            self._window.appendleft(self._track(job, self._submit(job)))
         elif rest:
             # Where the batches proved slow, the other workers share them; where large, memory comes first.
             count = self._cost.batches_per_job(self._budget.per_stream)
@@ -83,19 +94,27 @@ class ReadAhead:
             self._redo(parts if self._budget.allows(self._held, self._expected(len(rest))) else [rest])
 
     def _redo(self, parts: list[list[Draws]]) -> None:
-        self._window.extendleft(reversed([self._submit(part) for part in parts]))
+        self._window.extendleft(reversed([pending for part in parts for pending in self._request(part)]))
 
-    def _submit(self, batches: list[Draws], spares: list[int] | None = None) -> _Pending:
-        job = replace(self._blank, batches=batches, spares=spares)
-        expected = self._expected(min(len(batches), self._cost.batches_per_job(self._budget.per_stream)))
-        future = self._pool.submit(
+    def _request(self, batches: list[Draws]) -> list[_Pending]:
+        job = replace(self._blank, batches=batches)
+        parts = [(job, self._submit(job))] if self._shared is None else self._shared.request(job, self._submit)
+        return [self._track(*part) for part in parts]
+
+    def _submit(self, job: MakeBatches) -> asyncio.Future[Reply]:
+        return self._pool.submit(
             job,
-            expected_bytes=expected,
-            attempts=ATTEMPTS if len(batches) == 1 else 1,
+            expected_bytes=self._expected_of(job),
+            attempts=ATTEMPTS if len(job.batches) == 1 else 1,
             convoy=self if self._cost.quick else None,
         )
+
+    def _expected_of(self, job: MakeBatches) -> int:
+        return self._expected(min(len(job.batches), self._cost.batches_per_job(self._budget.per_stream)))
+
+    def _track(self, job: MakeBatches, future: asyncio.Future[Reply]) -> _Pending:
         pending = _Pending(job, future, 0)
-        self._charge(pending, expected)
+        self._charge(pending, self._expected_of(job))
         future.add_done_callback(lambda _: self._charge_exactly(pending))
         return pending
 

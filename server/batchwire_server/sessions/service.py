@@ -9,17 +9,20 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, UnavailableError
 from batchwire.wire.frames import error_frame, pack_header
-from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
+from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.budget import Budget, Cost
 from batchwire_server.sessions.planner import Planner
 from batchwire_server.sessions.read_ahead import ReadAhead
 from batchwire_server.sessions.session import Session, Totals
+from batchwire_server.sessions.sharing import SharedWork
 from batchwire_server.workers.jobs import Description, MakeBatches, Preview
 from batchwire_server.workers.pool import Pool
 
@@ -33,9 +36,11 @@ class Service:
         self.pool, self.settings = pool, settings
         self.planner = Planner(pool, settings.max_draws)
         self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
+        self._shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self.streams = 0
+        self._samplers: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
         # Remembered across streams, so that an epoch starts at full speed.
         self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
 
@@ -66,8 +71,18 @@ class Service:
             settings = resolve(sampling, dataset.defaults)
         else:  # Checking millions of weights takes a while.
             settings = await asyncio.to_thread(resolve, sampling, dataset.defaults)
+            if isinstance(sampling.sampler, SamplerSpec):
+                settings = replace(settings, sampler=self._intern(settings.sampler))
         check_cursor(cursor, fingerprint=dataset.fingerprint, sampler=settings.sampler.name, seed=settings.seed)
         return settings
+
+    def _intern(self, sampler: Sampler) -> Sampler:
+        """Every rank sends the same weights, and one copy serves them all."""
+        if sampler.values is None:
+            return sampler
+        if sampler.name not in self._samplers:
+            self._check_memory(sampler.values.nbytes)
+        return self._samplers.setdefault(sampler.name, sampler)
 
     def new_session(self, dataset: Description, settings: Resolved, client: str, session_id: str | None) -> Session:
         """A session that is not yet listed. One that is listed under this id lends its counters."""
@@ -78,18 +93,14 @@ class Service:
         return Session(session_id or secrets.token_hex(8), dataset, settings, self.totals[dataset.name], client)
 
     def keep(self, session: Session) -> None:
-        if session.id not in self.sessions:
-            if len(self.sessions) >= self.settings.max_sessions:
-                raise UnavailableError(f"The server is at its limit of max_sessions={self.settings.max_sessions:,}.")
-            if session.settings.sampler.values is not None:
-                self._check_memory(session)
+        if session.id not in self.sessions and len(self.sessions) >= self.settings.max_sessions:
+            raise UnavailableError(f"The server is at its limit of max_sessions={self.settings.max_sessions:,}.")
         session.last_used = time.monotonic()
         self.sessions[session.id] = session
 
-    def _check_memory(self, new: Session | None = None) -> None:
-        samplers = [session.settings.sampler for session in [new, *self.sessions.values()] if session] if new else []
-        held = sum({id(one.values): one.values.nbytes for one in samplers if one.values is not None}.values())
-        if self.budget.used + held >= self.budget.total:
+    def _check_memory(self, more: int = 0) -> None:
+        held = sum(one.values.nbytes for one in self._samplers.values() if one.values is not None)
+        if self.budget.used + held + more >= self.budget.total:
             raise UnavailableError(f"The server's buffers are at their limit of memory_mb={self.settings.memory_mb:g}.")
 
     def check_room_for_stream(self) -> None:
@@ -115,6 +126,11 @@ class Service:
         preview: Preview | None = None,
     ) -> ReadAhead:
         cut = plan.settings.cut
+        if plan.largest_batch > self.settings.max_batch_size:
+            raise LimitError(
+                f"These settings put {plan.largest_batch:,} samples in one batch, which is past the server's "
+                f"max_batch_size={self.settings.max_batch_size:,}."
+            )
         blank = MakeBatches(
             dataset=dataset.name,
             seed=plan.settings.seed,
@@ -124,7 +140,7 @@ class Service:
             preview=preview,
         )
         cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, blank.encodings)
-        return ReadAhead(self.pool, self.budget, cost, plan, blank, start, stop)
+        return ReadAhead(self.pool, None if preview else self._shared, self.budget, cost, plan, blank, start, stop)
 
     async def one_batch(self, dataset: Description, plan: Plan, step: int, preview: Preview | None) -> bytes:
         """As a frame, or as JSON. No session sees it."""
@@ -145,12 +161,12 @@ class Service:
             step = cursor.step if start is None else start
             ahead = self.read_ahead(session.dataset, plan, step, MAX_COUNT if stop is None else stop, encodings)
             session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
-            yield _start_frame(session, plan)
+            yield _start_frame(session, plan, self.pool.size)
             async with aclosing(ahead.results()) as results:
                 async for made, payload in results:
                     step += made.count
                     session.cursor, session.step = plan.cursor, step
-                    session.count(made.count, made.samples, len(payload), made.skipped)
+                    session.count(made, len(payload))
                     for index, reason in made.skipped:
                         logger.warning("%s: skipped sample %d, which %s", session.dataset.name, index, reason)
                     session.wait_for("trainer")
@@ -168,7 +184,7 @@ class Service:
             session.wait_for(session.waiting_for if session.streams else None)
 
 
-def _start_frame(session: Session, plan: Plan) -> bytes:
+def _start_frame(session: Session, plan: Plan, workers: int) -> bytes:
     return pack_header(
         {
             "type": "start",
@@ -176,5 +192,7 @@ def _start_frame(session: Session, plan: Plan) -> bytes:
             "cursor": asdict(plan.cursor),
             "steps": plan.rank_steps,
             "epoch_steps": plan.steps,
+            "probe": session.dataset.probe,
+            "workers": workers,
         }
     )

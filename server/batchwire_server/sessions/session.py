@@ -7,7 +7,7 @@ from typing import Literal
 
 from batchwire.wire.settings import Cursor
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.workers.jobs import Description
+from batchwire_server.workers.jobs import Description, Made
 
 Party = Literal["workers", "trainer"]
 
@@ -60,13 +60,14 @@ class Session:
         if not self._marks or now - self._marks[-1][0] > _RATE_SECONDS:
             self._marks.append((now, Totals(**vars(self.totals))))
 
-    def count(self, batches: int, samples: int, size: int, skipped: list[tuple[int, str]]) -> None:
-        self.skipped.extend(skipped)
+    def count(self, made: Made, size: int) -> None:
+        self.skipped.extend(made.skipped)
         for totals in (self.totals, self.dataset_totals):
-            totals.batches += batches
-            totals.samples += samples
+            totals.batches += made.count
+            totals.shared += made.count * made.shared
+            totals.samples += made.samples
             totals.bytes += size
-            totals.skipped += len(skipped)
+            totals.skipped += len(made.skipped)
 
     def count_error(self, message: str) -> None:
         self.errors.append((time.time(), message[:4000]))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 from batchwire.errors import BatchwireError, SettingsError
 from batchwire_server.workers.backend import Backend, Worker, WorkerLost
@@ -27,8 +28,8 @@ class Admission:
         while True:
             worker = await self._backend.start_worker()
             try:
-                async with self._turn:
-                    if worker.load != self._checked:
+                async with nullcontext() if worker.load is None else self._turn:
+                    if worker.load is None or worker.load != self._checked:
                         await self._check(worker)
                         self._checked = worker.load
                 return worker
@@ -44,12 +45,15 @@ class Admission:
         for name in self._names:
             found = await self._describe(worker, name)
             known = self.datasets.setdefault(name, found)
-            if found.fingerprint != known.fingerprint:
-                raise SettingsError(
-                    f"A new worker ({worker.name}) has other data for {name!r}: its fingerprint is "
-                    f"{found.fingerprint}, and the server began with {known.fingerprint}. Restore the data, or "
-                    "restart the server."
-                )
+            for what, its, first in (
+                ("fingerprint", found.fingerprint, known.fingerprint),
+                ("probe batch's digest", found.probe, known.probe),
+            ):
+                if its != first:
+                    raise SettingsError(
+                        f"A new worker ({worker.name}) has other data for {name!r}: its {what} is {its}, and the "
+                        f"server began with {first}. Restore the data and the code, or restart the server."
+                    )
             if found is known:
                 for note in found.notes:
                     logger.info("%s: %s", name, note)

@@ -11,18 +11,28 @@ class WorkerLost(Exception):
     """A worker died or hung. The message completes "the worker ..."."""
 
 
+class Bystander(EOFError):
+    """A worker died of something that its job cannot have caused, such as the loss of its machine."""
+
+
 @dataclass
 class Reply:
     """Whoever holds a reply calls `release` once, and does not read `payload` afterwards."""
 
     result: Any
     payload: memoryview = field(default_factory=lambda: memoryview(b""))
-    release: Callable[[], None] = lambda: None
+    free: Callable[[], None] = lambda: None
+    released: bool = False
+
+    def release(self) -> None:
+        self.released = True
+        self.free()
 
 
 class Worker(Protocol):
     name: str
     load: Hashable  # Workers with the same value share one load of the targets, and so have the same data.
+    # `None` is shared with no other.
 
     def send(self, job: Job, expected_bytes: int) -> None:
         """Queues a job without waiting."""

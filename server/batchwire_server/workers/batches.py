@@ -7,8 +7,8 @@ from typing import Any
 from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.encode import Piece, encode_batch
 from batchwire_server.sampling.plan import Draws
-from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_batch
-from batchwire_server.workers.loading import Loading, Skipped
+from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_batch, name_indices
+from batchwire_server.workers.loading import USER_FAILURES, Loading, Skipped
 from batchwire_server.workers.preview import preview_json
 
 # A job is sized to a few milliseconds from past cost. Where it turns out far larger, the rest is handed back.
@@ -28,8 +28,8 @@ def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: in
             samples, skipped = loading.load(draws.indices)
             indices, repeated = draws.indices, draws.repeated
             if skipped:
-                bad = {index for index, _ in skipped}
-                indices = [index for index in indices if index not in bad]
+                bad = {one.place for one in skipped}
+                indices = [index for place, index in enumerate(indices) if place not in bad]
                 repeated = min(repeated, len(indices))
             if skipped and not samples:
                 if made.count or job.spares is None:
@@ -39,11 +39,14 @@ def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: in
                 repeated = 1
             header: dict[str, Any] = {"step": draws.step, "consumed": draws.consumed, "indices": indices}
             if skipped or repeated:
-                header.update(skipped=[index for index, _ in skipped], repeated=repeated)
+                header.update(skipped=[one.sample for one in skipped], repeated=repeated)
             written = write(_encode(loading, job, draws, header, loading.collate(samples, indices), max_bytes))
             made.count += 1
             made.samples += len(indices)
-            made.skipped += skipped
+            made.ends.append(written)
+            if skipped:
+                made.skipped += [(one.sample, one.reason) for one in skipped]
+                made.shortened.add(draws.step)
             if written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS:
                 break
     except BatchwireError as error:
@@ -55,13 +58,15 @@ def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: in
 def _encode(
     loading: Loading, job: MakeBatches, draws: Draws, header: dict[str, Any], batch: Any, max_bytes: int
 ) -> Sequence[Piece]:
-    if job.preview is not None:
-        place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
-        return [preview_json(place, batch, loading.pipeline, job.preview)]
     try:
+        if job.preview is not None:
+            place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
+            return [preview_json(place, batch, loading.pipeline, job.preview)]
         return encode_batch(batch, header, job.encodings, max_bytes)
     except BatchwireError as error:
         raise type(error)(f"Cannot send {name_batch(job.dataset, job.epoch, draws)}: {error}") from None
+    except USER_FAILURES as error:  # A container may run code of its own as it is read.
+        raise loading.failure(f"Reading the batch of samples {name_indices(draws.indices)}", error) from None
 
 
 def _first_loadable(loading: Loading, job: MakeBatches, draws: Draws, skipped: Skipped) -> tuple[Any, list[int]]:
@@ -71,7 +76,7 @@ def _first_loadable(loading: Loading, job: MakeBatches, draws: Draws, skipped: S
         samples, failed = loading.load([index])
         if not failed:
             return samples, [index]
-    index, reason = skipped[0]
+    _, index, reason = skipped[0]
     raise DataError(
         f"Nothing in {name_batch(job.dataset, job.epoch, draws)} can be loaded, nor any of the "
         f"{len(job.spares):,} draws after it. Sample {index} {reason}"

@@ -30,6 +30,7 @@ class Description:
     pad_multiple: int
     max_length: int | None
     notes: list[str]  # For the start-up log.
+    probe: str = ""  # A digest of one fixed batch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,9 @@ class Made:
     error: BatchwireError | None = None  # Of the next batch.
     needs_spares: bool = False  # Every sample of the next batch is bad.
     skipped: list[tuple[int, str]] = field(default_factory=list)  # Index and reason.
+    ends: list[int] = field(default_factory=list)  # Of each batch, in the payload.
+    shortened: set[int] = field(default_factory=set)  # The steps that lost a sample.
+    shared: bool = False  # The batches were computed for another job.
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class ReadLabels:
     """Gives the distinct labels, and each sample's place among them."""
 
     dataset: str
+    indices: range | None = None  # Default: all.
 
 
 @dataclass(frozen=True)

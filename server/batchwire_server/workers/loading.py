@@ -4,7 +4,7 @@ import hashlib
 import random
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,15 @@ from batchwire_server.pipeline.targets import user_traceback
 from batchwire_server.workers.jobs import name_indices
 
 USER_FAILURES = (Exception, SystemExit)
-Skipped = list[tuple[int, str]]
+
+
+class Skip(NamedTuple):
+    place: int  # In the batch. A sample that is drawn twice may fail only once.
+    sample: int
+    reason: str
+
+
+Skipped = list[Skip]
 
 _SEEDS = struct.Struct("<QIQI")
 
@@ -90,23 +98,24 @@ class Loading:
                 raise self.failure(f"Loading samples {name_indices(indices)}", error) from None
             return loaded
         if self.skips and isinstance(samples, list | tuple) and any(sample is None for sample in samples):
-            skipped = [(index, "is None") for index, sample in zip(indices, samples, strict=True) if sample is None]
+            skipped = [Skip(place, indices[place], "is None") for place, sample in enumerate(samples) if sample is None]
             return [sample for sample in samples if sample is not None], skipped
         return samples, []
 
     def _load_each(self, indices: list[int]) -> tuple[list[Any], Skipped]:
         dataset = self.dataset
-        samples, skipped = [], []
+        samples: list[Any] = []
+        skipped: Skipped = []
         for index in indices:
             try:
                 sample = dataset[index]
             except USER_FAILURES as error:
                 if not self.skips:
                     raise self.failure(f"Sample {index}", error) from None
-                skipped.append((index, f"raised {_summary(error):.300}"))
+                skipped.append(Skip(len(samples) + len(skipped), index, f"raised {_summary(error):.300}"))
             else:
                 if sample is None and self.skips:
-                    skipped.append((index, "is None"))
+                    skipped.append(Skip(len(samples) + len(skipped), index, "is None"))
                 else:
                     samples.append(sample)
         return samples, skipped
@@ -119,4 +128,7 @@ class Loading:
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    try:
+        return f"{type(error).__name__}: {error}"
+    except USER_FAILURES:
+        return type(error).__name__

@@ -1,4 +1,8 @@
-"""Handing jobs to workers, first come first served, and replacing any worker that dies or hangs."""
+"""Handing jobs to workers, first come first served, and replacing any worker that dies or hangs.
+
+A seat is a place for one worker, and its keeper fills it again and again. Between its bounds, the pool adds seats while
+jobs wait, and gives up those that stay idle.
+"""
 
 import asyncio
 import logging
@@ -9,13 +13,15 @@ from typing import Any
 
 from batchwire.errors import BatchwireError, DataError, SettingsError, UnavailableError
 from batchwire_server.workers.admission import Admission
-from batchwire_server.workers.backend import Reply, Worker, WorkerLost
+from batchwire_server.workers.backend import Bystander, Reply, Worker, WorkerLost
 from batchwire_server.workers.jobs import Job, name_job
 
 logger = logging.getLogger("batchwire")
 
 ATTEMPTS = 3  # Workers that one job may cost. One or two deaths can be chance; three are the job's doing.
 _RESTART_SECONDS = (0.1, 10)  # The first and the longest pause after a worker fails to start.
+_LOOK_SECONDS = 0.1  # Between looks at the queue.
+_BACKLOG_LOOKS = 5  # Jobs must wait at this many looks in a row for the pool to grow.
 
 
 class KilledWorkers(DataError):
@@ -37,13 +43,18 @@ class _Seat:
     worker: Worker
     deadline: asyncio.Timeout
     running: deque[_Ticket] = field(default_factory=deque)
-    since: float = 0.0  # When the first of `running` began.
+    since: float = field(default_factory=time.monotonic)  # When the first of `running` began, or the last job ended.
+    keeper: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
 
 
 class Pool:
-    def __init__(self, admission: Admission, size: int, timeout: float) -> None:
-        self._admission, self._timeout = admission, timeout
-        self.size = size
+    def __init__(
+        self, admission: Admission, most: int, timeout: float, least: int | None = None, idle_timeout: float = 60
+    ) -> None:
+        self._admission, self._timeout, self._idle_timeout = admission, timeout, idle_timeout
+        self.least, self.most = least or most, most
+        self.size = self.least  # Seats, filled or not.
+        self._sizer: asyncio.Task[None] | None = None
         self._queue: deque[_Ticket] = deque()
         self._seats: list[_Seat] = []
         self._keepers: set[asyncio.Task[None]] = set()
@@ -70,15 +81,17 @@ class Pool:
             first = await self._admission.new_worker()
         except WorkerLost as error:
             raise SettingsError(f"While it loaded the data, the first worker {error}") from None
-        for worker in [first, *[None] * (self.size - 1)]:
-            self._keepers.add(asyncio.create_task(self._keep_seat(worker)))
+        self._add_seats([first, *[None] * (self.least - 1)])
+        if self.least < self.most:
+            self._sizer = asyncio.create_task(self._follow_demand())
         await asyncio.sleep(0)
         self.started = True
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        tasks = [*self._keepers, *filter(None, [self._sizer])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         self._fail_queue("The server is shutting down.")
 
     def submit(
@@ -97,6 +110,35 @@ class Pool:
         reply.release()
         return reply.result, payload
 
+    def _add_seats(self, workers: list[Worker | None]) -> None:
+        for worker in workers:
+            self._keepers.add(keeper := asyncio.create_task(self._keep_seat(worker)))
+            keeper.add_done_callback(self._keepers.discard)
+
+    async def _follow_demand(self) -> None:
+        looks, last_backlog = 0, time.monotonic()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            now, size = time.monotonic(), self.size
+            looks, last_backlog = (looks + 1, now) if self.queued else (0, last_backlog)
+            # Doubling waits for the seats before to fill, so a full cluster is not asked for ever more.
+            if looks >= _BACKLOG_LOOKS and self.alive == size < self.most:
+                looks, self.size = 0, min(2 * size, self.most)
+                self._add_seats([None] * (self.size - size))
+            else:
+                self._give_up_seats(now - self._idle_timeout, last_backlog)
+            if self.size != size:
+                logger.info("The pool goes from %d to %d workers.", size, self.size)
+
+    def _give_up_seats(self, idle_before: float, last_backlog: float) -> None:
+        """Jobs go to the first idle seat, so the last ones stay idle when there are too many."""
+        empty = self._keepers - {seat.keeper for seat in self._seats} if last_backlog < idle_before else ()
+        idle = [seat.keeper for seat in reversed(self._seats) if not seat.running and seat.since < idle_before]
+        for keeper in [*empty, *idle]:
+            if keeper is not None and not keeper.cancelling() and self.size > self.least:
+                self.size -= 1
+                keeper.cancel()
+
     def _dispatch(self) -> None:
         while self._queue:
             ticket = self._queue[0]
@@ -113,7 +155,7 @@ class Pool:
     def _seat_for(self, ticket: _Ticket) -> _Seat | None:
         behind = None
         for seat in self._seats:
-            if seat.deadline.expired():
+            if seat.deadline.expired() or (seat.keeper is not None and seat.keeper.cancelling()):
                 continue
             if not seat.running:
                 return seat
@@ -155,7 +197,7 @@ class Pool:
                 finally:
                     self._seats.remove(seat)
         except (EOFError, TimeoutError) as error:
-            await self._replace(seat, hung=isinstance(error, TimeoutError))
+            await self._replace(seat, hung=isinstance(error, TimeoutError), blame=not isinstance(error, Bystander))
         except asyncio.CancelledError:
             self._queue.extend(seat.running)
             await worker.stop()
@@ -172,16 +214,21 @@ class Pool:
         else:
             ticket.future.set_result(reply)
 
-    async def _replace(self, seat: _Seat, hung: bool) -> None:
+    async def _replace(self, seat: _Seat, hung: bool, blame: bool) -> None:
         self.restarts += 1
-        suspect = seat.running.popleft() if seat.running else None
+        suspect = seat.running.popleft() if seat.running and blame else None
         self._queue.extendleft(reversed(seat.running))
         self._dispatch()
-        ending = await seat.worker.stop(hung=hung)
+        try:
+            ending = await seat.worker.stop(hung=hung)
+        except asyncio.CancelledError:  # The seat was given up meanwhile, and its job must not go with it.
+            self._queue.extendleft(filter(None, [suspect]))
+            self._dispatch()
+            raise
         if hung:
             ending = f"was still at it after batch_timeout={self._timeout:g} seconds. {ending}"
-        doing = f"on {name_job(suspect.job)}" if suspect else "idle"
-        logger.warning("Replacing a worker (%s, %s), which %s", seat.worker.name, doing, ending)
+        doing = f", on {name_job(suspect.job)}" if suspect else ""
+        logger.warning("Replacing a worker (%s%s), which %s", seat.worker.name, doing, ending)
         if suspect is None or suspect.future.done():
             return
         suspect.deaths += 1

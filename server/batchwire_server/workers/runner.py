@@ -1,6 +1,7 @@
 """Doing jobs. One runner lives in each worker, wherever that worker is."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
@@ -12,6 +13,7 @@ from batchwire_server.workers.columns import label_codes, read_lengths
 from batchwire_server.workers.describe import describe
 from batchwire_server.workers.loading import USER_FAILURES, Loading
 from batchwire_server.workers.preview import preview_json
+from batchwire_server.workers.probe import probe_digest
 from batchwire_server.workers.user_samplers import run_sampler, yields_lists
 
 
@@ -43,12 +45,13 @@ class Runner:
             case jobs.MakeBatches():
                 return make_batches(loading, job, write, int(self._settings.max_batch_mb * MB))
             case jobs.Describe():
-                return describe(loading, job.probe)
+                return replace(describe(loading, job.probe), probe=probe_digest(loading) if job.probe else "")
             case jobs.RunSampler():
                 loading.begin(job.epoch)
                 return run_sampler(loading, job.served_as, job.seed, job.epoch, self._settings.max_draws)
             case jobs.ReadLabels():
-                return label_codes(loading.pipeline.labels)
+                labels, some = loading.pipeline.labels, job.indices
+                return label_codes(labels if some is None else labels[some.start : some.stop : some.step])
             case jobs.ReadLengths():
                 return read_lengths(loading, job.indices)
             case jobs.ShowSample():

@@ -1,0 +1,89 @@
+"""Dealing an epoch's steps out to replicas, and putting what they send back in order. No I/O, no threads, no clock.
+
+Every step from `head` on has arrived, lies in an open lease, or is free to be leased.
+"""
+
+import heapq
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False)
+class Lease:
+    """A run of steps that one replica is to send. Two leases with one `stop` are twins, racing for the same steps."""
+
+    owner: object
+    step: int  # The next one due.
+    stop: int
+    since: float
+    beaten: bool = False  # Its twin finished first.
+
+
+class Ledger(Generic[Item]):
+    def __init__(self, start: int, stop: int) -> None:
+        self.head, self.stop = start, stop
+        self._free = [(start, stop)] if start < stop else []
+        self._open: list[Lease] = []
+        self._arrived: dict[int, Item] = {}
+
+    @property
+    def unleased(self) -> int:
+        return sum(stop - start for start, stop in self._free)
+
+    def grant(self, owner: object, size: int, window: int, now: float) -> Lease | None:
+        """The earliest free steps, if they end within `window` of the head. `size` must not exceed `window`."""
+        while self._free:
+            start, stop = self._free[0]
+            start = max(start, self.head)
+            end = min(start + size, stop)
+            if end > self.head + window:
+                return None
+            heapq.heappop(self._free)
+            if start < stop:
+                if end < stop:
+                    heapq.heappush(self._free, (end, stop))
+                self._open.append(lease := Lease(owner, start, end, now))
+                return lease
+        return None
+
+    def holdup(self, owner: object) -> Lease | None:
+        """The lease that everything waits for, if it is another's and has no twin."""
+        due = [lease for lease in self._open if lease.step <= self.head < lease.stop]
+        if self.head in self._arrived or len(due) != 1 or due[0].owner is owner or self._twins(due[0]):
+            return None
+        return due[0]
+
+    def race(self, owner: object, late: Lease, now: float) -> Lease:
+        self._open.append(lease := Lease(owner, self.head, late.stop, now))
+        return lease
+
+    def add(self, lease: Lease, item: Item) -> None:
+        if lease.step >= self.head:
+            self._arrived.setdefault(lease.step, item)
+        lease.step += 1
+
+    def release(self, lease: Lease) -> list[Lease]:
+        """Frees the steps that it did not send. Returns the twins that it has beaten."""
+        if lease.beaten:
+            return []
+        twins = self._twins(lease)
+        self._open.remove(lease)
+        if lease.step < lease.stop:
+            if not twins:
+                heapq.heappush(self._free, (lease.step, lease.stop))
+            return []
+        for twin in twins:
+            twin.beaten = True
+            self._open.remove(twin)
+        return twins
+
+    def take(self) -> Item | None:
+        """The head's item, once it has arrived."""
+        item = self._arrived.pop(self.head, None)
+        self.head += item is not None
+        return item
+
+    def _twins(self, lease: Lease) -> list[Lease]:
+        return [other for other in self._open if other is not lease and other.stop == lease.stop]

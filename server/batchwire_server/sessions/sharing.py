@@ -1,0 +1,101 @@
+"""Computing each batch once for all the jobs that ask for it at about the same time.
+
+A stream that asks for a batch first claims it, and others wait for that claim. A claim ends when the worker is done,
+however slow its trainer is. One that yields no whole batch is forgotten, and whoever waited asks again.
+"""
+
+import asyncio
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from batchwire.wire.frames import restamp
+from batchwire_server.sampling.plan import Draws
+from batchwire_server.sessions.budget import Budget
+from batchwire_server.workers.backend import Reply
+from batchwire_server.workers.jobs import Made, MakeBatches
+
+_ENTRY_BYTES = 400  # What Python spends on an entry, besides the frame.
+
+Submit = Callable[[MakeBatches], asyncio.Future[Reply]]
+
+
+class _Entry(NamedTuple):
+    frame: bytes
+    place: tuple[int, int]  # The step and the draws consumed that the frame names. They differ between world sizes.
+    seconds: float
+
+
+_Claim = asyncio.Future[dict[bytes, _Entry]]
+
+
+class SharedWork:
+    def __init__(self, budget: Budget, most_bytes: int) -> None:
+        self._budget, self._most_bytes = budget, most_bytes
+        self._kept: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._claims: dict[bytes, _Claim] = {}
+
+    def request(self, job: MakeBatches, submit: Submit) -> list[tuple[MakeBatches, asyncio.Future[Reply]]]:
+        """The job in parts. As with a worker's reply, each part's may hold only its first batches, or none."""
+        parts = []
+        keyed = [(_key(job, draws), draws) for draws in job.batches]
+        for known, run in groupby(keyed, lambda pair: pair[0] in self._kept or pair[0] in self._claims):
+            keys, batches = map(list, zip(*run, strict=True))
+            part = replace(job, batches=batches)
+            if known:
+                sources = [self._kept.get(key) or self._claims[key] for key in keys]
+                future: asyncio.Future[Reply] = asyncio.create_task(_gather(keys, batches, sources))
+            else:
+                future = submit(part)
+                claim = asyncio.get_running_loop().create_future()
+                self._claims.update(dict.fromkeys(keys, claim))
+                future.add_done_callback(partial(self._settle, keys, batches, claim))
+            parts.append((part, future))
+        return parts
+
+    def _settle(self, keys: list[bytes], batches: list[Draws], claim: _Claim, future: asyncio.Future[Reply]) -> None:
+        entries = {}
+        if not future.cancelled() and future.exception() is None and not (reply := future.result()).released:
+            made: Made = reply.result
+            for key, draws, start, end in zip(keys, batches, [0, *made.ends], made.ends, strict=False):
+                if draws.step not in made.shortened:
+                    frame = bytes(reply.payload[start:end])
+                    entries[key] = _Entry(frame, (draws.step, draws.consumed), made.seconds / made.count)
+        for key in keys:
+            del self._claims[key]
+        claim.set_result(entries)
+        for key, entry in entries.items():
+            self._kept[key] = entry
+            self._charge(len(entry.frame) + _ENTRY_BYTES)
+        while self._budget.cached > self._most_bytes:
+            self._charge(-len(self._kept.popitem(last=False)[1].frame) - _ENTRY_BYTES)
+
+    def _charge(self, size: int) -> None:
+        self._budget.cached += size
+        self._budget.used += size
+
+
+async def _gather(keys: list[bytes], batches: list[Draws], sources: list[_Entry | _Claim]) -> Reply:
+    made = Made(shared=True)
+    pieces: list[bytes | memoryview] = []
+    for key, draws, source in zip(keys, batches, sources, strict=True):
+        entry = source if isinstance(source, _Entry) else (await asyncio.shield(source)).get(key)
+        if entry is None:
+            break
+        place = draws.step, draws.consumed
+        pieces += [entry.frame] if place == entry.place else restamp(entry.frame, entry.place, place)
+        made.count += 1
+        made.samples += len(draws.indices)
+        made.seconds += entry.seconds
+    return Reply(made, memoryview(b"".join(pieces)))
+
+
+def _key(job: MakeBatches, draws: Draws) -> bytes:
+    """Everything that a batch's bytes depend on. Seed, epoch and position together make the batch's seed."""
+    head = f"{job.dataset}\0{job.seed}\0{job.epoch}\0{draws.position}\0{draws.repeated}\0{job.encodings}\0"
+    return hashlib.blake2b(head.encode() + array("q", draws.indices).tobytes(), digest_size=16).digest()

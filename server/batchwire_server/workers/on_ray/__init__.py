@@ -1,0 +1,1 @@
+"""Workers as Ray actors. Only `--ray` imports this package, so nothing else needs Ray."""

@@ -1,0 +1,44 @@
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchwire.leases import Ledger
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 5), st.integers(0, 60), st.integers(1, 12), st.integers().map(random.Random))
+def test_every_step_comes_once_and_in_order_whatever_fails(start, count, window, chance):
+    ledger, leases, taken = Ledger(start, start + count), [], []
+
+    def end(lease):
+        for one in [lease, *ledger.release(lease)]:
+            leases.remove(one)
+
+    def send(lease):
+        assert lease.step < ledger.head + window
+        ledger.add(lease, [lease.step])
+        if lease.step == lease.stop:
+            end(lease)
+
+    def take():
+        while item := ledger.take():
+            taken.extend(item)
+
+    for _ in range(150):
+        owner, move = chance.randrange(3), chance.choice(["grant", "race", "send", "send", "fail", "take"])
+        if move == "grant" and (lease := ledger.grant(owner, chance.randint(1, window), window, 0)):
+            leases.append(lease)
+        elif move == "race" and (late := ledger.holdup(owner)):
+            leases.append(ledger.race(owner, late, 0))
+        elif move in ("send", "fail") and leases:
+            (send if move == "send" else end)(chance.choice(leases))
+        elif move == "take":
+            take()
+    take()
+    while leases or ledger.head < ledger.stop:
+        if not leases:
+            leases.append(ledger.grant(0, window, window, 0))
+        send(leases[0])
+        take()
+    assert taken == list(range(start, start + count))
