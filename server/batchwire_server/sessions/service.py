@@ -34,7 +34,7 @@ Chunk = bytes | memoryview
 class Service:
     def __init__(self, pool: Pool, settings: ServerSettings) -> None:
         self.pool, self.settings = pool, settings
-        self.planner = Planner(pool, settings.max_draws)
+        self.planner = Planner(pool, settings.max_draws, settings.cache_dir)
         self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
         self._shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
         self.sessions: dict[str, Session] = {}
