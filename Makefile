@@ -16,8 +16,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
-	$(BIN)/python -m tests.benchmarks
+# For some of them only: make bench ARGS="pad large --only batchwire,dataloader"
+bench: .venv-bench/ready .venv-tf/ready
+	.venv-bench/bin/python -m tests.benchmarks $(ARGS)
 
 constraints:
 	{ echo "# The development environment. Regenerate with: make constraints"; \
@@ -34,3 +35,13 @@ $(BIN)/python:
 .venv/dev: pyproject.toml .ci/constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[server,dev]'
 	@touch $@ .venv/server
+
+.venv-bench/ready: pyproject.toml .ci/constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c .ci/constraints.txt -e '.[bench]'
+	@touch $@
+
+# TensorFlow's pins clash with the other peers', and it has no build for some machines: the run then skips it.
+.venv-tf/ready:
+	$(PYTHON) -m venv $(@D)
+	-$(@D)/bin/python -m pip install --quiet tensorflow-cpu pillow psutil && touch $@

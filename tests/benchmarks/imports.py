@@ -1,6 +1,5 @@
-"""Time and memory of converting a file, and of starting again from the cache: python -m tests.benchmarks.imports"""
+"""Time and memory of converting a file, and of starting again from the cache."""
 
-import argparse
 import csv
 import io
 import json
@@ -11,12 +10,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from tests.benchmarks.processes import scratch
+from tests.benchmarks.results import Result, number, require
 
 BLOCK_ROWS = 5000
 POLL_SECONDS = 0.05
@@ -88,42 +91,31 @@ def start(options: dict[str, str | None], cache: Path) -> dict[str, float]:
                 peak = max(peak, process.memory_full_info().uss)
             time.sleep(POLL_SECONDS)
         whole = time.perf_counter() - began
-        if process.returncode:
-            raise SystemExit(f"The start failed with status {process.returncode}.")
+        require(not process.returncode, f"The start failed with status {process.returncode}.")
         return {**json.loads(process.stdout.read()), "process_seconds": whole, "peak_mb": peak / 1e6}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="the file sizes to try")
-    parser.add_argument("--format", choices=["csv", "jsonl", "parquet"], default="csv")
-    parser.add_argument("--tokenizer", help="a name or path; UTF-8 bytes without it")
-    parser.add_argument("--folder", help="where to write, with room for three times the largest size")
-    arguments = parser.parse_args()
-
-    print(f"{arguments.format}, {arguments.tokenizer or 'bytes'}. In brackets: with Python's start, imports and exit.")
-    print("| file MB | rows | first start s | s per GB | peak private MB | second start s | second / first |")
-    print("| --- " * 7 + "|")
-    for megabytes in arguments.megabytes:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            path = Path(folder, f"data.{arguments.format}")
+def imports(options, suffix="csv") -> Result:
+    columns = ["file MB", "rows", "first start, s", "s per GB", "peak private MB", "second start, s"]
+    result = Result(f"Serving a .{suffix} file. In brackets: with Python's own start, imports and exit", columns)
+    runs = result.figures["runs"] = []
+    for megabytes in (1, 5) if options.quick else (100, 1000):
+        with tempfile.TemporaryDirectory(dir=scratch()) as folder:
+            path = Path(folder, f"data.{suffix}")
             rows = write_file(path, megabytes)
             size = path.stat().st_size / 1e6
-            options = {"source": str(path), "text": "text", "label": "label", "tokenizer": arguments.tokenizer}
-            first, second = start(options, Path(folder)), start(options, Path(folder))
-        if not rows == first["rows"] == second["rows"]:
-            raise SystemExit(f"Wrote {rows} rows, but read {first['rows']} and then {second['rows']}.")
-        cells = [
-            f"{size:,.0f}",
-            f"{rows:,}",
-            f"{first['seconds']:.1f} ({first['process_seconds']:.1f})",
-            f"{1000 * first['seconds'] / size:.1f}",
-            f"{max(first['peak_mb'], second['peak_mb']):.0f}",
-            f"{second['seconds']:.3f} ({second['process_seconds']:.1f})",
-            f"{second['seconds'] / first['seconds']:.4f} ({second['process_seconds'] / first['process_seconds']:.2f})",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+            config = {"source": str(path), "text": "text", "label": "label"}
+            first, second = start(config, Path(folder)), start(config, Path(folder))
+        require(rows == first["rows"] == second["rows"], f"Wrote {rows} rows; read {first['rows']}, {second['rows']}.")
+        per_gb, peak = 1000 * first["seconds"] / size, max(first["peak_mb"], second["peak_mb"])
+        runs.append({"megabytes": size, "per_gb": per_gb, "peak_mb": peak, "first": first, "second": second})
+        times = [f"{number(one['seconds'])} ({number(one['process_seconds'])})" for one in (first, second)]
+        result.rows.append([f"{size:,.0f}", f"{rows:,}", times[0], number(per_gb), number(peak), times[1]])
+    result.target("time per GB, larger file against smaller", runs[1]["per_gb"] / runs[0]["per_gb"], "at most", 1.25)
+    result.target("private memory", max(run["peak_mb"] for run in runs), "at most", 500, "{:.0f} MB")
+    again = max(run["second"]["seconds"] / run["first"]["seconds"] for run in runs)
+    result.target("second start against first, without Python's own start", again, "at most", 0.1, "{:.1%}")
+    return result
 
 
-if __name__ == "__main__":
-    main()
+jsonl, parquet = partial(imports, suffix="jsonl"), partial(imports, suffix="parquet")

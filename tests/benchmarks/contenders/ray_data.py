@@ -1,0 +1,72 @@
+"""Ray Data, on an instance of its own. Each task loads and collates a block of batches, one to a row."""
+
+import logging
+import os
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+
+from tests.benchmarks.contenders.base import Contender, peer
+from tests.benchmarks.processes import ray_environment
+from tests.benchmarks.workloads import workload
+
+_TASKS = 1000  # In one execution: enough that no turn pays for starting the next.
+
+
+@cache
+def _epoch(name, number):
+    return workload(name).epoch(number)
+
+
+def _load_block(block, name, size):
+    data = workload(name)
+    steps = -(-len(data) // data.batch_size)
+    places = (divmod(step, steps) for task in block["id"].tolist() for step in range(task * size, (task + 1) * size))
+    fields = list(zip(*(data.load(_epoch(name, epoch)[step]) for epoch, step in places), strict=True))
+    return {str(number): _column(arrays) for number, arrays in enumerate(fields)}
+
+
+def _column(arrays):
+    if len(arrays) == 1:
+        return arrays[0][None]
+    column = np.empty(len(arrays), object)
+    for row, array in enumerate(arrays):
+        column[row] = array
+    return column
+
+
+class RayData(Contender):
+    package = "ray"
+
+    def __init__(self, name, workers):
+        os.environ.update(ray_environment())
+        self.ray = ray = peer("ray")
+        peer("pandas")
+        super().__init__(name, workers)
+        self.owned.callback(ray.shutdown)
+        ray.init(address="local", num_cpus=max(workers), include_dashboard=False, logging_level=logging.ERROR)
+        context = peer("ray.data").DataContext.get_current()
+        context.enable_progress_bars = False
+        context.execution_options.preserve_order = True  # Or the check could see the next epoch's samples early.
+
+    def settings(self):
+        size, other = (64, 256) if self.data.light else (1, 4)
+        return [
+            *({"workers": count, "batches_per_task": size} for count in self.workers if count >= self.usual),
+            {"workers": self.usual, "batches_per_task": other},
+        ]
+
+    def batches(self, workers, batches_per_task):
+        from tests.benchmarks.served import as_tensors
+
+        dataset = self.ray.data.range(_TASKS, override_num_blocks=_TASKS).map_batches(
+            _load_block,
+            fn_args=(self.name, batches_per_task),
+            batch_size=None,
+            compute=self.ray.data.TaskPoolStrategy(size=workers),
+        )
+        while True:
+            with closing(iter(dataset.iter_batches(batch_size=None, prefetch_batches=2))) as blocks:
+                for block in blocks:
+                    yield from map(as_tensors, zip(*block.values(), strict=True))

@@ -1,0 +1,50 @@
+"""Keeps the benchmarks runnable. Nothing here depends on speed."""
+
+import json
+import pkgutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.benchmarks.__main__ import BENCHMARKS
+from tests.benchmarks.results import Failed
+from tests.benchmarks.workloads import Pad
+from tests.support import ROOT
+
+
+def test_a_quick_race_is_reported_beside_earlier_results(tmp_path):
+    earlier = {"title": "Earlier", "rows": [], "targets": [], "skipped": {"gpu": "no device"}, "failed": {}}
+    earlier |= {"figures": {}, "hardware": "another machine", "versions": {}, "options": {"quick": False}}
+    (tmp_path / "results.json").write_text(json.dumps({"gpu": earlier}))
+    arguments = ["large", "--quick", "--only", "batchwire,dataloader", "--out", tmp_path]
+    run = subprocess.run([sys.executable, "-m", "tests.benchmarks", *arguments], cwd=ROOT, capture_output=True)
+    assert run.returncode == 0, (run.stdout + run.stderr).decode()
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["gpu"] == earlier
+    assert set(results["large"]["figures"]["lanes"]) == {"batchwire", "dataloader"}
+    text = (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert "| `large` | against DataLoader with workers |" in text and "Skipped gpu: no device." in text
+    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall(".//{*}rect")) == 2
+
+
+def test_every_benchmark_can_be_imported():
+    assert all(callable(pkgutil.resolve_name(f"tests.benchmarks.{target}")) for target in BENCHMARKS.values())
+
+
+def test_wrong_data_is_caught():
+    data = Pad()
+    good = ids, mask, labels = data.load(data.epoch(0)[0])
+    data.verify([good])
+    for batches, problem in [
+        ([good, good], "came twice"),
+        ([(ids + 1, mask, labels)], "not in the dataset"),
+        ([(ids + 1 - mask, mask, labels)], "wrong values"),
+        ([(ids, mask.astype(bool), labels)], "A field is bool"),
+        ([(ids[1:], mask[1:], labels[1:])], "31 samples"),
+        ([data.load(range(32))], "not shuffled"),
+    ]:
+        with pytest.raises(Failed, match=problem):
+            data.verify(batches)
