@@ -20,6 +20,7 @@ class Retry:
         self._patience, self._interrupt = patience, interrupt
         self._since: float | None = None
         self._pause = 0.0
+        self._logged = False
         self.outages = 0
 
     def succeeded(self) -> None:
@@ -30,10 +31,12 @@ class Retry:
         now = time.monotonic()
         patience = self._patience if reached else min(self._patience, _FIRST_CONTACT_SECONDS)
         if self._since is None:
-            self._since, self._pause = now, _PAUSE_SECONDS[0]
-            if reached and patience and not self._interrupt.is_set():
-                self.outages += 1
-                logger.warning("%s Trying for up to %g seconds to %s.", error, patience, plan)
+            self._since, self._pause, self._logged = now, _PAUSE_SECONDS[0], False
+        # A server that is starting refuses at first, and then says that it is loading: the long wait begins there.
+        if reached and patience and not self._logged and not self._interrupt.is_set():
+            self._logged = True
+            self.outages += 1
+            logger.warning("%s Trying for up to %g seconds to %s.", error, patience, plan)
         left = self._since + patience - now
         # Spread out, so that many ranks do not return at one instant. The trainer's `random` is left alone.
         if left <= 0 or self._interrupt.wait(min(left, self._pause * (0.5 + secrets.randbelow(100) / 200))):

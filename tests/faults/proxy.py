@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 @dataclass
 class Fault:
-    kind: str  # "cut" closes in good order, "reset" as a crash would, and "stall" goes silent.
+    # "cut" closes in good order, "reset" as a crash would, and "stall" goes silent. "outage" is a cut that also sets
+    # the proxy's `limit` to 0, so that nothing more gets through.
+    kind: str
     after: int  # Bytes still to pass before it happens.
     happened: bool = False
 
@@ -43,6 +45,12 @@ class Proxy:
         self._faults.append(fault := Fault(kind, after))
         return fault
 
+    def drop(self):
+        """Ends every connection that is open now."""
+        for one in list(self._sockets):
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+
     def __enter__(self):
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -51,9 +59,7 @@ class Proxy:
     def __exit__(self, *_):
         self._wake.close()
         self._acceptor.join()
-        for one in list(self._sockets):
-            with suppress(OSError):
-                one.shutdown(socket.SHUT_RDWR)
+        self.drop()
         for thread in self._threads:
             thread.join()
         self._listener.close()
@@ -105,6 +111,7 @@ class Proxy:
                 if fault.after < count:
                     count, kind, fault.happened = fault.after, fault.kind, True
                     self._faults.popleft()
+                    self.limit = 0 if kind == "outage" else self.limit
                 fault.after -= count
             self.passed += count
         return count, kind

@@ -2,8 +2,12 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+_V1_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_V2_FILES = ("cpu.max",)
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -14,19 +18,25 @@ def usable_cpus(root: Path = Path("/")) -> int:
 def cgroup_quotas(root: Path) -> list[float]:
     """The quotas, in CPUs, of this process's control group and of those above it."""
     quotas = []
-    groups = {"/"}
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                groups.add(group)
-    for mount in ("", "cpu", "cpu,cpuacct"):
-        for group in groups:
-            for level in (Path(group), *Path(group).parents):
-                folder = root / "sys/fs/cgroup" / mount / level.relative_to("/")
-                for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                    with suppress(OSError, ValueError):  # No such file, or "max".
-                        quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                        if quota > 0:
-                            quotas.append(quota / period)
+    for mount, group, names in _groups(root):
+        # A container has its own group at the top of the mount, whatever the group is called.
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / mount / str(level).lstrip("/")
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0 and period > 0:
+                    quotas.append(quota / period)
     return quotas
+
+
+def _groups(root: Path) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """Each place where a quota may be: the mount, this process's group in it, and the files to read."""
+    lines = ["0::/", "1:cpu:/"]
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines if line.count(":") >= 2):
+        if not controllers:
+            yield "", group, _V2_FILES
+        elif "cpu" in controllers.split(","):
+            for mount in {controllers, "cpu", "cpu,cpuacct"}:
+                yield mount, group, _V1_FILES

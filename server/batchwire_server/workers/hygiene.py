@@ -23,10 +23,19 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def die_with_parent(parent: int) -> None:
-    """Linux does it even to a stopped or hung process. Elsewhere a process ends when it finds its socket closed."""
+def die_with_parent(parent: int, lifeline: int) -> None:
+    """For the leader of a process group. `lifeline` is the read end of a pipe whose write end only the parent holds.
+
+    Linux does it even to a stopped or hung process. Elsewhere a process ends when it finds its socket closed.
+    """
+    os.set_inheritable(lifeline, False)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # When the pipe closes, the kernel kills the whole group, and so whatever user code has started.
+        with suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -1,11 +1,13 @@
 """Workers as processes on this machine, seen from the HTTP process."""
 
 import asyncio
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +24,9 @@ from batchwire_server.workers.slots import Slot, Slots, nameless_file
 
 _SLOT_BYTES = 128 * 1024  # A smaller result fits the socket's buffer, and needs no slot.
 _ANSWER_SECONDS = 30  # For the template to fork or reap; a fork copies the page tables of all the data.
+_DISMISS_SECONDS = 1  # For it to reap a worker whose ending nobody needs to know, so that shutting down is quick.
 _EXIT_SECONDS = 2  # For the template to run the user's exit handlers.
+_STACK_BYTES = 16_384
 
 
 class _Template:
@@ -31,18 +35,20 @@ class _Template:
         command = [sys.executable, "-P", "-m", "batchwire_server.workers.template"]
         environment = {**os.environ, **WORKER_ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
         environment.pop("BATCHWIRE_TOKEN", None)
-        with other:
+        lifeline, self._lifeline = map(io.FileIO, os.pipe(), "rw")
+        with other, lifeline:
             # In a session of its own, Ctrl-C reaches the server alone, which then ends the rest in order.
             self._process = subprocess.Popen(
-                [*command, str(other.fileno()), str(os.getpid())],
+                [*command, str(other.fileno()), str(os.getpid()), str(lifeline.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[other.fileno()],
+                pass_fds=[other.fileno(), lifeline.fileno()],
                 env=environment,
                 start_new_session=True,
             )
         self._channel = ServerEnd(own)
         self._turn = asyncio.Lock()
         self.alive = True
+        self.workers = 0
 
     async def ask(self, message: Any, fds: Sequence[int] = (), timeout: float | None = _ANSWER_SECONDS) -> Any:
         # Shielded, as an answer left unread would be taken for the next one.
@@ -55,11 +61,12 @@ class _Template:
         try:
             async with self._turn:
                 if self.alive:
+                    self._process.send_signal(signal.SIGCONT)  # Were it stopped, no worker could be replaced.
                     self._channel.send(message, fds)
                     with suppress(EOFError, TimeoutError):
                         return (await asyncio.wait_for(self._channel.receive(), timeout))[0]
                     await self.close()
-                return WorkerLost(f"lost its parent process, which {_ending(self._process.returncode or 0)}")
+                return WorkerLost(f"lost its parent process, which {_ending(self._process.returncode or 0)}.")
         finally:
             for fd in fds:
                 os.close(fd)
@@ -69,13 +76,17 @@ class _Template:
             return
         self.alive = False
         self._channel.close()
-        for _ in range(_EXIT_SECONDS * 50):
-            if self._process.poll() is not None:
-                break
+        try:
+            await self._wait()
+        finally:
+            with self._lifeline, suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # Also whatever user code started.
+        await self._wait()
+
+    async def _wait(self) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # Also whatever user code started.
-        await asyncio.to_thread(self._process.wait)
 
 
 class _ProcessWorker:
@@ -85,6 +96,8 @@ class _ProcessWorker:
         self._stack_file = nameless_file()
         self._lent: deque[Slot | None] = deque()
         self._pid = 0
+        self._died = False
+        template.workers += 1
         self.name = ""
         self.load: Hashable = template if preloaded else object()
 
@@ -92,36 +105,59 @@ class _ProcessWorker:
         with other:
             self._pid = await self._template.ask(("fork",), [other.fileno(), self._stack_file])
         self.name = f"process {self._pid}"
-        error, _ = await self._channel.receive()
+        error, _ = await self._receive()
         if error is not None:
             raise error
 
     def send(self, job: Job, expected_bytes: int) -> None:
-        slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
+        slot = None
+        with suppress(OSError):  # Out of descriptors. The socket will do.
+            slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
         self._lent.append(slot)
         self._channel.send(job, () if slot is None else [slot.fd])
 
     async def receive(self) -> Reply:
-        (result, size), payload = await self._channel.receive()
+        (result, size), payload = await self._receive()
         slot = self._lent.popleft()
         if slot is None:
             return Reply(result, payload)
-        return Reply(result, slot.view(size), partial(self._slots.give_back, slot))
+        # A worker that has run out of descriptors never gets the slot, and answers through the socket.
+        return Reply(result, slot.view(size) if size else payload, partial(self._slots.give_back, slot))
+
+    async def _receive(self) -> tuple[Any, memoryview]:
+        try:
+            return await self._channel.receive()
+        except EOFError:
+            self._died = True
+            raise
 
     async def stop(self, *, hung: bool = False) -> str:
+        dismissed = not (hung or self._died)  # Its data was refused, or the server is shutting down.
+        ending = "was dismissed."
         try:
-            ending = _ending(await self._template.ask(("reap", self._pid, hung))) if self._pid else "never started"
+            if self._pid:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_DISMISS_SECONDS if dismissed else None):
+                        ending = f"{_ending(await self._template.ask(('reap', self._pid, hung)))}."
         except WorkerLost as error:
             ending = str(error)
         finally:
-            stack = os.pread(self._stack_file, 16_384, 0).decode(errors="replace").strip()
+            self._template.workers -= 1
+            stack = _readable(os.pread(self._stack_file, _STACK_BYTES, 0))
             os.close(self._stack_file)
             self._channel.close()
             for slot in filter(None, self._lent):
                 slot.close()
+        if dismissed and self._pid and not self._template.workers:
+            await self._template.close()  # The next worker loads anew, and so finds data that has been restored.
         if hung:
             return f"Its stack:\n{stack}" if stack else "It gave no stack, so it was probably stopped."
-        return f"{ending}. Its stack:\n{stack}" if stack else f"{ending}."
+        return f"{ending} Its stack:\n{stack}" if stack else ending
+
+
+def _readable(dump: bytes) -> str:
+    """Without the long list of modules that faulthandler adds to a crash."""
+    return dump.decode(errors="replace").partition("\nExtension modules:")[0].strip()
 
 
 def _ending(code: int) -> str:

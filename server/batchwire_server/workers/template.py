@@ -22,6 +22,7 @@ from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
 from batchwire_server.workers import hygiene
+from batchwire_server.workers.backend import WorkerLost
 from batchwire_server.workers.channel import ChildEnd
 from batchwire_server.workers.slots import Inline, SlotWriter
 
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from batchwire_server.workers.runner import Runner
 
 _STACK_SIGNAL = signal.SIGUSR2
-_STACK_SECONDS = 0.2  # For a hung worker to write its stack before it is killed.
+_STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
+_DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
 
 
 def load_runner(targets: Mapping[str, Target], settings: ServerSettings) -> "Runner":
@@ -47,12 +49,20 @@ def limit_threads() -> None:
     torch.set_num_threads(1)
 
 
+def _connect(channel: int) -> ChildEnd:
+    """A forked process that kept the socket open would hide this one's death from the server."""
+    server = ChildEnd(channel)
+    os.register_at_fork(after_in_child=server.close)
+    return server
+
+
 class _Template:
     def __init__(self, server: ChildEnd) -> None:
         self._server = server
         (self._targets, self._settings, self._preload), _ = server.receive()
         self._runner: Runner | None = None
-        self._workers: set[int] = set()
+        self._lifelines: dict[int, int] = {}  # By each worker's process id.
+        self._dying: list[int] = []
 
     def run(self) -> None:
         configure_logs(self._settings)
@@ -67,41 +77,55 @@ class _Template:
         try:
             while True:
                 (command, *arguments), fds = self._server.receive()
+                self._dying = [pid for pid in self._dying if _wait(pid, 0) is None]
                 self._server.send(self._fork(*fds) if command == "fork" else self._reap(*arguments))
         finally:
-            for pid in list(self._workers):
-                self._reap(pid, hung=False)
+            for pid in self._lifelines:
+                _kill_group(pid)
 
-    def _fork(self, channel: int, stack_file: int) -> int:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        template = os.getpid()
-        if not (pid := os.fork()):
-            self._be_worker(template, channel, stack_file)
-        os.close(channel)
-        os.close(stack_file)
-        self._workers.add(pid)
-        return pid
+    def _fork(self, channel: int, stack_file: int) -> int | WorkerLost:
+        template, unneeded = os.getpid(), [channel, stack_file]
+        try:
+            lifeline, held = os.pipe()
+            unneeded += lifeline, held
+            if not (pid := os.fork()):
+                self._be_worker(template, lifeline, held, channel, stack_file)
+            self._lifelines[pid] = unneeded.pop()
+            return pid
+        except OSError as error:  # A limit on processes or memory. The workers that there are can go on.
+            return WorkerLost(f"could not be started: {error.strerror}.")
+        finally:
+            for fd in unneeded:
+                os.close(fd)
 
     def _reap(self, pid: int, hung: bool) -> int:
         """Only the parent can kill a worker with no risk that its id has passed to another process."""
-        self._workers.discard(pid)
-        with suppress(ProcessLookupError, ChildProcessError):
-            if hung:
+        status = None
+        if hung:
+            with suppress(ProcessLookupError):
                 os.kill(pid, _STACK_SIGNAL)
-                time.sleep(_STACK_SECONDS)
-            os.kill(pid, signal.SIGKILL)
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        return 0
+            status = _wait(pid, _STACK_SECONDS, os.WUNTRACED)
+        _kill_group(pid)
+        os.close(self._lifelines.pop(pid))
+        if status is None or os.WIFSTOPPED(status):
+            status = _wait(pid, _DEATH_SECONDS)
+        if status is None:
+            self._dying.append(pid)
+            return -signal.SIGKILL
+        return os.waitstatus_to_exitcode(status)
 
-    def _be_worker(self, template: int, channel: int, stack_file: int) -> NoReturn:
+    def _be_worker(self, template: int, lifeline: int, held: int, channel: int, stack_file: int) -> NoReturn:
         try:
-            hygiene.die_with_parent(template)
-            self._server.close()
+            os.setpgid(0, 0)
+            for fd in (held, *self._lifelines.values()):
+                os.close(fd)
+            hygiene.die_with_parent(template, lifeline)
             hygiene.reopen_inherited_files(keep=[stack_file])
             faulthandler.enable(stack_file)
-            faulthandler.register(_STACK_SIGNAL, stack_file)
-            server = ChildEnd(channel)
+            # Chained to the default action, so that the worker's end shows that its stack is complete.
+            signal.signal(_STACK_SIGNAL, signal.SIG_DFL)
+            faulthandler.register(_STACK_SIGNAL, stack_file, chain=True)
+            server = _connect(channel)
             try:
                 runner = self._runner or load_runner(self._targets, self._settings)
             except BatchwireError as error:
@@ -113,9 +137,28 @@ class _Template:
         except (EOFError, ConnectionError):
             pass
         except BaseException:
-            traceback.print_exc()
+            os.write(stack_file, traceback.format_exc().encode(errors="replace"))
         finally:
             os._exit(1)  # The template's exit handlers are not this process's to run.
+
+
+def _kill_group(pid: int) -> None:
+    """A worker, and whatever user code started in it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _wait(pid: int, seconds: float, options: int = 0) -> int | None:
+    """A child's wait status, or `None` if it has none in that time."""
+    deadline = time.monotonic() + seconds
+    try:
+        while not (found := os.waitpid(pid, os.WNOHANG | options))[0]:
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(0.002)
+    except ChildProcessError:  # User code has taken it, or ignores SIGCHLD.
+        return 0
+    return found[1]
 
 
 def _work(server: ChildEnd, runner: "Runner") -> None:
@@ -133,7 +176,8 @@ def _work(server: ChildEnd, runner: "Runner") -> None:
 
 
 if __name__ == "__main__":
-    hygiene.die_with_parent(int(sys.argv[2]))
+    _channel, _parent, _lifeline = map(int, sys.argv[1:])
+    hygiene.die_with_parent(_parent, _lifeline)
     hygiene.reuse_freed_memory()
     with suppress(EOFError, ConnectionError):
-        _Template(ChildEnd(int(sys.argv[1]))).run()
+        _Template(_connect(_channel)).run()
