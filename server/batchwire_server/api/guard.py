@@ -1,16 +1,16 @@
-"""Who may ask, and how much: the token, the Host header and the size of a request."""
+"""Who may ask, and how much: the token, the Host header and the bounds on a request's body."""
 
 import ipaddress
 import secrets
 import socket
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchwire_server.api.errors import problem
-from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.api.uploads import Upload, Uploads
+from batchwire_server.config.server import ServerSettings
 
 _HEALTH = ("/healthz", "/readyz")
 
@@ -21,27 +21,23 @@ class Guard:
         self._token = None if settings.token is None else settings.token.get_secret_value().encode()
         own_name = socket.gethostname()
         names = ["localhost", own_name, own_name.partition(".")[0], settings.host, *settings.allowed_hosts]
-        self._hosts = {name.lower() for name in names}
-        self._max_bytes = int(settings.max_request_mb * MB)
-        self._too_large = f"The request is larger than the server's max_request_mb={settings.max_request_mb:g}."
+        self._hosts = {_bare(name) for name in names} - {""}
+        self._uploads = Uploads(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        received = 0
+        headers = Headers(scope=scope)
+        app = self._refusal(scope["path"].removeprefix(self._root_path), headers) or self._app
+        if "content-length" not in headers and "transfer-encoding" not in headers:
+            return await app(scope, receive, send)
+        upload = Upload(self._uploads, headers, receive, send)
+        try:
+            await app(scope, upload.receive, upload.send)
+        finally:
+            upload.release()
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._max_bytes:
-                raise HTTPException(413, self._too_large)
-            return message
-
-        await (self._refusal(scope) or self._app)(scope, receive_within_limit, send)
-
-    def _refusal(self, scope: Scope) -> Response | None:
-        path, headers = scope["path"].removeprefix(self._root_path), Headers(scope=scope)
+    def _refusal(self, path: str, headers: Headers) -> Response | None:
         if path in _HEALTH:
             return None
         if self._token is None:
@@ -55,16 +51,18 @@ class Guard:
                 return problem(
                     "auth", f"The token {found}. Set BATCHWIRE_TOKEN to the one the server was given or printed."
                 )
-        declared = headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > self._max_bytes:
-            return problem("limit", self._too_large)
         return None
 
     def _is_own_name(self, host: str) -> bool:
         """A web page can point a name of its own at this machine and read the answers. Not so with an address."""
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         try:
-            ipaddress.ip_address(name)
+            ipaddress.ip_address(name := _bare(host))
         except ValueError:
-            return name.lower().removesuffix(".") in self._hosts or "*" in self._hosts
+            return name in self._hosts or "*" in self._hosts
         return True
+
+
+def _bare(host: str) -> str:
+    """Without port, brackets, capitals or a final dot."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().removesuffix(".")

@@ -1,8 +1,10 @@
 """Routes that open sessions and stream their epochs."""
 
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
 
 from batchwire.wire.settings import Cursor
 from batchwire_server.api.models import (
@@ -18,7 +20,20 @@ from batchwire_server.api.streaming import FrameResponse
 from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import Session
 
-router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
+
+class _ForgetsBody(APIRoute):
+    """A request keeps its body, raw and parsed, until its answer ends. A stream lasts hours, so a copy reads it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_a_copy(request: Request) -> Response:
+            return await handle(Request(request.scope, request.receive))
+
+        return handle_a_copy
+
+
+router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=_ForgetsBody)
 
 
 @router.post("", response_model=SessionInfo, responses=MSGPACK_TOO)

@@ -1,0 +1,87 @@
+"""Bounds on request bodies: on the size of each, on all that are held at once, and on the wait for the rest of one."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Send
+
+from batchwire_server.config.server import MB, ServerSettings
+
+_SMALL_BYTES = 64 * 1024  # Always let in, so that trainers with no sampler to send are never held up by those with one.
+_COPIES = 4  # While it is parsed, a body is held as chunks, as bytes, as text and as numbers.
+_LINGER_SECONDS = 30
+
+
+class Uploads:
+    """The account that all requests share."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.held = 0
+
+    def hold(self, before: int, size: int) -> None:
+        """Grows one body's share from `before` to `size`, or raises."""
+        settings, others = self.settings, self.held - before
+        if size > settings.max_request_mb * MB:
+            raise HTTPException(
+                413, f"The request is larger than the server's max_request_mb={settings.max_request_mb:g}."
+            )
+        if size > _SMALL_BYTES and others > _SMALL_BYTES and (others + size) * _COPIES > settings.memory_mb * MB:
+            raise HTTPException(
+                503, f"The requests being read are at their limit, 1/{_COPIES} of memory_mb={settings.memory_mb:g}."
+            )
+        self.held = others + size
+
+
+class Upload:
+    """Stands between one request that has a body and the application. Its share ends when the answer begins."""
+
+    def __init__(self, uploads: Uploads, headers: Headers, receive: Receive, send: Send) -> None:
+        self._uploads, self._receive, self._send = uploads, receive, send
+        self._declared = int(headers.get("content-length", 0))  # The HTTP parser has checked it.
+        self._held = self._received = 0
+        self._whole = self._answered = False
+
+    async def receive(self) -> Message:
+        if self._whole or self._answered:
+            return await self._next()
+        self._hold(self._declared)  # All at once, or many large bodies could each stall half read.
+        patience = self._uploads.settings.session_timeout
+        try:
+            async with asyncio.timeout(patience):
+                message = await self._next()
+        except TimeoutError:
+            raise HTTPException(408, f"The request's body stopped for session_timeout={patience:g} seconds.") from None
+        self._received += len(message.get("body", b""))
+        self._hold(self._received)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if not self._answered:
+            self._answered = True
+            self.release()
+        if not self._whole and message["type"] == "http.response.body" and not message.get("more_body"):
+            # Closing on unread bytes resets the connection, and a client that is still sending would lose the answer.
+            await self._send({**message, "more_body": True})
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(_LINGER_SECONDS, self._uploads.settings.session_timeout)):
+                    while not self._whole:
+                        await self._next()
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+    def release(self) -> None:
+        self._uploads.held -= self._held
+        self._held = 0
+
+    def _hold(self, size: int) -> None:
+        if size > self._held:
+            self._uploads.hold(self._held, size)
+            self._held = size
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        self._whole = not message.get("more_body")
+        return message

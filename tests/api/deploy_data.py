@@ -1,0 +1,86 @@
+"""Datasets for the tests of access, limits and proxies, and a bare way to read a stream."""
+
+import json
+import os
+import socket
+import time
+
+import msgpack
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from batchwire_server import Pipeline, pad_collate
+
+MSGPACK = {"Accept": "application/msgpack"}
+
+
+def targets(*names):
+    return [f"{__name__}:{name}" for name in names]
+
+
+class _Rows:
+    """Sample i is `size` bytes of i."""
+
+    def __init__(self, count, size):
+        self.count, self.size = count, size
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return torch.full((self.size,), index % 251, dtype=torch.uint8)
+
+
+class _Gated:
+    """Sample 5 waits for as long as the file that GATE names exists."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        while index == 5 and os.path.exists(os.environ.get("GATE", "")):
+            time.sleep(0.02)
+        return index
+
+
+def numbers():
+    return DataLoader(torch.arange(1000), batch_size=10)
+
+
+def many():
+    return DataLoader(TensorDataset(torch.arange(1_000_000)), batch_size=32)
+
+
+def large():
+    """Batches of 1 MB: far more in an epoch than any socket or read-ahead holds."""
+    return DataLoader(_Rows(800, 2**18), batch_size=4)
+
+
+def gated():
+    return DataLoader(_Gated(), batch_size=1)
+
+
+def tokens():
+    samples = [(list(range(1, 2 + index % 17)), index % 3) for index in range(200)]
+    return Pipeline(
+        DataLoader(samples, batch_size=8, collate_fn=pad_collate),
+        labels=[label for _, label in samples],
+        samplers={"backwards": list(range(199, -1, -1)), "pairs": [[0, 1], [2, 3], [4]]},
+    )
+
+
+def raw_request(port, method, path, body=None, headers=()):
+    """Sends a request and returns its socket, unread."""
+    data = b"" if body is None else json.dumps(body).encode()
+    fields = {"Host": "127.0.0.1", "Content-Type": "application/json", "Content-Length": len(data), **dict(headers)}
+    head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    connection = socket.create_connection(("127.0.0.1", port), 60)
+    connection.sendall(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode() + data)
+    return connection
+
+
+def frames(data):
+    """The headers in a stream's bytes, read with the stock unpacker."""
+    unpacker = msgpack.Unpacker(max_buffer_size=0)
+    unpacker.feed(data)
+    return [item for item in unpacker if isinstance(item, dict)]
