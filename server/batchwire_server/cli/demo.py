@@ -1,6 +1,6 @@
 """`batchwire demo`."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -12,7 +12,8 @@ DEMO_TARGET = "batchwire_server.pipeline.demo"
 
 def demo(
     url: Annotated[
-        str | None, typer.Option(help=f"Train through a running server of {DEMO_TARGET}:train and :test instead.")
+        list[str] | None,
+        typer.Option(help=f"Use a running server of {DEMO_TARGET}:train and :test. Repeat it for replicas."),
     ] = None,
     epochs: Annotated[int, typer.Option(min=1)] = 3,
     device: Annotated[str | None, typer.Option(help="Default: cuda where there is a GPU, else cpu.")] = None,
@@ -21,5 +22,5 @@ def demo(
     from batchwire_server.cli.demo_training import train
 
     targets = {name: f"{DEMO_TARGET}:{name}" for name in ("train", "test")}
-    with nullcontext(url) if url else serve_locally(targets) as address:
-        train(address, epochs, device)
+    with ExitStack() as stack:
+        train(url or [stack.enter_context(serve_locally(targets))], epochs, device)

@@ -21,16 +21,16 @@ class _MeanOfWords(nn.Module):
         return logits
 
 
-def train(url: str, epochs: int, device: str | None) -> None:
+def train(urls: list[str], epochs: int, device: str | None) -> None:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     console = Console(highlight=False)
-    console.print(f"Training on {device}, with batches from {url}")
+    console.print(f"Training on {device}, with batches from {', '.join(urls)}")
     torch.manual_seed(0)
     torch.set_num_threads(1)  # The model is tiny, and the server may share this machine.
     model = _MeanOfWords().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with RemoteLoader(url, "train", device=device) as loader, Progress(*columns, console=console) as progress:
+    with RemoteLoader(urls, "train", device=device) as loader, Progress(*columns, console=console) as progress:
         for epoch in range(epochs):
             bar = progress.add_task(f"epoch {epoch}", total=len(loader))
             for input_ids, attention_mask, labels in loader:
@@ -40,7 +40,7 @@ def train(url: str, epochs: int, device: str | None) -> None:
                 optimizer.step()
                 progress.update(bar, advance=1, description=f"epoch {epoch}  loss {loss.item():.3f}")
     right = total = 0
-    with RemoteLoader(url, "test", device=device) as loader, torch.no_grad():
+    with RemoteLoader(urls, "test", device=device) as loader, torch.no_grad():
         for input_ids, attention_mask, labels in loader:
             right += int((model(input_ids, attention_mask).argmax(1) == labels).sum())
             total += len(labels)
