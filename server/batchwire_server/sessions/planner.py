@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import random
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +18,7 @@ from batchwire_server.sampling.keys import Indices, digest
 from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import build_order
+from batchwire_server.sessions.stored_lengths import StoredLengths
 from batchwire_server.workers import jobs
 from batchwire_server.workers.pool import Pool
 
@@ -24,13 +27,15 @@ logger = logging.getLogger("batchwire")
 _KEPT_EPOCHS = 32  # Enough for the ranks of several jobs to find each other's order.
 _KEPT_DRAWS = 2**25  # 256 MB of indices, over all the epochs kept besides the newest.
 _MEASURED_AT_ONCE = 256  # Samples in one job. Few enough that slow ones stay within batch_timeout.
+_RECHECKED = 256  # Stored lengths measured again on each start: enough to notice a change in a few samples in 100.
 
 Value = TypeVar("Value")
 
 
 class Planner:
-    def __init__(self, pool: Pool, max_draws: int) -> None:
+    def __init__(self, pool: Pool, max_draws: int, cache_dir: str) -> None:
         self._pool, self._max_draws = pool, max_draws
+        self._cache_dir = Path(cache_dir).expanduser()
         self._columns: dict[Hashable, asyncio.Task[Any]] = {}
         self._epochs: OrderedDict[Hashable, asyncio.Task[Any]] = OrderedDict()
 
@@ -48,8 +53,8 @@ class Planner:
         self._check_draws(len(epoch.order))
         return await asyncio.to_thread(Plan, epoch, settings, cursor, await self._padded_lengths(dataset))
 
-    async def labels(self, dataset: jobs.Description) -> tuple[list[Any], Indices]:
-        job = jobs.ReadLabels(dataset.name)
+    async def labels(self, dataset: jobs.Description, indices: range | None = None) -> tuple[list[Any], Indices]:
+        job = jobs.ReadLabels(dataset.name, indices)
         labels: tuple[list[Any], Indices] = (await _once(self._columns, job, partial(self._pool.run, job)))[0]
         return labels
 
@@ -88,23 +93,52 @@ class Planner:
 
     async def _padded_lengths(self, dataset: jobs.Description) -> Indices:
         async def pad() -> Indices:
-            lengths = await self._read_lengths(dataset, range(dataset.defaults.size))
+            lengths = await self._all_lengths(dataset)
             return -(-np.clip(lengths, 1, dataset.max_length) // dataset.pad_multiple) * dataset.pad_multiple
 
         self._check_draws(dataset.defaults.size)
         return await _once(self._columns, ("padded", dataset.name), pad)
 
+    async def _all_lengths(self, dataset: jobs.Description) -> Indices:
+        size = dataset.defaults.size
+        if dataset.has_lengths or size <= _RECHECKED:
+            return await self._read_lengths(dataset, range(size))
+        stored = StoredLengths(self._cache_dir, dataset.name, dataset.fingerprint, size)
+        if (lengths := await asyncio.to_thread(stored.read)) is not None:
+            if await self._still_right(dataset, lengths):
+                logger.info("%s: using the lengths in %s; delete it to measure them again", dataset.name, stored.path)
+                return lengths
+            logger.warning("%s: the lengths have changed though the fingerprint has not; measuring again", dataset.name)
+        lengths = await self._read_lengths(dataset, range(size))
+        await asyncio.to_thread(stored.write, lengths)
+        return lengths
+
+    async def _still_right(self, dataset: jobs.Description, lengths: Indices) -> bool:
+        """A fingerprint sees a few samples and no length function, so each start measures some others afresh."""
+        step = -(-len(lengths) // _RECHECKED) | 1  # Odd, so as not to fall into line with data that alternates.
+        spread = range(random.randrange(step), len(lengths), step)
+        # A skipped sample counts as 0, and what made it fail may have passed.
+        empty = np.flatnonzero(lengths == 0)
+        retried = np.random.default_rng().choice(empty, min(len(empty), _RECHECKED), replace=False).tolist()
+        now = await self._measure(dataset, [spread, *(range(index, index + 1) for index in retried)])
+        return np.array_equal(now, lengths[[*spread, *retried]])
+
     async def _read_lengths(self, dataset: jobs.Description, indices: range) -> Indices:
-        lengths = np.zeros(len(indices), np.int64)
         size = max(1, len(indices)) if dataset.has_lengths else _MEASURED_AT_ONCE
         if len(indices) > 16 * size:
             logger.info("%s: measuring %s samples once; give lengths= to skip this", dataset.name, f"{len(indices):,}")
-        starts = iter(range(0, len(indices), size))
+        return await self._measure(dataset, [indices[start : start + size] for start in range(0, len(indices), size)])
+
+    async def _measure(self, dataset: jobs.Description, ranges: Sequence[range]) -> Indices:
+        """The lengths of these samples end to end, with one job for each range."""
+        starts = np.cumsum([0, *map(len, ranges)])
+        lengths = np.zeros(starts[-1], np.int64)
+        waiting = zip(starts.tolist(), ranges, strict=False)
 
         async def measure() -> None:
-            for start in starts:
-                job = jobs.ReadLengths(dataset.name, indices[start : start + size])
-                lengths[start : start + size] = (await self._pool.run(job))[0]
+            for start, indices in waiting:
+                job = jobs.ReadLengths(dataset.name, indices)
+                lengths[start : start + len(indices)] = (await self._pool.run(job))[0]
 
         # One job per worker at a time, so that other trainers' batches get their turns in between.
         lanes = [asyncio.create_task(measure()) for _ in range(self._pool.size)]
