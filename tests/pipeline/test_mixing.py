@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.padding import PadCollate, pad_collate
@@ -46,6 +47,11 @@ def test_collates_built_alike_are_the_same_and_an_explicit_one_wins():
     assert both(a, Pipeline(B), collate_fn=list).collate_fn is list
 
 
+def test_the_first_loader_lends_its_settings_and_a_difference_is_logged(caplog):
+    assert both(DataLoader(A, batch_size=2), DataLoader(B, batch_size=3)).loader.batch_size == 2
+    assert "not those of 'b', {'batch_size': 3" in caplog.text
+
+
 def test_every_reseed_hook_gets_a_seed_of_its_own():
     seeds = []
     mixed = both(Pipeline(A, reseed=seeds.append), Pipeline(B, reseed=seeds.append))
@@ -76,6 +82,7 @@ def test_the_fingerprint_follows_parts_weights_and_epoch_size():
         (Pipeline(A), Pipeline(B, on_error="skip"), "same on_error"),
         (Pipeline(A, decode=lambda ids: ["x"]), Pipeline(B, decode=lambda ids: ["y"]), "one tokenizer"),
         (packed(Pipeline(A), 4), packed(Pipeline(B), 8), "same row length"),
+        (DataLoader(A, sampler=SubsetRandomSampler([0])), B, "DataLoader of 'a' draws with the sampler"),
         (A, [], "'b' has no samples"),
         (A, mix({"c": B}, {"c": 1}), "'b' is itself a mix"),
     ],

@@ -1,18 +1,17 @@
 import json
-import os
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.mixing import mix
 from batchwire_server.pipeline.packing import packed
+from tests.support import real_data
 
-DATA = Path(os.environ.get("BATCHWIRE_TEST_DATA", Path(__file__).parents[2] / "../shared/data"))
 DOCUMENTS = [[1, 2, 3], [4], [5, 6]]
 
 
@@ -80,6 +79,7 @@ def test_the_fingerprint_follows_the_source_and_the_options():
         (Pipeline(DOCUMENTS), {"row_length": 1}, "at least 2"),
         (Pipeline(DOCUMENTS), {"row_length": 4, "separator": "</s>"}, "separator must be a token id"),
         (Pipeline(DOCUMENTS, lengths=[1.5, 1, 2]), {"row_length": 4}, "number of tokens"),
+        (DataLoader(DOCUMENTS, sampler=[0, 2]), {"row_length": 4}, "sampler .* cannot be kept"),
         (Pipeline([[]]), {"row_length": 4}, "nothing to pack"),
         (mix({"a": DOCUMENTS}, {"a": 1}), {"row_length": 4}, "Pack each part"),
     ],
@@ -115,10 +115,9 @@ def test_a_packed_document_gets_the_logits_and_loss_that_it_gets_alone(kind, att
     torch.testing.assert_close(output.loss, torch.stack(losses).mean(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.skipif(not (DATA / "gsm8k").is_dir(), reason="needs the gsm8k data")
 @pytest.mark.parametrize("separator", [None, 256])
 def test_gsm8k_rows_are_98_percent_full(separator):
-    problems = map(json.loads, (DATA / "gsm8k/test.jsonl").read_text().splitlines())
+    problems = map(json.loads, real_data("gsm8k/test.jsonl").read_text().splitlines())
     documents = [np.frombuffer(f"{row['question']}\n{row['answer']}".encode(), np.uint8) for row in problems]
     ids = np.array(tokens(packed(Pipeline(documents), 1024, separator=separator)))
     assert np.count_nonzero(ids) == sum(len(document) + (separator is not None) for document in documents)

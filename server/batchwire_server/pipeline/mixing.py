@@ -13,6 +13,7 @@ import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.lending import with_loader_settings
 from batchwire_server.pipeline.scanning import read_samples, scan
 from batchwire_server.sampling.keys import derive_key, digest
 from batchwire_server.sources.mixing import Mixture
@@ -34,8 +35,8 @@ def mix(
     """A pipeline that draws from `parts` in proportion to `weights`.
 
     Args:
-        parts: Pipelines or datasets, by name. They must share fields, label ids and one collate. A bare dataset
-            takes its collate and `on_error` from the pipelines beside it.
+        parts: Pipelines, `DataLoader`s or datasets, by name. They must share fields, label ids and one collate.
+            The first loader lends its settings. A bare dataset takes its collate and `on_error` from the others.
         weights: Each part's share of the draws, in any unit. A part of weight 0 is never drawn.
         epoch_size: Draws in an epoch. Defaults to the sum of the parts' sizes.
         collate_fn: Replaces the parts' own.
@@ -51,13 +52,13 @@ def mix(
 
     configured = {name: pipeline for name, pipeline in pipelines.items() if pipeline.dataset is not parts[name]}
     if collate_fn is None:
-        collates = {name: pipeline.collate_fn for name, pipeline in configured.items()}
+        collates = {name: pipeline.collate_fn for name, pipeline in (configured or pipelines).items()}
         collate_fn = _shared(collates, "collate", "Give them the same one, or pass collate_fn to mix.", _same_collate)
     policies = {name: pipeline.on_error for name, pipeline in configured.items()}
     dataset = Mixture([part.dataset for part in pipelines.values()], [weights[name] for name in parts], epoch_size)
     hooks = [pipeline.reseed for pipeline in pipelines.values() if pipeline.reseed is not None]
     return Pipeline(
-        dataset,
+        with_loader_settings(dataset, collate_fn, {repr(name): part for name, part in pipelines.items()}),
         collate_fn=collate_fn,
         lengths=_joined(pipelines, "lengths"),
         labels=_joined(pipelines, "labels"),

@@ -2,11 +2,13 @@
 
 import logging
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.lending import with_loader_settings
 from batchwire_server.pipeline.scanning import scan
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sources.mixing import Mixture
@@ -15,12 +17,13 @@ from batchwire_server.sources.packing import Integers, PackedRows, collate_packe
 logger = logging.getLogger(__name__)
 
 
-def packed(pipeline: Pipeline, row_length: int, *, pad_value: int = 0, separator: int | None = None) -> Pipeline:
+def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int | None = None) -> Pipeline:
     """A pipeline of rows of `row_length` tokens, each holding whole documents where they fit.
 
     Args:
-        pipeline: Its samples are dicts with `input_ids`, and perhaps `labels` per token, or bare token sequences.
-            Its collation, samplers and class labels describe documents, so they are not carried over.
+        pipeline: A pipeline, `DataLoader` or dataset. Its samples are dicts with `input_ids`, and perhaps `labels`
+            per token, or bare token sequences. A loader's settings carry over, and then count rows. Collation, named
+            samplers and class labels describe documents, so they do not.
         row_length: Tokens in a row. A longer document is split over several rows.
         pad_value: The token that fills the end of a row.
         separator: A token to append to each document, such as the tokenizer's end of text.
@@ -30,6 +33,8 @@ def packed(pipeline: Pipeline, row_length: int, *, pad_value: int = 0, separator
     for name, token in (("pad_value", pad_value), ("separator", 0 if separator is None else separator)):
         if not isinstance(token, Integral):
             raise SettingsError(f"{name} must be a token id, not {token!r}.")
+    if not isinstance(pipeline, Pipeline):
+        pipeline = Pipeline(pipeline)
     if isinstance(pipeline.dataset, Mixture):
         raise SettingsError("Packing a mix would lose its weights. Pack each part, then mix the packed parts.")
     lengths = _lengths(pipeline)
@@ -46,7 +51,7 @@ def packed(pipeline: Pipeline, row_length: int, *, pad_value: int = 0, separator
         np.count_nonzero(lengths == 0),
     )
     return Pipeline(
-        rows,
+        with_loader_settings(rows, collate_packed, {"the documents": pipeline}),
         collate_fn=collate_packed,
         lengths=np.full(len(rows), row_length),
         on_error=pipeline.on_error,
