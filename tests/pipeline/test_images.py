@@ -1,7 +1,5 @@
-import os
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +8,7 @@ from PIL import Image
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.pipeline.images import image_pipeline
-
-DATA = Path(os.environ.get("BATCHWIRE_TEST_DATA", Path(__file__).parents[2] / "../shared/data"))
+from tests.support import real_data
 
 
 def make(root, shades):
@@ -53,8 +50,8 @@ def test_bad_label_lists_are_refused(tmp_path, text, message):
 
 
 def test_table_options_are_refused(tmp_path):
-    with pytest.raises(SettingsError, match=r"no use for \['text'\]"):
-        build(make(tmp_path, {"cat": 0}), text="body")
+    with pytest.raises(SettingsError, match=r"no use for \['text', 'header'\]"):
+        build(make(tmp_path, {"cat": 0}), text="body", header=False)
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
@@ -64,6 +61,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     (copy / "Thumbs.db").touch()
     assert build(copy).fingerprint == original
     assert build(copy, fingerprint="v2").fingerprint == "v2"
+    assert build(copy, crop=2).fingerprint != build(copy, center_crop=2).fingerprint
     changed = {original, build(copy, resize=2).fingerprint, build(make(copy, {"cat": 11})).fingerprint}
     assert len(changed | {build(make(copy, {"eel": 0})).fingerprint}) == 4
 
@@ -75,14 +73,32 @@ def test_mixed_sizes_are_refused_at_start_up_but_a_bad_file_is_not(tmp_path):
     Image.new("L", (12, 8)).save(tmp_path / "cat/2.png")
     with pytest.raises(SettingsError, match=r"0\.bmp is 6x4 and .*2\.png is 12x8.*set resize"):
         build(tmp_path)
-    assert build(tmp_path, resize=2).dataset[2]["pixel_values"].shape == (3, 2, 3)
+    assert build(tmp_path, resize=2, keep_shape=True).dataset[2]["pixel_values"].shape == (3, 2, 3)
 
 
-@pytest.mark.skipif(not (DATA / "grocery_photos").is_dir(), reason="needs the grocery_photos data")
+@pytest.mark.parametrize(
+    ("options", "rows", "columns"), [({"center_crop": 2}, (1, 3), (3, 5)), ({"resize": 4}, (0, 4), (2, 6))]
+)
+def test_a_center_crop_is_always_the_middle(tmp_path, options, rows, columns):
+    pixels = torch.arange(32, dtype=torch.uint8).view(4, 8)
+    (tmp_path / "a").mkdir()
+    Image.fromarray(pixels.numpy()).save(tmp_path / "a/wide.png")
+    Image.fromarray(pixels.T.numpy()).save(tmp_path / "a/tall.png")
+    dataset = build(tmp_path, **options).dataset
+    middle = pixels[slice(*rows), slice(*columns)]
+    for _ in range(5):
+        assert [sample["pixel_values"][0].tolist() for sample in dataset] == [middle.T.tolist(), middle.tolist()]
+
+
+def test_two_ways_to_cut_are_refused(tmp_path):
+    with pytest.raises(SettingsError, match="crop and center_crop exclude each other"):
+        build(make(tmp_path, {"cat": 0}), crop=2, center_crop=2)
+
+
 def test_grocery_photos():
-    with pytest.raises(SettingsError, match="add crop=64"):
-        build(DATA / "grocery_photos", resize=64)
-    pipeline = build(DATA / "grocery_photos", resize=64, crop=56, flip=True)
+    with pytest.raises(SettingsError, match="leave out keep_shape"):
+        build(real_data("grocery_photos"), resize=64, keep_shape=True)
+    pipeline = build(real_data("grocery_photos"), resize=64, crop=56, flip=True)
     batch = pipeline.collate_fn(list(pipeline.dataset))
     assert pipeline.label_names == ["Banana", "Carrots", "Cucumber", "Kiwi", "Lemon", "Pineapple"]
     assert batch["pixel_values"].shape == (60, 3, 56, 56)

@@ -146,7 +146,7 @@ def test_a_crop_must_fit(tmp_path):
 
 
 def test_a_batch_of_mixed_sizes_says_what_to_set():
-    with pytest.raises(SettingsError, match=r"2x2 and 3x2.*set resize and crop"):
+    with pytest.raises(SettingsError, match=r"2x2 and 3x2.*set resize"):
         collate_images([{"pixel_values": torch.zeros(3, 2, width), "labels": 0} for width in (2, 3)])
 
 

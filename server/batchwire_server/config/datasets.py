@@ -1,12 +1,16 @@
 """The options of one dataset. The flags of `batchwire serve` and the tables of batchwire.toml follow from them."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+
+COMPRESSED_ENDING = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+IMAGE_OPTIONS = ("resize", "crop", "center_crop", "keep_shape", "flip")
 
 
 class DatasetConfig(BaseModel):
@@ -67,9 +71,13 @@ class DatasetConfig(BaseModel):
     decimal: Literal["point", "comma"] | None = Field(default=None, description="The decimal mark. Default: detected.")
 
     resize: int | None = Field(
-        default=None, ge=1, description="Scale each image so that its shorter side has this length."
+        default=None,
+        ge=1,
+        description="Scale each image's shorter side to this. With no crop, keep the central square.",
     )
-    crop: int | None = Field(default=None, ge=1, description="Cut a square of this size from each image.")
+    crop: int | None = Field(default=None, ge=1, description="Cut a square of this size at a random place.")
+    center_crop: int | None = Field(default=None, ge=1, description="Cut a square of this size from the centre.")
+    keep_shape: bool = Field(default=False, description="Resize without cutting, for images that all have one shape.")
     flip: bool = Field(default=False, description="Mirror half of the images at random.")
 
     on_error: Literal["raise", "skip"] = Field(
@@ -92,6 +100,13 @@ class DatasetConfig(BaseModel):
     @classmethod
     def _column(cls, value: object) -> object:
         return str(value) if type(value) is int else value
+
+    @field_validator("max_length", "pack", "skip_lines", "resize", "crop", "center_crop", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: object) -> object:
+        if isinstance(value, bool):  # Pydantic would take `center_crop = true` for one pixel.
+            raise ValueError("must be a number, not true or false")
+        return value
 
     @field_validator("separator")
     @classmethod

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.config.datasets import COMPRESSED_ENDING, DatasetConfig
 from batchwire_server.config.server import PATH_SETTINGS, validated
 
 _NAME = re.compile(r"\w[\w.-]*")
@@ -54,7 +55,7 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
         name, equals, source = argument.partition("=")
         if not equals or not _NAME.fullmatch(name) or Path(argument).exists():
             name, source = "", argument
-        if source.endswith(".toml"):
+        if source.lower().endswith(".toml"):
             if name:
                 raise SettingsError(f"{source} names its own datasets. Leave out {name}=.")
             found, table = read_toml(Path(source))
@@ -80,7 +81,7 @@ def _default_name(source: str) -> str:
     else:
         path = Path(source).absolute()
         stem = re.split(r"[*?\[]", path.name)[0] if not path.exists() else path.name
-        name = Path(re.sub(r"\.(gz|zst|zstd)$", "", stem)).stem.strip("-_. ") or path.parent.name
+        name = Path(COMPRESSED_ENDING.sub("", stem)).stem.strip("-_. ") or path.parent.name
     return re.sub(r"[^\w.-]+", "-", name).lstrip("-.") or "data"
 
 
@@ -92,13 +93,8 @@ def check_name(name: str) -> str:
 
 def read_toml(path: Path) -> tuple[dict[str, Target], dict[str, Any]]:
     """Paths in the file are relative to the file."""
-    try:
-        raw = path.read_bytes()
-        document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    if not (document := _parse_toml(path)):
+        raise SettingsError(f"{path} is empty. Give each dataset a [datasets.NAME] table with a source.")
     settings, tables = document.pop("server", {}), document.pop("datasets", {})
     if document or not isinstance(settings, dict) or not isinstance(tables, dict):
         found = ", ".join(document) or "something else"
@@ -111,6 +107,25 @@ def read_toml(path: Path) -> tuple[dict[str, Target], dict[str, Any]]:
         check_name(name): _read_table(table, f"[datasets.{name}] of {path}", folder) for name, table in tables.items()
     }
     return targets, settings
+
+
+def _parse_toml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    lines = re.split(r"\r\n?|\n", text)
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        # A pasted curly quote or no-break space looks right on the screen. The line is not shown: it may hold a token.
+        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        found = lines[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+        hint = "" if found.isascii() else f" The character there is a {unicodedata.name(found, ascii(found))}."
+        raise SettingsError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
 def _read_table(table: Any, where: str, folder: Path) -> Target:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.config.datasets import COMPRESSED_ENDING, DatasetConfig
 from batchwire_server.sources.formats.columnar import ColumnarTable
 from batchwire_server.sources.formats.delimited import DelimitedTable
 from batchwire_server.sources.formats.json_rows import JsonTable
@@ -30,7 +30,6 @@ _EXTENSIONS = {
     "txt": "text",
     "text": "text",
 }
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|source|dataset_info|state)\.(txt|json)$")
 
@@ -53,7 +52,7 @@ def find_files(source: str, file_format: str | None, note: Note) -> list[Path]:
 
 
 def named_format(path: Path) -> str | None:
-    return _EXTENSIONS.get(_COMPRESSED.sub("", path.name.lower()).rpartition(".")[2])
+    return _EXTENSIONS.get(COMPRESSED_ENDING.sub("", path.name.lower()).rpartition(".")[2])
 
 
 def open_table(path: Path, config: DatasetConfig, wanted: Sequence[str], note: Note) -> Table:

@@ -29,7 +29,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_ONE_SIZE = "A batch needs one size: set resize and crop, such as resize=256 and crop=224."
+_ONE_SIZE = "A batch needs one size: set resize, such as resize=224, and leave out keep_shape."
 
 
 def is_image_folder(path: Path) -> bool:
@@ -40,7 +40,7 @@ def is_image_folder(path: Path) -> bool:
 class ImageFolder:
     """Samples are `{"pixel_values": uint8 (3, height, width), "labels": int}`.
 
-    The crop and the flip draw from the global `random` module, which workers seed for each batch.
+    Random crops and flips draw from the global `random` module, which workers seed for each batch.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class ImageFolder:
         label_names: Sequence[str] | None = None,
         resize: int | None = None,
         crop: int | None = None,
+        centered: bool = False,
         flip: bool = False,
     ) -> None:
         if resize is not None and crop is not None and crop > resize:
@@ -63,7 +64,7 @@ class ImageFolder:
                 f"({', '.join(self.label_names[:10])}). Add them there, or rename or remove these folders."
             )
         self.labels = np.array([ids[name] for name in listing.class_names], np.int64)[listing.classes]
-        self._resize, self._crop, self._flip = resize, crop, flip
+        self._resize, self._crop, self._centered, self._flip = resize, crop, centered, flip
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -99,7 +100,7 @@ class ImageFolder:
                 found = " and ".join(f"{path} is {width}x{height}" for (width, height), path in paths_by_size.items())
                 if self._resize is None:
                     raise SettingsError(f"{found}. {_ONE_SIZE}")
-                raise SettingsError(f"After resizing, {found}. A batch needs one size: add crop={self._resize}.")
+                raise SettingsError(f"After resizing, {found}. A batch needs one size: leave out keep_shape.")
 
     def _load(self, index: int) -> Image.Image:
         path = self.listing.path(index)
@@ -129,14 +130,15 @@ class ImageFolder:
         if self._crop is not None:
             if self._crop > min(width, height):
                 raise SettingsError(f"{path} is {width}x{height}, less than crop={self._crop}. Set resize as well.")
-            left, top = random.randint(0, width - self._crop), random.randint(0, height - self._crop)
+            spare = width - self._crop, height - self._crop
+            left, top = (round(side / 2) if self._centered else random.randint(0, side) for side in spare)
             right, bottom = left + self._crop, top + self._crop
         if (width, height) == size:
             return image.crop((left, top, right, bottom))
         if (right - left) * (bottom - top) > MAX_PIXELS:
             raise SettingsError(
                 f"{path} would be {width}x{height} after resizing, past the limit of {MAX_PIXELS:,} pixels. "
-                "Set crop, or lower resize."
+                "Leave out keep_shape, or lower resize."
             )
         # Only the part that the crop keeps is scaled.
         x, y = extent

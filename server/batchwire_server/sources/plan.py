@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.config.datasets import IMAGE_OPTIONS, DatasetConfig
 from batchwire_server.sources.table import LABEL_NAMES, TEXT_NAMES, BadRow, Note, Table, listed, loose
 from batchwire_server.sources.values import as_list, is_missing, is_number, looks_like_list, whole_number
 
@@ -36,6 +36,7 @@ class Plan:
 
 def check_options(config: DatasetConfig) -> None:
     """Refuses options that contradict each other, before any file is read."""
+    for_images = [f"--{name.replace('_', '-')}" for name in IMAGE_OPTIONS if getattr(config, name)]
     problems = [
         (config.text and config.tokens, "Give --text or --tokens, not both."),
         (config.combine == "pair" and len(config.text) != 2, "--combine pair needs exactly two --text columns."),
@@ -50,8 +51,8 @@ def check_options(config: DatasetConfig) -> None:
         ),
         (config.label_kind == "token" and len(config.text) > 1, "--label-kind token takes one --text column."),
         (
-            config.resize or config.crop or config.flip,
-            f"--resize, --crop and --flip are for image folders, and {config.source} is not one.",
+            for_images,
+            f"Options for image folders were given ({', '.join(for_images)}), and {config.source} is not one.",
         ),
     ]
     for found, message in problems:
