@@ -15,7 +15,7 @@ import pytest
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.pipeline.conversion import Conversion
-from tests.pipeline.test_files_support import batch, load, texts, word_piece, write
+from tests.pipeline.files_support import batch, load, texts, word_piece, write
 
 CSV = "text,label\nnew york,a\nis big,b\n"
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.table import SAMPLE_ROWS
-from tests.pipeline.test_files_support import batch, load, names, samples, texts, word_piece, write
+from tests.pipeline.files_support import batch, load, names, samples, texts, word_piece, write
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.sources.discovery import open_table
 from batchwire_server.sources.formats import json_rows
 from batchwire_server.sources.table import MAX_ROW_SIZE
-from tests.pipeline.test_files_support import load, names, texts, write
+from tests.pipeline.files_support import load, names, texts, write
 
 ROWS = [("un café noir", "drink"), ("Well, where is my card?", "card"), ('She said "no" twice', "drink")]
 RUSSIAN = "жизнь"

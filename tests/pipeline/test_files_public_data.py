@@ -12,7 +12,7 @@ import pytest
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.sources.discovery import open_table
-from tests.pipeline.test_files_support import batch, load, names, samples, texts
+from tests.pipeline.files_support import batch, load, names, samples, texts
 
 DATA = Path(os.environ.get("BATCHWIRE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")).resolve()
 
