@@ -1,0 +1,45 @@
+"""Batches to bytes and back, with no server in between."""
+
+import io
+
+import torch
+
+from batchwire.wire.decode import build_batch, decode_arrays
+from batchwire.wire.encode import encode_batch
+from batchwire.wire.reader import FrameReader
+
+ENCODINGS = [(), ("narrow",), ("mask",), ("mask", "narrow")]
+DTYPES = [
+    getattr(torch, name)
+    for name in [
+        *["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"],
+        *["float16", "bfloat16", "float32", "float64", "complex64", "complex128"],
+        *["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"],
+    ]
+]
+
+
+def frame_bytes(batch, encodings=(), step=0, **options):
+    return b"".join(encode_batch(batch, {"step": step}, encodings, **options))
+
+
+def reader_of(data, at_once=None, **options):
+    """A reader that is given at most `at_once` bytes by each read."""
+    source = io.BytesIO(data)
+    return FrameReader(lambda view: source.readinto(view[:at_once]), **options)
+
+
+def batch_of(frame):
+    return build_batch(frame, decode_arrays(frame))
+
+
+def round_trip(batch, encodings=(), at_once=None):
+    return batch_of(reader_of(frame_bytes(batch, encodings), at_once).read())
+
+
+def random_bits(dtype, shape, seed=0):
+    """Any bit pattern that the type allows, NaNs with payloads included."""
+    count = torch.Size(shape).numel()
+    generator = torch.Generator().manual_seed(seed)
+    bits = torch.randint(2 if dtype is torch.bool else 256, ((count + 1) * dtype.itemsize,), generator=generator)
+    return bits.to(torch.uint8).view(dtype)[:count].reshape(shape)
