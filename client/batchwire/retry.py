@@ -9,7 +9,7 @@ from batchwire.transport import Interrupt
 
 logger = logging.getLogger("batchwire")
 
-_FIRST_CONTACT_SECONDS = 5.0  # A server that has never answered is more likely a wrong address than an outage.
+FIRST_CONTACT_SECONDS = 5.0  # A server that has never answered is more likely a wrong address than an outage.
 _PAUSE_SECONDS = (0.05, 2.0)  # The first and the longest.
 
 
@@ -29,7 +29,7 @@ class Retry:
     def wait(self, error: UnavailableError, reached: bool, plan: str) -> None:
         """Returns when it is time to try again, and raises when it is time to give up."""
         now = time.monotonic()
-        patience = self._patience if reached else min(self._patience, _FIRST_CONTACT_SECONDS)
+        patience = self._patience if reached else min(self._patience, FIRST_CONTACT_SECONDS)
         if self._since is None:
             self._since, self._pause, self._logged = now, _PAUSE_SECONDS[0], False
         # A server that is starting refuses at first, and then says that it is loading: the long wait begins there.

@@ -14,7 +14,7 @@ from typing import TypeVar
 from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
 from batchwire.leases import Lease, Ledger
 from batchwire.replicas import Replica
-from batchwire.retry import _FIRST_CONTACT_SECONDS as FIRST_CONTACT_SECONDS
+from batchwire.retry import FIRST_CONTACT_SECONDS
 from batchwire.stream import Identity, Request, Start, check_same, read_span
 from batchwire.transport import Interrupt
 from batchwire.wire.reader import Allocate, Frame, allocate_aligned

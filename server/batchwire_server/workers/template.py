@@ -29,8 +29,8 @@ from batchwire_server.workers.slots import Inline, SlotWriter
 if TYPE_CHECKING:
     from batchwire_server.workers.runner import Runner
 
-_STACK_SIGNAL = signal.SIGUSR2
-_STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
+STACK_SIGNAL = signal.SIGUSR2
+STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
 _DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
 
 
@@ -103,8 +103,8 @@ class _Template:
         status = None
         if hung:
             with suppress(ProcessLookupError):
-                os.kill(pid, _STACK_SIGNAL)
-            status = _wait(pid, _STACK_SECONDS, os.WUNTRACED)
+                os.kill(pid, STACK_SIGNAL)
+            status = _wait(pid, STACK_SECONDS, os.WUNTRACED)
         _kill_group(pid)
         os.close(self._lifelines.pop(pid))
         if status is None or os.WIFSTOPPED(status):
@@ -123,8 +123,8 @@ class _Template:
             hygiene.reopen_inherited_files(keep=[stack_file])
             faulthandler.enable(stack_file)
             # Chained to the default action, so that the worker's end shows that its stack is complete.
-            signal.signal(_STACK_SIGNAL, signal.SIG_DFL)
-            faulthandler.register(_STACK_SIGNAL, stack_file, chain=True)
+            signal.signal(STACK_SIGNAL, signal.SIG_DFL)
+            faulthandler.register(STACK_SIGNAL, stack_file, chain=True)
             server = _connect(channel)
             try:
                 runner = self._runner or load_runner(self._targets, self._settings)

@@ -16,7 +16,7 @@ from batchwire_server.workers import hygiene
 from batchwire_server.workers.jobs import Job
 from batchwire_server.workers.on_ray.shipping import Shipment
 from batchwire_server.workers.slots import Inline, nameless_file
-from batchwire_server.workers.template import _STACK_SECONDS, _STACK_SIGNAL, limit_threads, load_runner
+from batchwire_server.workers.template import STACK_SECONDS, STACK_SIGNAL, limit_threads, load_runner
 
 
 class Whereabouts(NamedTuple):
@@ -31,7 +31,7 @@ class BatchwireWorker:
         import ray
 
         stack_file = nameless_file()
-        faulthandler.register(_STACK_SIGNAL, stack_file)
+        faulthandler.register(STACK_SIGNAL, stack_file)
         return Whereabouts(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
 
     def load(self, shipment: Shipment, settings: ServerSettings) -> BatchwireError | None:
@@ -57,6 +57,6 @@ class BatchwireWorker:
 def read_stack(where: Whereabouts) -> str:
     """Of a hung actor on this node."""
     with open(f"/proc/{where.pid}/fd/{where.stack_file}", errors="replace") as stack:
-        os.kill(where.pid, _STACK_SIGNAL)
-        time.sleep(_STACK_SECONDS)
+        os.kill(where.pid, STACK_SIGNAL)
+        time.sleep(STACK_SECONDS)
         return stack.read(16_384).strip()
