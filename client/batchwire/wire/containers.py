@@ -18,7 +18,9 @@ def _record_class(tag: str, name: str, fields: tuple[str, ...]) -> Any:
     # Both factories refuse a name that is not a plain identifier; special names could replace methods.
     if not name.isidentifier() or any(field.startswith("__") for field in fields):
         raise ValueError(f"{name!r} with fields {fields!r} is not a record")
-    factory: Any = partial(namedtuple, rename=True) if tag == "namedtuple" else dataclasses.make_dataclass
+    # Hashed by value, since the server's may be frozen and serve as a key.
+    make_dataclass = partial(dataclasses.make_dataclass, unsafe_hash=True)
+    factory: Any = partial(namedtuple, rename=True) if tag == "namedtuple" else make_dataclass
     kind = factory(name, fields)
     kind.__reduce__ = lambda self: (make_record, (tag, name, fields, [getattr(self, field) for field in fields]))
     return kind

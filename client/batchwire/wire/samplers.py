@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from batchwire.errors import SettingsError
 from batchwire.wire.settings import SamplerSpec, pack_numbers
 
 
@@ -21,7 +23,7 @@ def sampler_spec(sampler: Any) -> SamplerSpec | None:
             replacement=sampler.replacement,
         )
     if kind is SubsetRandomSampler:
-        return SamplerSpec(kind="subset", indices=pack_numbers(_on_cpu(sampler.indices), "<i8"))
+        return SamplerSpec(kind="subset", indices=pack_numbers(_integers(sampler.indices), "<i8"))
     if kind is WeightedRandomSampler:
         return SamplerSpec(
             kind="weighted",
@@ -36,6 +38,20 @@ def generator_seed(owner: Any) -> int | None:
     """The seed of a sampler's or a `DataLoader`'s generator, if it has one."""
     generator = getattr(owner, "generator", None)
     return generator.initial_seed() if isinstance(generator, torch.Generator) else None
+
+
+def _integers(indices: Any) -> Any:
+    """A cast would quietly turn floats, digits or a boolean mask into other samples."""
+    try:
+        values = np.asarray(_on_cpu(indices))
+    except ValueError:
+        values = np.empty(len(indices), object)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise SettingsError(
+            "SubsetRandomSampler needs a flat sequence of integer indices, "
+            f"and this {type(indices).__name__} has dtype {values.dtype} and shape {values.shape}."
+        )
+    return values
 
 
 def _on_cpu(values: Any) -> Any:

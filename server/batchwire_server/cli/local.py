@@ -62,7 +62,7 @@ def _targets(target: Any, options: Mapping[str, Any], folder: Path) -> tuple[dic
         path = folder / f"{check_name(name)}.pickle"
         try:
             path.write_bytes(cloudpickle.dumps(values[name]))
-        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        except Exception as error:  # An object refuses with whatever its author chose.
             raise SettingsError(
                 f"{name!r} cannot be copied to the server: {error}. Pass a function that builds it, or 'app.py:attr'."
             ) from error

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from batchwire.errors import SettingsError
 from batchwire.wire.samplers import generator_seed, sampler_spec
+from batchwire.wire.settings import SamplerSpec
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler, checked_sampler, plain_sampler
@@ -22,6 +24,10 @@ def sampling_defaults(pipeline: Pipeline, batched_names: frozenset[str], list_ke
     if loader is None:
         return Defaults(size=size, samplers=named, mix=mix)
 
+    if loader.batch_sampler is None and batched_names and not list_keys:
+        raise SettingsError(
+            f"The sampler {min(batched_names)!r} yields batches, and a DataLoader with batch_size=None makes none."
+        )
     source, batch_size, drop_last = loader_sampling(pipeline)
     sampler = _as_sampler(source, size, None, batched=list_keys or source is loader.batch_sampler)
     seeds = [generator_seed(source), generator_seed(loader)]
@@ -55,7 +61,8 @@ def loader_sampling(pipeline: Pipeline) -> tuple[Any, int | None, bool]:
 def _as_sampler(source: Any, size: int, served_as: str | None, batched: bool) -> Sampler:
     if type(source) is DistributedSampler:
         # Ranks are dealt their batches later. Keeping this sampler's share too would shard the data twice.
-        return plain_sampler(size, source.shuffle)
+        covered = len(source.dataset)  # type: ignore[arg-type]
+        return checked_sampler(SamplerSpec(kind="random" if source.shuffle else "sequential", size=covered), size)
     if (spec := sampler_spec(source)) is not None:
         return checked_sampler(spec, size)
     return Sampler("user", f"user({served_as or type(source).__name__})", served_as=served_as, batched=batched)

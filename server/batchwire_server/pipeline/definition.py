@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
+from batchwire_server.pipeline.hugging_face import lent_by
 
 
 class Pipeline:
@@ -41,16 +42,24 @@ class Pipeline:
         self.loader: DataLoader[Any] | None = None
         if isinstance(dataset, DataLoader):
             self.loader, dataset = dataset, dataset.dataset
+        lent = lent_by(dataset)
         _check_map_style(dataset)
+        lengths = lent.lengths if lengths is None else lengths
+        if labels is None:
+            labels, label_names = lent.labels, lent.label_names if label_names is None else label_names
         if on_error not in ("raise", "skip"):
             raise SettingsError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        for name, values in (("lengths", lengths), ("labels", labels)):
-            if values is not None and not callable(values) and len(values) != len(dataset):
-                raise SettingsError(f"{name} has {len(values)} entries, but the dataset has {len(dataset)} samples.")
+        _check_column("lengths", None if callable(lengths) else lengths, len(dataset))
+        _check_column("labels", labels, len(dataset))
+        for name, function in (("collate_fn", collate_fn), ("reseed", reseed), ("decode", decode)):
+            if function is not None and not callable(function):
+                raise SettingsError(f"{name} must be a function, not a {type(function).__name__}.")
+        if samplers is not None and not (isinstance(samplers, Mapping) and all(type(key) is str for key in samplers)):
+            raise SettingsError('samplers must be a dict by name, such as {"mine": sampler}.')
         if samplers and "balanced" in samplers:
             raise SettingsError('The sampler name "balanced" is built in. Give yours another name.')
         if collate_fn is None:
-            collate_fn = default_collate if self.loader is None else self.loader.collate_fn
+            collate_fn = lent.collate_fn if self.loader is None else self.loader.collate_fn
         self.dataset = dataset
         self.collate_fn: Callable[[Any], Any] = collate_fn
         self.lengths = lengths
@@ -67,6 +76,17 @@ def is_map_style(dataset: object) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, type)
 
 
+def _check_column(name: str, values: Any, size: int) -> None:
+    if values is None:
+        return
+    if not is_map_style(values) or isinstance(values, str | Mapping):
+        raise SettingsError(
+            f"{name} must be a list or an array with one entry a sample, not a {type(values).__name__}."
+        )
+    if len(values) != size:
+        raise SettingsError(f"{name} has {len(values)} entries, but the dataset has {size} samples.")
+
+
 def _check_map_style(dataset: object) -> None:
     kind = type(dataset).__name__
     if isinstance(dataset, IterableDataset):
@@ -76,3 +96,8 @@ def _check_map_style(dataset: object) -> None:
         )
     if not is_map_style(dataset) or isinstance(dataset, str | bytes):
         raise SettingsError(f"A dataset needs __len__ and __getitem__ over its samples, and this {kind} is not one.")
+    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+        raise SettingsError(
+            f"Samples are read by their index from 0, and this {kind} has keys such as {next(iter(dataset))!r:.80}. "
+            "Serve torch.utils.data.Subset(dataset, keys), or one of its values."
+        )

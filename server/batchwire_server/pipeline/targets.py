@@ -108,6 +108,7 @@ def _find(where: str, attribute: str) -> Any:
 def _import_module(name: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    sys.argv = [name]  # Its argument parser must not meet this process's arguments.
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

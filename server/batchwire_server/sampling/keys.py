@@ -21,9 +21,9 @@ def derive_key(purpose: str, *numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def hash_words(key: int, values: Indices | Words) -> Words:
+def hash_words(key: int | Words, values: Indices | Words) -> Words:
     """A random-looking word for each value: SplitMix64 seeded with `key`, read at those positions."""
-    words: Words = values.astype(np.uint64) * _GAMMA + np.uint64(key)
+    words: Words = values.astype(np.uint64) * _GAMMA + np.asarray(key, np.uint64)
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(27)

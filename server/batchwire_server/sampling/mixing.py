@@ -18,7 +18,7 @@ import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.sampling.keys import Indices, derive_key
-from batchwire_server.sampling.permutation import Permutation
+from batchwire_server.sampling.permutation import Permutation, read_laps
 
 # Weights become integers with about this sum at most, so that int64 holds a weight times the 2**32 draws of one `take`.
 _RESOLUTION = 1 << 30
@@ -89,8 +89,11 @@ class MixOrder:
         """The part's next `count` samples. It is read in laps, each of which has every sample once."""
         size = self._sizes[part]
         first_lap, offset = divmod(before, size)
-        samples: Indices = np.arange(offset, offset + count) % size
+        positions = np.arange(offset, offset + count)
+        samples: Indices = positions % size
         if self._shuffle and size > 1:
+            if count > 2 * size:
+                return read_laps(size, lambda lap: self._key(part, first_lap + lap), positions)
             for lap, begin in enumerate(range(-offset, count, size), first_lap):
                 span = slice(max(begin, 0), begin + size)
                 samples[span] = self._permutation(part, lap).at(samples[span])
@@ -99,9 +102,11 @@ class MixOrder:
     def _permutation(self, part: int, lap: int) -> Permutation:
         latest = self._latest.get(part)
         if latest is None or latest[0] != lap:
-            key = derive_key("mix", self._seed, part, lap)
-            self._latest[part] = latest = lap, Permutation(self._sizes[part], key)
+            self._latest[part] = latest = lap, Permutation(self._sizes[part], self._key(part, lap))
         return latest[1]
+
+    def _key(self, part: int, lap: int) -> int:
+        return derive_key("mix", self._seed, part, lap)
 
 
 def _whole_weights(weights: Sequence[float]) -> list[int]:

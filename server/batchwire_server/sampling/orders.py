@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.sampling.keys import Indices, derive_key, hash_words, uniform
-from batchwire_server.sampling.permutation import Permutation
+from batchwire_server.sampling.permutation import Permutation, read_laps
 
 
 class Order(Protocol):
@@ -49,12 +49,7 @@ class Shuffled(_Computed):
         self._size, self._key = size, key
 
     def at(self, positions: Indices) -> Indices:
-        laps, offsets = np.divmod(positions, self._size)
-        drawn = np.empty_like(positions)
-        for lap in np.unique(laps).tolist():
-            chosen = laps == lap
-            drawn[chosen] = Permutation(self._size, derive_key("lap", self._key, lap)).at(offsets[chosen])
-        return drawn
+        return read_laps(self._size, lambda lap: derive_key("lap", self._key, lap), positions)
 
 
 class Replaced(_Computed):

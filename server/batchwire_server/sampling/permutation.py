@@ -1,5 +1,7 @@
 """A keyed shuffle of range(size) that can be read at any position, with no index array for large sizes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from batchwire_server.sampling.keys import Indices, Words, derive_key, hash_words
@@ -7,6 +9,7 @@ from batchwire_server.sampling.keys import Indices, Words, derive_key, hash_word
 # A Feistel network over a few bits reaches only some permutations, so small sizes sort random words instead.
 _TABLE_SIZE = 4096
 _ROUNDS = 6
+_WORDS_AT_ONCE = 2**18  # Sorted together, where many small laps are read.
 
 
 class Permutation:
@@ -39,3 +42,25 @@ class Permutation:
             left_bits, right_bits = right_bits, left_bits
         joined: Words = (left << np.uint64(right_bits)) | right
         return joined
+
+
+def read_laps(size: int, key_of_lap: Callable[[int], int], positions: Indices) -> Indices:
+    """The values at `positions` of an endless row of permutations. Many small laps cost no NumPy call each."""
+    if not len(positions):
+        return positions
+    laps, offsets = np.divmod(positions, size)
+    if (first := int(laps.min())) == laps.max():
+        return Permutation(size, key_of_lap(first)).at(offsets)
+    distinct, rows = np.unique(laps, return_inverse=True)
+    keys = [key_of_lap(lap) for lap in distinct.tolist()]
+    by_lap = np.argsort(rows, kind="stable")
+    together = _WORDS_AT_ONCE // size if size <= _TABLE_SIZE else 1
+    drawn = np.empty_like(positions)
+    firsts = range(0, len(keys), together)
+    for first, chosen in zip(firsts, np.split(by_lap, np.searchsorted(rows[by_lap], firsts)[1:]), strict=True):
+        if size <= _TABLE_SIZE:
+            words = hash_words(np.array(keys[first : first + together], np.uint64)[:, None], np.arange(size))
+            drawn[chosen] = np.argsort(words, kind="stable")[rows[chosen] - first, offsets[chosen]]
+        else:
+            drawn[chosen] = Permutation(size, keys[first]).at(offsets[chosen])
+    return drawn

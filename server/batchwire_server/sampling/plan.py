@@ -68,17 +68,21 @@ class Plan:
         self._epoch, self._lengths = epoch, lengths
         self._ranks = settings.cut.world_size
         self.draws = len(epoch.order)
-        check_cursor(cursor, draws=self.draws, order=epoch.digest)
+        self._origin = origin_of(cursor, settings.cut)
+        # Before its first step an epoch is not frozen, and other settings may arrange it anew.
+        if cursor.origin in (None, self._origin):
+            check_cursor(cursor, draws=self.draws, order=epoch.digest)
         if cursor.consumed > self.draws:
             raise StateError(f"The cursor is at draw {cursor.consumed:,}, but the epoch has {self.draws:,}.")
-        self._origin = origin_of(cursor, settings.cut)
         if cursor.cut is None or not cursor.step:
             self._begin(0, 0)
             if cursor.step > self.steps:
                 raise self._no_such_step(cursor.step)
+        elif cursor.cut != settings.cut:
+            self._begin(cursor.step, cursor.consumed)
         else:
             self._begin(cursor.cut_step, cursor.cut_draw)
-            if cursor.cut != settings.cut or cursor.step > self.steps or self._consumed(cursor.step) != cursor.consumed:
+            if cursor.step > self.steps or self._consumed(cursor.step) != cursor.consumed:
                 self._begin(cursor.step, cursor.consumed)
         self.cursor = replace(
             cursor,

@@ -40,11 +40,16 @@ def read_lengths(loading: Loading, indices: range) -> Indices:
     return lengths
 
 
+def _token_count(ids: Any) -> int:
+    """A tokenizer that is asked for tensors gives one text the shape (1, length)."""
+    return int(ids.shape[1]) if getattr(ids, "ndim", 1) == 2 and len(ids) == 1 else len(ids)
+
+
 def _length(dataset: str, sample: Any) -> int:
     """That of the longest `input_ids` field, or else of the first sequence."""
     leaves = list(flatten(sample))
     if isinstance(sample, Mapping) and (ids := [leaf for path, leaf in leaves if path.endswith("input_ids")]):
-        return max(map(len, ids))
+        return max(map(_token_count, ids))
     for _, leaf in leaves:
         if getattr(leaf, "ndim", 0) or (isinstance(leaf, list | tuple) and not any(isinstance(x, str) for x in leaf)):
             return len(leaf)

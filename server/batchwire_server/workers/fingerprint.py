@@ -46,9 +46,18 @@ def fingerprint(loading: Loading, probe: bool) -> str:
 
 def _stored(dataset: Any) -> list[bytes]:
     if type(dataset) is Subset:
-        return [np.asarray(dataset.indices, dtype=np.int64).tobytes(), *_stored(dataset.dataset)]
-    arrays = [as_array(tensor) for tensor in dataset.tensors] if isinstance(dataset, TensorDataset) else []
+        return [_keys(dataset.indices), *_stored(dataset.dataset)]
+    arrays = map(as_array, getattr(dataset, "tensors", ()) if isinstance(dataset, TensorDataset) else ())
     return [digest(rows[:: 1 + rows.nbytes // _WHOLE_BYTES].tobytes()).encode() for rows in arrays if rows is not None]
+
+
+def _keys(keys: Any) -> bytes:
+    if isinstance(keys, range):  # It may be too long to list.
+        return repr(keys).encode()
+    try:
+        return np.asarray(keys).astype(np.int64, casting="same_kind").tobytes()
+    except (TypeError, ValueError):  # A Subset is how a dataset with other keys than integers gets served.
+        return content(list(keys)).encode(errors="replace")
 
 
 def _probe(loading: Loading, index: int) -> dict[str, str]:
@@ -57,18 +66,18 @@ def _probe(loading: Loading, index: int) -> dict[str, str]:
         sample = loading.call("Probing", loading.dataset.__getitem__, [index] if loading.list_keys else index)
     except DataError:
         return {"": "failed"}
-    return {_safe(path): digest(_content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
+    return {_safe(path): digest(content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
 
 
 def _safe(path: str) -> str:
     return path.encode(errors="replace").decode()
 
 
-def _content(leaf: Any) -> str:
+def content(leaf: Any) -> str:
     if isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and os.sep in leaf and os.path.exists(leaf)):
         return os.path.basename(leaf)
     if isinstance(leaf, list | tuple):
-        return ",".join(map(_content, leaf))
+        return ",".join(map(content, leaf))
     values = np.asarray(leaf) if isinstance(leaf, float) else as_array(leaf)
     if values is None or values.dtype.hasobject:
         return repr(leaf) if isinstance(leaf, bool | int | str | bytes) else type(leaf).__name__

@@ -6,14 +6,14 @@ Unlike the fingerprint it covers the collate function, and no checkpoint stores 
 from batchwire.errors import DataError
 from batchwire_server.sampling.keys import digest
 from batchwire_server.workers.fields import flatten
-from batchwire_server.workers.fingerprint import _content, probe_indices
+from batchwire_server.workers.fingerprint import content, probe_indices
 from batchwire_server.workers.loading import Loading
 
 
 def probe_digest(loading: Loading) -> str:
     first, second = _fields(loading), _fields(loading)
     # A field that differs under the same seed has randomness of its own, and says nothing about the server.
-    stable = [f"{path}={content}" for path, content in first.items() if second.get(path) == content]
+    stable = [f"{path}={value}" for path, value in first.items() if second.get(path) == value]
     return digest(*(text.encode(errors="replace") for text in stable))
 
 
@@ -22,7 +22,7 @@ def _fields(loading: Loading) -> dict[str, str]:
     indices = probe_indices(len(loading.dataset))
     if not loading.unbatched and (together := _batch(loading, indices)):
         return together
-    return {f"{index}:{path}": content for index in indices for path, content in _batch(loading, [index]).items()}
+    return {f"{index}:{path}": value for index in indices for path, value in _batch(loading, [index]).items()}
 
 
 def _batch(loading: Loading, indices: list[int]) -> dict[str, str]:
@@ -32,4 +32,4 @@ def _batch(loading: Loading, indices: list[int]) -> dict[str, str]:
         batch = None if len(skipped) == len(indices) else loading.collate(samples, indices)
     except DataError:
         return {}
-    return {path: f"{getattr(leaf, 'dtype', '')}{_content(leaf)}" for path, leaf in flatten(batch)}
+    return {path: f"{getattr(leaf, 'dtype', '')}{content(leaf)}" for path, leaf in flatten(batch)}

@@ -5,17 +5,21 @@ import operator
 import random
 from array import array
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
 
 from batchwire.errors import LimitError, SettingsError
 from batchwire_server.pipeline.defaults import loader_sampling
-from batchwire_server.sampling.keys import Indices
+from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
 from batchwire_server.workers.loading import USER_FAILURES, Loading, seed_generators
+
+_MAX_DEPTH = 8  # Of the objects within a sampler that are searched for generators and other samplers.
+_DATA = (int, float, str, bytes, np.generic, np.ndarray, torch.Tensor)
 
 
 def run_sampler(
@@ -25,7 +29,7 @@ def run_sampler(
     pipeline = loading.pipeline
     original = loader_sampling(pipeline)[0] if served_as is None else pipeline.samplers[served_as]
     owner = f"The sampler of {loading.name!r}"
-    indices, bounds = array("q"), array("q", [0])
+    indices, bounds, singles = array("q"), array("q", [0]), False
     for item in _items(loading, original, seed, epoch):
         try:
             if _is_list(item):
@@ -33,6 +37,7 @@ def run_sampler(
                 bounds.append(len(indices))
             else:
                 indices.append(operator.index(item))
+                singles = True
         except (TypeError, OverflowError):
             raise SettingsError(f"{owner} yielded {item!r:.100}. Only integer indices can be served.") from None
         if len(indices) > max_draws or len(bounds) > max_draws:
@@ -42,7 +47,7 @@ def run_sampler(
     check_indices(drawn, size, owner)
     if len(bounds) == 1:
         return drawn, None
-    if bounds[-1] != len(drawn) or 0 in np.diff(bounds):
+    if singles or 0 in np.diff(bounds):
         raise SettingsError(f"{owner} yielded an empty batch, or both lists and single indices.")
     return drawn, np.array(bounds, np.int64)
 
@@ -63,10 +68,7 @@ def _items(loading: Loading, original: Any, seed: int, epoch: int) -> Iterator[A
     try:
         own_seed = seed_generators("sampler", seed, epoch, 0)
         sampler = _fresh_copy(original, loading.dataset)
-        part, depth = sampler, 0
-        while part is not None and depth < 8:
-            _prepare(part, own_seed + depth, epoch)
-            part, depth = getattr(part, "sampler", None), depth + 1
+        _prepare(sampler, loading.dataset, own_seed, epoch)
         yield from sampler
     except USER_FAILURES as error:
         raise loading.failure("The sampler", error) from None
@@ -79,17 +81,45 @@ def _fresh_copy(sampler: Any, dataset: Any) -> Any:
         return copy.copy(sampler)
 
 
-def _prepare(sampler: Any, seed: int, epoch: int) -> None:
-    if isinstance(sampler, DistributedSampler):
-        # Ranks are dealt their batches later, so this one must yield them all.
-        sampler.num_replicas, sampler.rank = 1, 0
-        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    for value in getattr(sampler, "__dict__", {}).values():
-        if isinstance(value, torch.Generator):
-            value.manual_seed(seed)
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)(seed).state
-        elif isinstance(value, random.Random | np.random.RandomState):
-            value.seed(seed % 2**32)
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
+def _prepare(sampler: Any, dataset: Any, seed: int, epoch: int) -> None:
+    """A copy starts from the same state every time, so any generator left unseeded would repeat one order for ever."""
+    parts = list(_parts(sampler, {id(dataset)}, 0))
+    generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    for number, generator in enumerate(part for part in parts if isinstance(part, generators)):
+        _reseed(generator, derive_key("generator", seed, number))
+    for part in parts:
+        if isinstance(part, DistributedSampler):
+            # Ranks are dealt their batches later, so this one must yield them all.
+            part.num_replicas, part.rank = 1, 0
+            part.num_samples = part.total_size = len(part.dataset)  # type: ignore[arg-type]
+        if hasattr(part, "set_epoch") and (hasattr(part, "__iter__") or part is sampler):
+            part.set_epoch(epoch)
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def _parts(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    """The objects that a sampler is made of, innermost first, so that an outer `set_epoch` has the last word."""
+    if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, (*_DATA, type, ModuleType)):
+        return
+    if depth and isinstance(value, Dataset):
+        return
+    seen.add(id(value))
+    children: Any
+    if type(value) in (list, tuple) or isinstance(value, dict):
+        children = value.values() if isinstance(value, dict) else value
+        # A long one holds indices or labels, and looking at each would cost as much as the epoch's order.
+        if len(children) > 4096 and isinstance(next(iter(children)), (*_DATA, list, tuple, dict)):
+            return
+    else:
+        children = getattr(value, "__dict__", {}).values()
+    for child in children:
+        yield from _parts(child, seen, depth + 1)
+    yield value

@@ -1,0 +1,151 @@
+"""What the fingerprint notices and what it lets pass, and how a sample's length is found."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data._utils import worker as torch_worker
+
+from batchwire import SettingsError
+from batchwire_server import Pipeline
+from batchwire_server.workers.columns import read_lengths
+from batchwire_server.workers.describe import describe
+from batchwire_server.workers.loading import Loading
+
+
+@pytest.fixture(autouse=True)
+def _not_left_as_a_worker(monkeypatch):
+    monkeypatch.setattr(torch_worker, "_worker_info", None)
+
+
+def described(dataset, name="train", **options):
+    return describe(Loading(name, Pipeline(dataset, **options)), probe=True)
+
+
+def fingerprint(dataset, **options):
+    return described(dataset, **options).fingerprint
+
+
+class Computed:
+    def __init__(self, sample):
+        self.sample = sample
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return self.sample(index)
+
+
+def changed(values, index, value):
+    values = values.clone() if isinstance(values, torch.Tensor) else list(values)
+    values[index] = value
+    return values
+
+
+ROWS = [{"ids": [index, 2], "text": f"t{index}"} for index in range(100)]
+TABLE = torch.arange(300.0).reshape(100, 3)
+
+
+def test_changed_data_is_noticed():
+    prints = [
+        fingerprint(ROWS),
+        fingerprint(ROWS[:-1]),
+        fingerprint(ROWS[::-1]),
+        fingerprint(changed(ROWS, 0, {"ids": [0, 3], "text": "t0"})),
+        fingerprint(changed(ROWS, 99, {"ids": [99, 2], "text": "other"})),
+        fingerprint([{"tokens": row["ids"], "text": row["text"]} for row in ROWS]),
+        fingerprint(ROWS, labels=[0] * 100),
+        fingerprint(ROWS, labels=changed([0] * 100, 50, 1)),
+        fingerprint(ROWS, lengths=[2] * 100),
+        fingerprint(ROWS, lengths=changed([2] * 100, 50, 3)),
+        fingerprint(TensorDataset(TABLE)),
+        fingerprint(TensorDataset(changed(TABLE, 50, 0))),
+        fingerprint(Subset(ROWS, list(range(90)))),
+        fingerprint(Subset(ROWS, changed(range(90), 40, 95))),
+        *[fingerprint(list(floats)) for floats in (TABLE, -TABLE, TABLE * 1.01, TABLE.flip(1))],
+        *[fingerprint([Image.new("RGB", (2, 2), colour)]) for colour in ("red", "blue")],
+    ]
+    assert len(set(prints)) == len(prints)
+
+
+def test_a_change_between_the_probes_is_not_noticed_unless_the_user_names_the_version():
+    edited = changed(ROWS, 50, {"ids": [], "text": ""})
+    assert fingerprint(edited) == fingerprint(ROWS)
+    assert fingerprint(edited, fingerprint="v2") == "v2"
+
+
+def test_the_name_the_collate_and_the_loaders_settings_do_not_count():
+    assert fingerprint(ROWS) == fingerprint(DataLoader(ROWS, batch_size=7, shuffle=True), name="b", collate_fn=list)
+
+
+def test_moved_files_do_not_count(tmp_path):
+    def listing(folder, name):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (path := tmp_path / folder / name).touch()
+        return [(path, str(path), 1)]
+
+    assert fingerprint(listing("a", "cat.jpg")) == fingerprint(listing("b", "cat.jpg"))
+    assert fingerprint(listing("a", "cat.jpg")) != fingerprint(listing("a", "dog.jpg"))
+
+
+def test_the_last_bits_of_computed_floats_do_not_count():
+    values = torch.linspace(-1, 2, 1000).reshape(10, 100).exp()
+    assert fingerprint(list(values)) == fingerprint(list(values.nextafter(values + 1)))
+
+
+def test_randomness_and_addresses_do_not_count_and_the_fields_beside_them_do():
+    def noisy(shift):
+        unseeded = np.random.default_rng()
+        return Computed(lambda index: (torch.rand(3), unseeded.random(4), object(), index + shift))
+
+    assert fingerprint(noisy(0)) == fingerprint(noisy(0)) != fingerprint(noisy(1))
+
+
+def test_a_bad_first_sample_does_not_keep_a_dataset_from_being_described():
+    found = described(Computed(lambda index: {"x": torch.ones(3) * (1 / index)}))
+    assert found.fields == {"x": {"dtype": "float32", "shape": [1, 3]}}
+
+
+def test_a_subset_of_text_keys_a_huge_one_and_a_tensor_dataset_with_no_tensors():
+    class Lazy(Computed, TensorDataset):
+        pass
+
+    table = {"a": 1, "b": 1}
+    assert fingerprint(Subset(table, ["a", "b"])) != fingerprint(Subset(table, ["b", "a"]))
+    assert described(Subset(range(10**12), range(10**11))).defaults.size == 10**11
+    assert fingerprint(Lazy(str)) == fingerprint(Computed(str))
+
+
+def test_a_distributed_sampler_over_part_of_the_dataset_draws_no_more():
+    loader = DataLoader(ROWS, sampler=DistributedSampler(range(80), 2, 0))
+    assert described(loader).defaults.sampler.draws == 80
+
+
+def test_a_batch_sampler_is_refused_where_the_loader_makes_no_batches():
+    with pytest.raises(SettingsError, match="'pairs' yields batches"):
+        described(DataLoader(ROWS, batch_size=None), samplers={"pairs": [[0, 1]]})
+
+
+@pytest.mark.parametrize(
+    ("sample", "lengths"),
+    [
+        ([1] * 5, None),
+        (([1] * 5, 0), None),
+        (("text", 1, torch.ones(5, 80)), None),
+        ({"label": 3, "words": ["a"], "tokens": np.ones(5)}, None),
+        ({"labels": [0] * 77, "a_input_ids": [1] * 3, "b": {"input_ids": [1] * 5}}, None),
+        ({"input_ids": torch.ones(1, 5)}, None),
+        ("five words are in here", lambda text: len(text.split())),
+        ("anything", torch.tensor([5])),
+    ],
+)
+def test_the_length_of_a_sample(sample, lengths):
+    assert read_lengths(Loading("train", Pipeline([sample], lengths=lengths)), range(1)).tolist() == [5]
+
+
+@pytest.mark.parametrize("lengths", [[1.5], [-1], [[1, 2]], ["3"]])
+def test_lengths_that_are_no_counts_are_refused(lengths):
+    with pytest.raises(SettingsError, match="must be whole numbers"):
+        read_lengths(Loading("train", Pipeline([0], lengths=lengths)), range(1))
