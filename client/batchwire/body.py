@@ -1,9 +1,10 @@
 """An HTTP/1.1 response read straight off its socket, into the caller's memory.
 
 A reader thread waits up to 5 ms for the GIL after every read, so what counts is the number of reads. Where the
-platform allows, one call fills a whole buffer.
+platform allows, one call fills a whole buffer, and a few bytes that have already arrived are taken without letting go.
 """
 
+import ctypes
 import socket
 import ssl
 import struct
@@ -14,6 +15,12 @@ import httpx
 
 _LINE_BYTES = 65_536  # The longest status line, header or chunk head.
 _HEADERS = 200
+_QUICK_BYTES = 2**20  # The most that is read with the GIL held: about a tenth of a millisecond.
+
+if sys.platform == "linux":
+    _recv_with_gil = ctypes.PyDLL(None).recv
+    _recv_with_gil.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    _recv_with_gil.restype = ctypes.c_ssize_t
 
 
 class Body(httpx.SyncByteStream):
@@ -102,6 +109,11 @@ class Body(httpx.SyncByteStream):
         return line.rstrip(b"\r")
 
     def _receive(self, view: memoryview, flags: int) -> int:
+        if self._flags and 0 < len(view) <= _QUICK_BYTES:
+            memory = ctypes.byref(ctypes.c_char.from_buffer(view))
+            count: int = _recv_with_gil(self._socket.fileno(), memory, len(view), socket.MSG_DONTWAIT)
+            if count > 0:
+                return count
         try:
             return self._socket.recv_into(view, 0, flags)
         except (BlockingIOError, TimeoutError):

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from batchwire.buffers import Buffers
 from batchwire.errors import SettingsError
 from batchwire.wire.arrays import Array
 from batchwire.wire.decode import decode_arrays
-from batchwire.wire.reader import LARGE_BYTES, Frame, allocate_aligned
+from batchwire.wire.reader import LARGE_BYTES, Frame
 
 _ALIGNMENT = 64
 
@@ -23,10 +24,11 @@ class Delivery:
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self._device, self._pin = device, pin
+        self._buffers = Buffers()
 
     def allocate(self, size: int) -> Array | torch.Tensor:
         """Memory to receive a large array into. Runs on the reader's thread."""
-        return allocate_aligned(size)
+        return self._buffers.take(size)
 
     def stage(self, frame: Frame) -> Staged:
         arrays = decode_arrays(frame)
@@ -49,7 +51,7 @@ class PinnedDelivery(Delivery):
 
     def allocate(self, size: int) -> Array | torch.Tensor:
         if not self._pin:
-            return allocate_aligned(size)
+            return super().allocate(size)
         with torch.cuda.device(self._gpu):  # A new thread would otherwise set up a context on GPU 0.
             return _pinned(size)
 

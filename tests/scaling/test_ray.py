@@ -41,7 +41,7 @@ def url(on_ray):
 
 def workers(running):
     with http(running.url) as client:
-        return client.get("/v1/server").json()["workers"]["alive"]
+        return client.get("/v1/server").json()["workers"]
 
 
 class TestRay(Contract):

@@ -9,7 +9,7 @@ The encoding is `raw` (little-endian, C order) unless the reader has asked for t
 import math
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ Payload = bytearray | Array | torch.Tensor  # One array's bytes, in memory that 
 
 _MIN_COMPACT_ELEMENTS = 128  # Below this, looking at the values costs more than sending them.
 _MAX_DIMENSIONS = 32
+_CACHED_SHAPES = 4096
+_CACHED_WIDTH = 2**16
 
 _SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _NUMPY = {name: np.dtype(name) for name in _SHARED.split()}
@@ -45,6 +47,33 @@ _COUNT = np.dtype("<u4")
 
 class Unsupported(Exception):
     """A value that has no wire form. The message completes "batch[...] is ..."."""
+
+
+class Narrow(NamedTuple):
+    """Stands for a tensor of these values, with integers of any type widened to int64."""
+
+    values: Array
+
+
+class Mask(NamedTuple):
+    """Stands for an int64 tensor whose rows are `width` long, and begin with these counts of ones."""
+
+    counts: Array
+    width: int
+
+
+def encode_stand_in(value: Narrow | Mask, narrow: bool, mask: bool) -> tuple[Spec, Array, int]:
+    """What `encode_tensor` gives for the tensor that it stands for, and that tensor's bytes."""
+    if type(value) is Mask:
+        counts, width = value
+        if mask and width > _COUNT.itemsize and (size := len(counts) * width) >= _MIN_COMPACT_ELEMENTS:
+            return ["torch", "int64", (len(counts), width), _MASKS[0]], counts.astype(_COUNT), 8 * size
+        values = mask_rows(width, "uint8", _MASKS[0])[counts]
+    else:
+        values = value[0]
+    name, itemsize = ("int64", 8) if values.dtype.kind in "iu" else (_NUMPY_NAMES[values.dtype], values.itemsize)
+    encoding, data = _compact(name, values, narrow, mask)
+    return ["torch", name, values.shape, encoding], data, values.size * itemsize
 
 
 def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec, Array]:
@@ -83,10 +112,10 @@ def _compact(name: str, values: Array, narrow: bool, mask: bool) -> tuple[str, A
                     low, high = int(values.min()), int(values.max())
                 for encoding, least, most in _NARROW:
                     if least <= low and high <= most:
-                        return encoding, values.astype(encoding, order="C")
+                        return encoding, values.astype(encoding, order="C", copy=False)
         elif name == "bool" and mask and (found := _as_counts(values.view(np.uint8))):
             return found
-    return "raw", np.ascontiguousarray(values)
+    return "raw", np.ascontiguousarray(values, np.int64 if name == "int64" else None)
 
 
 def _as_counts(bits: Array) -> tuple[str, Array] | None:
@@ -96,15 +125,25 @@ def _as_counts(bits: Array) -> tuple[str, Array] | None:
     if counts.max() <= bits.shape[1]:
         expected = bits.tobytes()
         for encoding in _MASKS:
-            if _mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
+            if mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
                 return encoding, counts
     return None
 
 
-def _mask_rows(width: int, dtype: str, encoding: str) -> Array:
+@lru_cache(maxsize=_CACHED_SHAPES)
+def _cached_rows(width: int, dtype: str, encoding: str) -> Array:
+    return _windows(_cached_ramp(1 << width.bit_length(), dtype, encoding), width, encoding)
+
+
+def mask_rows(width: int, dtype: str, encoding: str) -> Array:
     """A table whose row n has n ones. Its rows are overlapping windows on one ramp, so it costs no memory."""
-    half = 1 << width.bit_length()
-    ramp = (_ramp if width < 2**16 else _ramp.__wrapped__)(half, dtype, encoding)
+    if width < _CACHED_WIDTH:
+        return _cached_rows(width, dtype, encoding)
+    return _windows(_cached_ramp.__wrapped__(width, dtype, encoding), width, encoding)
+
+
+def _windows(ramp: Array, width: int, encoding: str) -> Array:
+    half = len(ramp) // 2
     item = ramp.itemsize
     if encoding == "ones-first":
         return np.ndarray((width + 1, width), ramp.dtype, ramp, half * item, (-item, item))
@@ -112,7 +151,7 @@ def _mask_rows(width: int, dtype: str, encoding: str) -> Array:
 
 
 @lru_cache(maxsize=128)
-def _ramp(half: int, dtype: str, encoding: str) -> Array:
+def _cached_ramp(half: int, dtype: str, encoding: str) -> Array:
     return np.repeat(np.array([1, 0] if encoding == "ones-first" else [0, 1], dtype=dtype), half)
 
 
@@ -120,22 +159,25 @@ def measure(spec: Any) -> tuple[int, int]:
     """Checks a spec that came over the network. Returns its bytes on the wire, and the bytes to rebuild it."""
     try:
         library, name, shape, encoding = spec
-        count = math.prod(shape) if len(shape) <= _MAX_DIMENSIONS and all(map(_is_extent, shape)) else -1
-        if count >= 0 and type(shape) is list:
-            size = count * _itemsize(library, name)
-            if encoding == "raw":
-                return size, size
-            if encoding in _NARROW_NAMES and name == "int64":
-                return count * _NUMPY[encoding].itemsize, size
-            if encoding in _MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
-                return shape[0] * _COUNT.itemsize, size
+        if type(shape) is list and len(shape) <= _MAX_DIMENSIONS:
+            return _sizes(library, name, encoding, *shape)
     except (TypeError, ValueError, KeyError):
         pass
     raise ProtocolError(f"The server described an array that this client cannot build: {spec!r:.200}")
 
 
-def _is_extent(extent: Any) -> bool:
-    return type(extent) is int and extent >= 0
+@lru_cache(maxsize=_CACHED_SHAPES, typed=True)
+def _sizes(library: str, name: str, encoding: str, *shape: int) -> tuple[int, int]:
+    if all(type(extent) is int and extent >= 0 for extent in shape):
+        count = math.prod(shape)
+        size = count * _itemsize(library, name)
+        if encoding == "raw":
+            return size, size
+        if encoding in _NARROW_NAMES and name == "int64":
+            return count * _NUMPY[encoding].itemsize, size
+        if encoding in _MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
+            return shape[0] * _COUNT.itemsize, size
+    raise ValueError
 
 
 def _itemsize(library: str, name: str) -> int:
@@ -159,9 +201,9 @@ def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
         if library == "torch" and name not in _NUMPY:
             dtype = _TORCH[name]
             return torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype.itemsize], payload)).view(dtype)
-        values = np.ndarray(shape, name, payload)
+        values = np.ndarray(shape, _NUMPY.get(name, name), payload)
     elif encoding in _MASKS:
-        values = _mask_rows(shape[1], name, encoding)[np.frombuffer(payload, _COUNT)]
+        values = mask_rows(shape[1], name, encoding)[np.frombuffer(payload, _COUNT).astype(np.intp)]
     else:
-        values = np.ndarray(shape, encoding, payload).astype(np.int64)
+        values = np.ndarray(shape, _NUMPY[encoding], payload).astype(np.int64)
     return torch.from_numpy(values) if library == "torch" else values

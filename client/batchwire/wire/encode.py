@@ -6,7 +6,7 @@ its kind.
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from batchwire.errors import DataError, LimitError
-from batchwire.wire.arrays import Array, Spec, Unsupported, encode_ndarray, encode_tensor
+from batchwire.wire.arrays import Array, Mask, Narrow, Spec, Unsupported, encode_ndarray, encode_stand_in, encode_tensor
 from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header
 
 Piece = bytes | memoryview
@@ -34,14 +34,34 @@ def encode_batch(
         tree = encoder.node(batch, 0)
     except Unsupported as error:
         raise DataError(f"batch{''.join(reversed(encoder.path))} is {error}.") from None
-    _check_size(encoder.size, max_bytes)
-    head = pack_header({"type": "batch", **header, "tree": tree, "arrays": encoder.specs})
-    _check_size(encoder.size + len(head), max_bytes)
+    return _frame(header, tree, encoder.specs, encoder.data, encoder.size, max_bytes)
+
+
+class FlatEncoder:
+    """For batches that are one dict with these keys, or else one tuple, of `count` stand-ins for tensors."""
+
+    def __init__(self, keys: Sequence[str] | None, count: int, encodings: Collection[str], max_bytes: int) -> None:
+        leaves = [{"t": "array", "i": place} for place in range(count)]
+        self._tree = {"t": "tuple", "v": leaves} if keys is None else {"t": "dict", "k": keys, "v": leaves}
+        self._narrow, self._mask, self._max_bytes = "narrow" in encodings, "mask" in encodings, max_bytes
+
+    def encode(self, leaves: Sequence[Narrow | Mask], header: dict[str, Any]) -> list[Piece]:
+        specs, data, sizes = zip(*[encode_stand_in(leaf, self._narrow, self._mask) for leaf in leaves], strict=True)
+        return _frame(header, self._tree, specs, data, sum(sizes), self._max_bytes)
+
+
+def _frame(
+    header: dict[str, Any], tree: Any, specs: Sequence[Spec], arrays: Sequence[Array], size: int, max_bytes: int
+) -> list[Piece]:
+    _check_size(size, max_bytes)
+    head = pack_header({"type": "batch", **header, "tree": tree, "arrays": specs})
+    _check_size(size + len(head), max_bytes)
     pieces: list[Piece] = [head]
-    for data in encoder.data:
+    for data in arrays:
         pieces.append(BIN_HEAD.pack(BIN32, data.nbytes))
         if data.nbytes:
-            pieces.append(data.reshape(-1).view(np.uint8).data)
+            is_plain = data.dtype.kind in "iu" and data.ndim
+            pieces.append(data.data.cast("B") if is_plain else data.reshape(-1).view(np.uint8).data)
     return pieces
 
 

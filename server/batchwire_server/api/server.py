@@ -19,6 +19,7 @@ from pydantic import SecretStr
 
 from batchwire.errors import SettingsError
 from batchwire_server.api.app import create_app
+from batchwire_server.api.direct import DirectHttp
 from batchwire_server.api.heads import bounded_http
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
@@ -72,7 +73,7 @@ async def _serve_pool(listener: socket.socket, service: Service, on_ready: Calla
     server = _Server(
         uvicorn.Config(
             create_app(service),
-            http=bounded_http(settings),
+            http=type("Http", (DirectHttp, bounded_http(settings)), {}),
             ws="none",
             lifespan="off",
             log_config=None,

@@ -9,10 +9,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from batchwire.wire.frames import HEARTBEAT, MEDIA_TYPE
+from batchwire_server.api.direct import SendDirect, direct_sender
 from batchwire_server.sessions.service import Chunk
 
-# With no Content-Length the body is chunked, and uvicorn copies each chunk before `send` returns. Slots are reused
-# on the strength of that; a test with a slow reader guards it.
+# A chunk's memory is reused once it is sent. With no Content-Length the body is chunked, and uvicorn copies each chunk
+# before `send` returns; a direct send waits for the kernel to take it. A test with a slow reader guards both.
+_DIRECT_BYTES = 128 * 1024
 _HEADERS = [(b"content-type", MEDIA_TYPE.encode()), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
 
@@ -22,9 +24,11 @@ class FrameResponse(Response):
     def __init__(self, chunks: AsyncGenerator[Chunk], heartbeat: float) -> None:
         super().__init__()
         self._chunks, self._heartbeat = chunks, heartbeat
+        self._direct: SendDirect | None = None
         self._quiet_since: float | None = None  # None while a chunk is on its way.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._direct = direct_sender(scope)
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         self._quiet_since = time.monotonic()
         tasks = [asyncio.create_task(work) for work in (self._pump(send), self._beat(send), _disconnect(receive))]
@@ -53,7 +57,10 @@ class FrameResponse(Response):
 
     async def _send(self, send: Send, chunk: Chunk) -> None:
         self._quiet_since = None
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if self._direct is not None and len(chunk) >= _DIRECT_BYTES:
+            await self._direct(chunk)
+        else:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
         self._quiet_since = time.monotonic()
 
 

@@ -208,9 +208,9 @@ class PadCollate:
             rows = [row[:width] for row in rows]
             lengths = list(map(len, rows))
         mask = columns.real_positions(np.array(lengths), width + -width % self.multiple, self.side == "left")
-        return columns.scatter(columns.join(rows), mask, self._pad_value_of(field)), mask
+        return columns.scatter(columns.join(rows), mask, self.pad_value_of(field)), mask
 
-    def _pad_value_of(self, field: Field) -> float:
+    def pad_value_of(self, field: Field) -> float:
         if isinstance(self.pad_value, dict) and field in self.pad_value:
             return self.pad_value[field]
         if isinstance(field, str) and field.endswith(_COMPANION_ENDINGS):

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchwire_server.sources.cache import Column
+if TYPE_CHECKING:  # Only those who serve files pay for importing PyArrow.
+    from batchwire_server.sources.cache import Column
 
 
 class CachedDataset:
@@ -16,7 +17,7 @@ class CachedDataset:
         multi_hot: With a number of classes, each row of `labels` lists ids, and is served as that many 0s and 1s.
     """
 
-    def __init__(self, rows: int, columns: dict[str, Column], multi_hot: int | None = None) -> None:
+    def __init__(self, rows: int, columns: "dict[str, Column]", multi_hot: int | None = None) -> None:
         self._rows, self._columns, self._multi_hot = rows, columns, multi_hot
 
     def __len__(self) -> int:
@@ -42,7 +43,13 @@ class CachedDataset:
                 sample[name] = value
         return samples
 
-    def _take(self, name: str, column: Column, rows: Any) -> Any:
+    def stored_columns(self) -> dict[str, tuple[Any, Any]] | None:
+        """Each field's values and offsets, unless a sample is more than a slice of them."""
+        if self._multi_hot is not None:
+            return None
+        return {name: (column.values, column.offsets) for name, column in self._columns.items()}
+
+    def _take(self, name: str, column: "Column", rows: Any) -> Any:
         values = column.values
         if column.offsets is None:
             return values[rows]

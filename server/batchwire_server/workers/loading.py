@@ -11,6 +11,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from batchwire.errors import DataError
+from batchwire_server.collate.flat import FlatBatches
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.targets import user_traceback
 from batchwire_server.workers.jobs import name_indices
@@ -40,8 +41,8 @@ def seed_generators(purpose: str, seed: int, epoch: int, position: int) -> int:
 
 
 class Loading:
-    def __init__(self, name: str, pipeline: Pipeline) -> None:
-        self.name, self.pipeline = name, pipeline
+    def __init__(self, name: str, pipeline: Pipeline, flat: FlatBatches | None = None) -> None:
+        self.name, self.pipeline, self.flat = name, pipeline, flat
         self.dataset = pipeline.dataset
         self.skips = pipeline.on_error == "skip"
         loader = pipeline.loader

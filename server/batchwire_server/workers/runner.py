@@ -14,6 +14,8 @@ from batchwire_server.workers.describe import describe
 from batchwire_server.workers.loading import USER_FAILURES, Loading
 from batchwire_server.workers.preview import preview_json
 from batchwire_server.workers.probe import probe_digest
+from batchwire_server.workers.shortcuts import flat_batches
+from batchwire_server.workers.stacking import stack_in_plain_memory
 from batchwire_server.workers.user_samplers import run_sampler, yields_lists
 
 
@@ -21,6 +23,8 @@ class Runner:
     def __init__(self, pipelines: Mapping[str, Pipeline], settings: ServerSettings) -> None:
         self._pipelines, self._settings = pipelines, settings
         self._loadings: dict[str, Loading] = {}
+        self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
+        stack_in_plain_memory()
 
     def run(self, job: jobs.Job, write: Write) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
@@ -34,7 +38,7 @@ class Runner:
 
     def _loading(self, name: str) -> Loading:
         if name not in self._loadings:
-            loading = Loading(name, self._pipelines[name])
+            loading = Loading(name, self._pipelines[name], self._flat[name])
             loader = loading.pipeline.loader
             loading.list_keys = loader is not None and loading.unbatched and yields_lists(loading, loader.sampler)
             self._loadings[name] = loading
