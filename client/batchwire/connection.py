@@ -123,7 +123,8 @@ class Connection:
 
 def connect(urls: str | Sequence[str], **options: Any) -> list[Connection]:
     """One for each server. Nothing is sent yet."""
-    connections = [Connection(url, **options) for url in (urls if isinstance(urls, list | tuple) else [urls])]
+    listed: Sequence[Any] = urls if isinstance(urls, list | tuple) else [urls]
+    connections = [Connection(url, **options) for url in listed]
     if not connections or len({one.url for one in connections}) < len(connections):
         raise SettingsError(f"url must name at least one server, and each only once, not {urls!r}.")
     return connections

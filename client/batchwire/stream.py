@@ -1,5 +1,6 @@
 """One epoch's batches from a cursor, over as many connections as it takes."""
 
+import reprlib
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -98,7 +99,7 @@ def read_span(
             kind = header["type"]
             if kind == "batch":
                 if header.get("step") != due or not 0 <= due < last or type(header.get("consumed")) is not int:
-                    raise ProtocolError(f"Step {due} was due, and the server sent step {header.get('step')!r:.20}.")
+                    raise ProtocolError(f"Step {due} was due, and the server sent step {_text(header.get('step'))}.")
                 due += 1
                 yield frame
             elif kind == "start" and due < 0:
@@ -111,8 +112,12 @@ def read_span(
                     raise ProtocolError(f"The server ended the stream at step {due}, and {last} were due.")
                 return
             elif kind == "error":
-                raise from_code(header.get("code"), str(header.get("message")))
+                raise from_code(header.get("code"), _text(header.get("message")))
             # Anything else is a heartbeat, or a frame from a later release.
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else reprlib.repr(value)
 
 
 def _start(header: dict[str, Any], url: str) -> Start:
@@ -123,9 +128,9 @@ def _start(header: dict[str, Any], url: str) -> Start:
             int(header["epoch_steps"]),
         )
         return Start(
-            cursor, steps, epoch_steps, str(header.get("probe", "")), url, max(1, int(header.get("workers", 1)))
+            cursor, steps, epoch_steps, _text(header.get("probe", "")), url, max(1, int(header.get("workers", 1)))
         )
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, SettingsError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, SettingsError) as error:
         raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
 
 

@@ -120,7 +120,8 @@ class _Crew:
 
     def frames(self, start: int, stop: int) -> Iterator[Frame]:
         with self._lock:
-            self._ledger = ledger = Ledger(start, stop)
+            self._ledger = Ledger(start, stop)
+            ledger = self._ledger
             self._notify()
         while ledger.head < stop:
             with self._lock:

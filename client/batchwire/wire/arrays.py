@@ -8,6 +8,7 @@ The encoding is `raw` (little-endian, C order) unless the reader has asked for t
 
 import math
 import re
+import reprlib
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -163,7 +164,7 @@ def measure(spec: Any) -> tuple[int, int]:
             return _sizes(library, name, encoding, *shape)
     except (TypeError, ValueError, KeyError):
         pass
-    raise ProtocolError(f"The server described an array that this client cannot build: {spec!r:.200}")
+    raise ProtocolError(f"The server described an array that this client cannot build: {reprlib.repr(spec)}")
 
 
 @lru_cache(maxsize=_CACHED_SHAPES, typed=True)

@@ -13,20 +13,18 @@ from batchwire.wire.arrays import decode_array
 from batchwire.wire.containers import make_record, transformers_mappings
 from batchwire.wire.reader import Frame
 
-_DAMAGE = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, OverflowError, SyntaxError)
-
 
 def decode_arrays(frame: Frame) -> list[Any]:
     try:
         return list(map(decode_array, frame.header["arrays"], frame.payloads))
-    except _DAMAGE as error:
+    except Exception as error:
         raise ProtocolError(f"The server sent an array that this client cannot build: {error!r}") from error
 
 
 def build_batch(frame: Frame, arrays: list[Any]) -> Any:
     try:
         return _build(frame.header["tree"], arrays)
-    except _DAMAGE as error:
+    except Exception as error:
         raise ProtocolError(f"The server sent a batch that this client cannot build: {error!r}") from error
 
 

@@ -18,6 +18,7 @@ from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, MAX_BATCH_BYTES
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
+_TRUSTED_HEADER_BYTES = 4096
 _ALIGNMENT = 64  # As torch's own allocator.
 
 Allocate = Callable[[int], Array | torch.Tensor]
@@ -116,6 +117,11 @@ class FrameReader:
 
 def _unpack(data: memoryview) -> dict[str, Any]:
     try:
+        if len(data) > _TRUSTED_HEADER_BYTES:
+            # msgpack sets a list's slots aside on meeting its length. Skipping builds nothing, and finds false ones.
+            unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+            unpacker.feed(data)
+            unpacker.skip()
         header: dict[str, Any] = msgpack.unpackb(data, unicode_errors=UNICODE_ERRORS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"A frame's header is not valid msgpack: {error!r}") from None
