@@ -178,6 +178,18 @@ def wait_for_gate():
 gated = Noisy(wait_for_gate, at=range(1, 25))
 
 
+class Held(Filled):
+    """While the test says so, every sample but the first keeps its worker."""
+
+    def __getitem__(self, index):
+        while index and note("hold").exists():
+            time.sleep(0.02)
+        return super().__getitem__(index)
+
+
+held = Held(100, 2**20 + 1)
+
+
 class Gone(Filled):
     def __getitem__(self, index):
         if index == 21 and first_time("gone"):

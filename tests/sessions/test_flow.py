@@ -1,0 +1,131 @@
+"""Trainers that are slow, stall or vanish: the server holds a bounded amount for each, and frees it at once."""
+
+import os
+import time
+from contextlib import ExitStack
+
+import msgpack
+import psutil
+import pytest
+
+from tests.faults.support import FaultyServer, indices_of, open_files, open_stream, settled, shared_bytes
+from tests.support import http, wait_until
+
+MB = 2**20
+READ_AHEAD = 12 * MB
+MEMORY = 120 * MB
+IN_SOCKETS = 16 * MB  # The most that the kernel and uvicorn hold of one stream, with room to spare.
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """With the garbage collector off, so that nothing can lean on it."""
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "sitecustomize.py").write_text("import gc\ngc.disable()\n")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    options = ("--workers", 4, "--read-ahead-mb", READ_AHEAD // MB, "--memory-mb", MEMORY // MB)
+    with FaultyServer(folder, "plain gated held megabytes endless forty", *options, env={"PYTHONPATH": path}) as server:
+        yield server
+
+
+def metric(server, name):
+    with http(server.url) as client:
+        state = client.get("/v1/server").json()
+    return state[name] - (state["cache_bytes"] if name == "buffered_bytes" else 0)
+
+
+def wait_until_idle(server):
+    wait_until(lambda: metric(server, "streams") == metric(server, "buffered_bytes") == 0, 10, "the server to let go")
+
+
+def test_a_slow_reader_gets_every_byte_right_though_slots_are_reused(server):
+    """It would not if uvicorn ever kept a chunk, instead of a copy, after `send` returns."""
+    request = {"dataset": "megabytes", "batch_size": 2, "stop": 30}
+    unpacker, arrays = msgpack.Unpacker(), []
+    with (
+        http(server.url) as client,
+        client.stream("POST", "/v1/sessions", json=request, headers={"accept": "application/msgpack"}) as answer,
+        server.loader("endless", batch_size=8, shuffle=True, prefetch=1) as rival,
+    ):
+        loop = iter(rival)  # It takes each slot that comes free, and writes other bytes there.
+        for part in answer.iter_raw(MB // 2):
+            time.sleep(0.005)
+            assert next(loop)[:, ::1000].tolist() == [[index % 251] * 200 for index in rival.last.indices]
+            unpacker.feed(part)
+            arrays += [one for one in unpacker if isinstance(one, bytes)]
+    assert shared_bytes(psutil.Process(server.process.pid)) >= 2 * MB
+    wrong = [step for step, array in enumerate(arrays) if array != bytes([2 * step] * MB + [2 * step + 1] * MB)]
+    assert (len(arrays), wrong) == (30, [])
+
+
+def test_a_paused_trainer_holds_a_bounded_amount_and_holds_back_only_itself(server):
+    wait_until_idle(server)
+    before = server.tally("megabytes")
+    with server.loader("megabytes", batch_size=4, prefetch=1, seed=1, retry_for=0) as paused:
+        loop = iter(paused)
+        next(loop)
+        loaded = settled(lambda: server.tally("megabytes")) - before
+        assert 4 * MB < metric(server, "buffered_bytes") <= READ_AHEAD + MB
+        assert loaded * MB <= READ_AHEAD + IN_SOCKETS + 4 * 4 * MB  # And a batch at each stage of the trainer.
+
+        with server.loader("plain", batch_size=2) as other:
+            assert indices_of(other) == list(range(200))
+        assert server.tally("megabytes") - before == loaded
+        assert [int(batch[0, -1]) for batch in loop] == [index % 251 for index in range(4, 400, 4)]
+
+
+def test_many_stalled_trainers_take_no_worker_from_the_others(server):
+    """Together they would read further ahead than the server's memory allows."""
+    with ExitStack() as stack:
+        for seed in range(8):
+            stack.enter_context(open_stream(server, dataset="endless", batch_size=8, seed=seed))
+        wait_until(lambda: metric(server, "streams") >= 8)
+        settled(lambda: server.tally("endless"))
+        assert metric(server, "buffered_bytes") <= MEMORY
+        with server.loader("held") as other:
+            loop = iter(other)
+            (server.folder / "hold").touch()
+            try:
+                next(loop)
+                wait_until(lambda: metric(server, "workers_busy") == 4, 10, "the other trainer to use every worker")
+            finally:
+                (server.folder / "hold").unlink()
+            assert [int(batch[0, 0]) for batch in loop] == list(range(1, 100))
+    wait_until_idle(server)
+
+
+@pytest.mark.parametrize("read", [0, 3 * MB + 17, 60 * MB], ids=["first byte", "mid-stream", "always ready"])
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_a_disconnect_stops_the_work_and_frees_the_slots(server, read, batch_size):
+    own = psutil.Process(server.process.pid)
+    for seed in range(6):
+        with open_stream(server, dataset="endless", batch_size=batch_size, seed=100 + seed) as connection:
+            left = read if seed == 5 else min(read, 3 * MB)
+            while left > 0:
+                left -= len(connection.recv(MB))
+    wait_until_idle(server)
+    settled(lambda: server.tally("endless"), 0.3)
+    # Spare slots are kept for a few seconds. Those of six streams would be more than twice as many.
+    assert len({os.stat(path).st_ino for path, name in open_files(own).items() if name.startswith("/memfd:")}) <= 16
+
+
+def test_a_disconnect_while_the_first_batch_is_being_made_drops_the_rest(server):
+    with open_stream(server, dataset="gated", batch_size=2):
+        wait_until(lambda: server.tally("waiting"))
+    wait_until_idle(server)
+    (server.folder / "gate").touch()
+    assert settled(lambda: server.tally("waiting"), 0.3) == 1
+
+
+def test_forty_megabyte_batches_use_nothing_in_dev_shm_and_their_memory_goes_back(server):
+    own = psutil.Process(server.process.pid)
+    with server.loader("forty", batch_size=4, prefetch=1) as loader:
+        for step, batch in enumerate(loader):
+            assert [(int(row.min()), int(row.max())) for row in batch] == [(4 * step + row,) * 2 for row in range(4)]
+            if step == 4:
+                assert shared_bytes(own) >= 40 * MB
+                for process in [*server.family(), psutil.Process()]:
+                    paths = [*open_files(process).values(), *(one.path for one in process.memory_maps())]
+                    assert [path for path in paths if path.startswith("/dev/shm")] == []
+    assert step == 9
+    wait_until(lambda: shared_bytes(own) < MB, what="spare slots to be freed")
