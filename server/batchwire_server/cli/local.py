@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def serve_locally(target: Any, **settings: Any) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="batchwire-") as folder:
         targets, from_file = _targets(target, options, Path(folder))
         values = {"log_level": "warning", **from_file, "host": "127.0.0.1", "port": 0, **settings}
-        launch = pickle.dumps((targets, validated(ServerSettings, values, "serve_locally's settings")))
+        launch = pickle.dumps((targets, validated(ServerSettings, values, "serve_locally's settings"), folder))
         reading, writing = os.pipe()
         with open(reading, "rb") as answer:
             try:
@@ -103,9 +104,10 @@ def _serve_for_parent(answer_fd: int) -> None:
 
     def stop_with_parent() -> None:
         os.read(0, 1)  # Returns when the parent's end closes, however it died.
+        shutil.rmtree(folder, ignore_errors=True)  # It holds a copy of the data, and a killed parent leaves it.
         os.kill(os.getpid(), signal.SIGTERM)
 
-    targets, settings = pickle.load(sys.stdin.buffer)
+    targets, settings, folder = pickle.load(sys.stdin.buffer)
     configure_logs(settings)
     threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
