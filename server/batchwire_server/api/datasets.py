@@ -17,6 +17,7 @@ from batchwire_server.api.models import (
     ServiceDep,
     wants_msgpack,
 )
+from batchwire_server.api.stats import DatasetStats, dataset_stats
 from batchwire_server.workers.jobs import Preview, ShowSample
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
@@ -24,12 +25,20 @@ router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
 @router.get("")
 async def list_datasets(service: ServiceDep) -> list[DatasetInfo]:
+    """Every dataset, in the order that they were given."""
     return [DatasetInfo.of(dataset) for dataset in service.datasets().values()]
 
 
 @router.get("/{name}")
 async def get_dataset(name: str, service: ServiceDep) -> DatasetInfo:
+    """One dataset's size, fields and defaults."""
     return DatasetInfo.of(service.dataset(name))
+
+
+@router.get("/{name}/stats")
+async def get_stats(name: str, service: ServiceDep) -> DatasetStats:
+    """Label balance and a histogram of lengths. A large or slow dataset is sampled."""
+    return await dataset_stats(service, service.dataset(name))
 
 
 @router.get("/{name}/samples/{index}")
@@ -63,4 +72,5 @@ async def get_batch(
     if wants_msgpack(request):
         return Response(await service.one_batch(dataset, plan, step, None), media_type=MEDIA_TYPE)
     document = await service.one_batch(dataset, plan, step, Preview(query.limit, query.rich))
-    return Response(document, media_type="application/json")
+    # Only the plan knows the number of steps, and the worker's document is too large to parse here.
+    return Response(b'{"steps": %d, %b' % (plan.rank_steps, document[1:]), media_type="application/json")

@@ -112,10 +112,10 @@ class DatasetInfo(BaseModel):
             name=dataset.name,
             size=served.size,
             fingerprint=dataset.fingerprint,
-            fields={_printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
+            fields={printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
             defaults=defaults,
             samplers=list(served.samplers),
-            label_names=dataset.label_names,
+            label_names=None if dataset.label_names is None else list(map(printable, dataset.label_names)),
             on_error=dataset.on_error,
         )
 
@@ -168,10 +168,11 @@ class SessionInfo(BaseModel):
             waiting_for=session.waiting_for,
             rates=session.recent_rates(),
             totals=vars(session.totals),
-            errors=[SessionError(time=when, message=_printable(message)) for when, message in session.errors],
-            skipped=[SkippedSample(index=index, reason=_printable(reason)) for index, reason in session.skipped],
+            errors=[SessionError(time=when, message=printable(message)) for when, message in session.errors],
+            skipped=[SkippedSample(index=index, reason=printable(reason)) for index, reason in session.skipped],
         )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """Python text may hold lone surrogates, such as undecodable file names, and UTF-8 may not."""
     return text.encode(errors="backslashreplace").decode()

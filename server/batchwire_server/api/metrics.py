@@ -1,0 +1,105 @@
+"""How the server is doing: as JSON, and for Prometheus. Counters are read when asked, so batches pay nothing."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Self
+
+from fastapi import APIRouter, Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel, Field
+
+from batchwire_server.api.models import ServiceDep
+from batchwire_server.sessions.service import Service
+
+router = APIRouter(tags=["operations"])
+
+VERSION = version("batchwire")
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_PER_DATASET = {  # By the field of `Totals`.
+    "batches": ("batches", "Batches sent to trainers."),
+    "samples": ("samples", "Samples in those batches."),
+    "bytes": ("sent_bytes", "Bytes of those batches on the wire."),
+    "shared": ("shared_batches", "Batches sent that had been computed for another job."),
+    "skipped": ("skipped_samples", "Bad samples left out of batches."),
+    "errors": ("stream_errors", "Streams that ended in an error."),
+}
+_COUNTERS = ("worker_restarts", "worker_busy_seconds")
+
+
+class ServerState(BaseModel):
+    """Each number is also a metric of the same name."""
+
+    version: str
+    workers: int = Field(description="Workers that are ready or busy.")
+    workers_wanted: int = Field(description="Workers that the pool is meant to have.")
+    workers_busy: int = Field(description="Workers that have a job.")
+    worker_busy_seconds: float = Field(description="Time that workers spent on finished jobs.")
+    worker_restarts: int = Field(description="Workers that died or hung.")
+    queued_jobs: int = Field(description="Jobs that wait for a worker.")
+    buffered_bytes: int = Field(description="Batches being computed, waiting to be sent, or kept to be shared.")
+    buffer_limit_bytes: int = Field(description="The most that may be buffered.")
+    cache_bytes: int = Field(description="The part of the buffered bytes that is kept for other jobs to share.")
+    sessions: int = Field(description="Sessions that are listed.")
+    streams: int = Field(description="Streams that are open.")
+
+    @classmethod
+    def of(cls, service: Service) -> Self:
+        pool, budget = service.pool, service.budget
+        return cls(
+            version=VERSION,
+            workers=pool.alive,
+            workers_wanted=pool.size,
+            workers_busy=pool.busy,
+            worker_busy_seconds=pool.busy_seconds,
+            worker_restarts=pool.restarts,
+            queued_jobs=pool.queued,
+            buffered_bytes=budget.used,
+            buffer_limit_bytes=budget.total,
+            cache_bytes=budget.cached,
+            sessions=len(service.sessions),
+            streams=service.streams,
+        )
+
+
+class _Counters(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        service = self._service
+        yield InfoMetricFamily("batchwire_build", "The server's release.", {"version": VERSION})
+        for name, value in ServerState.of(service).model_dump(exclude={"version"}).items():
+            family = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
+            yield family(f"batchwire_{name}", ServerState.model_fields[name].description or "", value)
+        for session in service.sessions.values():
+            session.wait_for(session.waiting_for)  # Counts a wait that is still going on.
+        totals = {name: service.totals[name] for name in service.pool.datasets}
+        for field, (name, meaning) in _PER_DATASET.items():
+            counter = CounterMetricFamily(f"batchwire_{name}", meaning, labels=["dataset"])
+            for dataset, counts in totals.items():
+                counter.add_metric([dataset], getattr(counts, field))
+            yield counter
+        waits = CounterMetricFamily(
+            "batchwire_wait_seconds", "Time that streams waited for either side.", labels=["dataset", "waiting_for"]
+        )
+        for dataset, counts in totals.items():
+            waits.add_metric([dataset, "workers"], counts.workers_seconds)
+            waits.add_metric([dataset, "trainer"], counts.trainer_seconds)
+        yield waits
+
+
+@router.get("/v1/server")
+async def server_state(service: ServiceDep) -> ServerState:
+    """Workers, queue and buffers at this moment."""
+    return ServerState.of(service)
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {_TEXT_FORMAT: {}}}})
+async def metrics(service: ServiceDep) -> Response:
+    """Prometheus metrics. The `process_` ones are those of the HTTP process alone."""
+    registry = CollectorRegistry()
+    registry.register(_Counters(service))
+    ProcessCollector(registry=registry)
+    return Response(generate_latest(registry), media_type=_TEXT_FORMAT)

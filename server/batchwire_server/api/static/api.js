@@ -1,0 +1,68 @@
+// Requests, the token, and the page's place. URLs are relative, so the page works under any path prefix.
+
+import { $ } from "./dom.js";
+
+const TOKEN_KEY = `batchwire token ${location.pathname}`;
+let token = stored((storage) => storage.getItem(TOKEN_KEY));
+let asking = null;
+
+function stored(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null; // Storage is blocked, so the token lasts until a reload.
+  }
+}
+
+/** Shows the form, and settles once a token has been typed. Requests that are refused together share one asking. */
+function askForToken() {
+  asking ??= new Promise((resolve) => {
+    $("refused").hidden = !token;
+    $("login").hidden = false;
+    document.querySelector("main").hidden = true;
+    $("token").focus();
+    $("login").onsubmit = (event) => {
+      event.preventDefault();
+      token = $("token").value.trim().replace(/[^ -~]/g, "?"); // A header holds only ASCII, and so does a token.
+      $("token").value = "";
+      stored((storage) => storage.setItem(TOKEN_KEY, token));
+      asking = null;
+      resolve();
+    };
+  });
+  return asking;
+}
+
+/** An int64 past 2^53 would be rounded, so it stays as its digits where the browser can tell them. */
+const exactly = (_, value, context) =>
+  Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value;
+
+export async function get(path, query = {}, signal = undefined) {
+  const search = new URLSearchParams(query).toString();
+  for (;;) {
+    const sent = token;
+    const headers = { Accept: "application/json", ...(sent && { Authorization: `Bearer ${sent}` }) };
+    const response = await fetch(search ? `${path}?${search}` : path, { headers, signal, cache: "no-store" });
+    const text = await response.text();
+    if (response.status === 401) {
+      if (sent === token) await askForToken();
+      continue;
+    }
+    if (!asking) {
+      $("login").hidden = true;
+      document.querySelector("main").hidden = false;
+    }
+    if (response.ok) return JSON.parse(text, exactly);
+    const json = response.headers.get("content-type")?.includes("json");
+    throw new Error((json && JSON.parse(text).message) || `The answer was ${response.status} ${response.statusText}.`);
+  }
+}
+
+export const datasetPath = (name) => `v1/datasets/${encodeURIComponent(name)}`;
+
+/** All that a link needs is after the #, and the token is never there. */
+export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+export function link(values) {
+  return `#${new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? "") !== ""))}`;
+}
