@@ -1,24 +1,52 @@
 """Flags from the settings models, so that each setting is defined once."""
 
+import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import typer
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr, create_model
 from pydantic.fields import FieldInfo
+
+from batchwire.wire.settings import Sampling
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://cpu-box:8470.")]
+Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="The name that it is served under.")]
+Token = Annotated[str | None, typer.Option(help="Default: BATCHWIRE_TOKEN, which stays out of process lists.")]
+Authority = Annotated[
+    str | None, typer.Option(help="A PEM file of the authority that signed the certificate. Default: BATCHWIRE_CA.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
-def flags_from(model: type[BaseModel], panel: str, leave_out: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+
+def _sampling_flags() -> type[BaseModel]:
+    hints = {**get_type_hints(Sampling), "sampler": str | None}
+    meanings = {field.name: field.metadata["description"] for field in dataclasses.fields(Sampling)}
+    meanings["sampler"] = '"balanced", or one of the served names.'
+    fields: dict[str, Any] = {
+        field.name: (hints[field.name], Field(field.default, description=meanings[field.name]))
+        for field in dataclasses.fields(Sampling)
+    }
+    return create_model("SamplingFlags", **fields)
+
+
+SamplingFlags = _sampling_flags()
+
+
+def flags_from(
+    model: type[BaseModel], panel: str, leave_out: Collection[str] = (), only: Collection[str] | None = None
+) -> Callable[[Command], Command]:
     """Gives a command that takes `**options` one flag per field. A flag that was not passed arrives as `None`."""
+    names = [name for name in only or model.model_fields if name not in leave_out]
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
-        flags = [_flag(name, field, panel) for name, field in model.model_fields.items() if name not in leave_out]
+        flags = [_flag(name, model.model_fields[name], panel) for name in names]
         command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
         command.__annotations__.update({flag.name: flag.annotation for flag in flags})
         return command
@@ -27,18 +55,20 @@ def flags_from(model: type[BaseModel], panel: str, leave_out: tuple[str, ...] = 
 
 
 def given(model: type[BaseModel], options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name in model.model_fields and value not in (None, [])}
+    passed = {name: value for name, value in options.items() if value not in (None, [], ())}
+    return {name: value for name, value in passed.items() if name in model.model_fields}
 
 
 def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     kind: Any = field.annotation
     if get_origin(kind) in (Union, types.UnionType):
         kind = get_args(kind)[0]
-    flag, metavar = f"--{name.replace('_', '-')}", None
+    word, metavar = name.replace("_", "-"), None
+    flag = f"--{word}"
     if get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
-    if kind is bool and field.default is None:
-        flag += f"/--no-{flag[2:]}"
+    if kind is bool:  # Both ways, so that a flag can overrule a variable or a file.
+        flag += f"/--{word[3:]}" if word.startswith("no-") else f"/--no-{word}"
     shown = str(field.default) if isinstance(field.default, str | int | float) and field.default else False
     option = typer.Option(flag, help=field.description, metavar=metavar, show_default=shown, rich_help_panel=panel)
     annotation = Annotated[(str if kind is SecretStr else kind) | None, option]  # type: ignore[valid-type]

@@ -2,21 +2,26 @@
 
 import logging
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from batchwire.errors import SettingsError
-from batchwire_server.api.server import Ready, run_server
+from batchwire.errors import BatchwireError, SettingsError
 from batchwire_server.cli.flags import flags_from, given
+from batchwire_server.cli.terminal import counted
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.config.logs import configure_logs
+from batchwire_server.config.logs import configure_logs, escape_controls
 from batchwire_server.config.server import ServerSettings, from_environment, validated
 from batchwire_server.config.targets import Target, parse_targets
+
+if TYPE_CHECKING:
+    from batchwire_server.api.server import Ready
+    from batchwire_server.sampling.resolve import Defaults
+
+_MOST_FIELDS = 6
 
 Targets = Annotated[
     list[str] | None,
@@ -45,12 +50,25 @@ def read_arguments(
 @flags_from(ServerSettings, "Server (also BATCHWIRE_* variables)")
 def serve(targets: Targets = None, **options: Any) -> None:
     """Serve DataLoaders, datasets and data files to remote trainers."""
+    from batchwire_server.api.server import run_server
+
     found, settings = read_arguments(targets, options)
     configure_logs(settings)
-    run_server(found, settings, partial(_announce, settings))
+    try:
+        run_server(found, settings, partial(_announce, settings))
+    except BatchwireError as error:
+        if settings.log_format != "json":
+            raise
+        logging.getLogger("batchwire").error("%s", error)
+        raise typer.Exit(1) from None
 
 
-def _announce(settings: ServerSettings, ready: Ready) -> None:
+def has_no_batching(served: "Defaults") -> bool:
+    """Whether the defaults are those of a bare dataset, which no one would train with."""
+    return served.batch_size == 1 and served.sampler is None and not served.shuffle
+
+
+def _announce(settings: ServerSettings, ready: "Ready") -> None:
     token = None if ready.generated_token is None else ready.generated_token.get_secret_value()
     if settings.log_format == "json":
         logging.getLogger("batchwire").info("Serving %s at %s", ", ".join(ready.datasets), ready.url)
@@ -58,21 +76,26 @@ def _announce(settings: ServerSettings, ready: Ready) -> None:
             print(f"export BATCHWIRE_TOKEN={token}", flush=True)
         return
     width = max(map(len, ready.datasets))
-    lines = [f"batchwire is serving at {ready.url} with {ready.workers} worker{'s' * (ready.workers > 1)}", ""]
+    lines = [f"batchwire is serving at {ready.url} with {counted(ready.workers, 'worker')}", ""]
     for name, dataset in ready.datasets.items():
-        fields = ", ".join(f"{path} {field['dtype']}" for path, field in list(dataset.fields.items())[:6])
-        lines.append(f"  {name:<{width}}  {dataset.defaults.size:>11,} samples   {fields}")
+        fields = [
+            field["dtype"] if path.isdigit() else f"{path} {field['dtype']}" for path, field in dataset.fields.items()
+        ]
+        shown = ", ".join(fields[:_MOST_FIELDS]) + ", ..." * (len(fields) > _MOST_FIELDS)
+        lines.append(f"  {name:<{width}}  {dataset.defaults.size:>11,} samples   {shown}")
     name, first = next(iter(ready.datasets.items()))
-    served = first.defaults
-    plain = served.batch_size == 1 and served.sampler is None and not served.shuffle
-    lines += ["", "On the trainer:", ""]
+    batching = ", batch_size=32, shuffle=True" * has_no_batching(first.defaults)
     if ready.has_token:
-        lines += [f"  export BATCHWIRE_TOKEN={token or '...  # the same as here'}", ""]
+        export = f"export BATCHWIRE_TOKEN={token or '...  # the same as here'}"
+        lines += ["", "In the trainer's shell:", "", export]
+    # Not indented, since Python would refuse it when pasted.
     lines += [
-        "  from batchwire import RemoteLoader",
-        f'  loader = RemoteLoader("{ready.url}", "{name}"{", batch_size=32, shuffle=True" * plain})',
+        "",
+        "In the training script:",
+        "",
+        "from batchwire import RemoteLoader",
+        f'loader = RemoteLoader("{ready.url}", "{name}"{batching})',
         "",
         f"Inspect it at {ready.url}/",
     ]
-    sys.stdout.write("\n".join(lines) + "\n")
-    sys.stdout.flush()
+    print("\n".join(map(escape_controls, lines)), flush=True)

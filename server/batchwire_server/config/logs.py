@@ -7,6 +7,22 @@ from datetime import UTC, datetime
 from batchwire_server.config.server import ServerSettings
 
 
+def escape_controls(text: str, keep: str = "") -> str:
+    """Messages quote data, and a terminal obeys the control characters in it. Those in `keep` are let through."""
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() or one in keep else one.encode("unicode_escape").decode() for one in text)
+
+
+class _PlainFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Further lines are indented, so that no quoted text can pass for an entry of its own.
+        return escape_controls(super().format(record).rstrip(), keep="\n\t").replace("\n", "\n    ")
+
+
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
@@ -22,9 +38,15 @@ class _JsonFormatter(logging.Formatter):
 
 def configure_logs(settings: ServerSettings) -> None:
     handler = logging.StreamHandler()
-    plain = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
-    handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else plain)
-    for name, level in (("batchwire", settings.log_level.upper()), ("uvicorn", "WARNING"), ("asyncio", "WARNING")):
+    handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else _PlainFormatter())
+    own = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    levels = dict.fromkeys(("batchwire", "batchwire_server"), own)
+    levels |= dict.fromkeys(("uvicorn", "asyncio", "py.warnings"), max(own, logging.WARNING))
+    for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
+    logging.captureWarnings(True)
+    logging.lastResort = logging.StreamHandler()  # For the loggers of user code that has set up none.
+    logging.lastResort.setLevel(logging.WARNING)
+    logging.lastResort.setFormatter(handler.formatter)

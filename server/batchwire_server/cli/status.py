@@ -1,0 +1,66 @@
+"""`batchwire status`."""
+
+import json
+from typing import Any
+
+from rich.text import Text
+
+from batchwire_server.cli.flags import AsJson, Authority, Token, Url
+from batchwire_server.cli.terminal import byte_size, counted, say, table, text
+
+_RECENT = 3  # Errors, and skipped samples, printed per session. The JSON has all that the server keeps.
+_IDLE_SECONDS = 10  # Small batches are sent far ahead, so a busy trainer may have no stream open for a while.
+_HEADINGS = "session,client,dataset,rank,>epoch,>sent,>batches/s,>bytes/s,waiting for,>shared,>skipped,>errors"
+
+
+def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority = None) -> None:
+    """Print a server's workers and sessions."""
+    from batchwire.connection import Connection
+
+    connection = Connection(url, token=token, ca=ca)
+    server, sessions = (connection.json("GET", path) for path in ("/v1/server", "/v1/sessions"))
+    if as_json:
+        print(json.dumps({"server": server, "sessions": sessions}))
+        return
+    say(text(connection.url, "bold"), f"  batchwire {server['version']}")
+    say(
+        f"{counted(server['workers'], 'worker')} ({server['workers_busy']:,} busy, {server['worker_restarts']:,} "
+        f"restarted), {counted(server['queued_jobs'], 'job')} queued, {byte_size(server['buffered_bytes'])} buffered"
+    )
+    say()
+    if not sessions:
+        say("No trainer is connected.")
+        return
+    table(_HEADINGS.split(","), map(_row, sessions))
+    for session in sessions:
+        if session["errors"] or session["skipped"]:
+            say()
+            say(text(session["id"], "bold"))
+        for error in session["errors"][-_RECENT:]:
+            say("  ", text("error", "red"), "    ", error["message"].partition("\n")[0])
+        for sample in session["skipped"][-_RECENT:]:
+            say("  ", text("skipped", "yellow"), f"  sample {sample['index']} {sample['reason']}")
+
+
+def _row(session: dict[str, Any]) -> list[object]:
+    settings, rates, totals = session["settings"], session["rates"], session["totals"]
+    return [
+        session["id"],
+        session["client"],
+        session["dataset"],
+        f"{settings['rank']}/{settings['world_size']}",
+        session["epoch"],
+        f"{session['step']:,}/{'?' if session['steps'] is None else format(session['steps'], ',')}",
+        f"{rates['batches']:,.1f}",
+        byte_size(rates["bytes"]),
+        _waiting(session),
+        *(f"{totals[name]:,}" for name in ("shared", "skipped", "errors")),
+    ]
+
+
+def _waiting(session: dict[str, Any]) -> Text:
+    """Over the last seconds, since the side that is waited for changes with every batch."""
+    if session["idle_seconds"] > _IDLE_SECONDS or not (session["waiting_for"] or session["totals"]["batches"]):
+        return text(f"idle {session['idle_seconds']:,.0f} s", "dim")
+    share = min(1, session["rates"]["workers_seconds"])
+    return text(f"workers {share:.0%}", "yellow") if share >= 0.5 else text(f"trainer {1 - share:.0%}", "green")
