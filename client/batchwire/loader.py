@@ -6,14 +6,17 @@ import time
 import warnings
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 
+from batchwire.accelerate_link import AccelerateLoop
 from batchwire.connection import connect
 from batchwire.devices import Delivery, choose_delivery, parse_device
-from batchwire.errors import SettingsError
+from batchwire.errors import SettingsError, StateError
 from batchwire.frameworks import DataLoaderFace
+from batchwire.lightning_link import FitLoop
 from batchwire.loop import BatchInfo, batches
 from batchwire.progress import Progress
 from batchwire.ranks import find_ranks
@@ -102,21 +105,21 @@ class RemoteLoader(DataLoaderFace):
         self._meter = Meter()
         self._running = 0
         self._steps: int | None = None  # Of this rank, in the latest loop's epoch.
-        self._told_length: int | None = None
+        self._told: dict[int, int] = {}  # What len() first gave for a whole epoch, by world size.
         self._warned: set[str] = set()
         self.last: BatchInfo | None = None
 
     def __iter__(self) -> Generator[Any]:
         """The epoch binds at the first `next()`. Leaving the loop in any way ends its thread and its stream."""
-        yield from self._loop(self._progress.upcoming())
+        return self._loop_from(None)
 
     def __len__(self) -> int:
         """This rank's steps in the running epoch, or else in the next: those taken plus those left."""
         if self._running and self._steps is not None:
             return self._steps
-        layout = self._remote.layout(self._ranked(), self._progress.upcoming())
-        if self._told_length is None and not layout.cursor.cut_step:
-            self._told_length = layout.steps
+        layout = self._upcoming()
+        if not layout.cursor.cut_step:
+            self._told.setdefault(self._ranked().world_size, layout.steps)
         return layout.steps
 
     def set_epoch(self, epoch: int) -> None:
@@ -153,6 +156,14 @@ class RemoteLoader(DataLoaderFace):
         return self._meter.read(self._remote.sessions())
 
     @property
+    def batch_size(self) -> int | None:
+        """The most samples in a batch, or `None` where a token budget or a batch sampler decides."""
+        if self._sampling.batch_size is not None or self._sampling.max_tokens is not None:
+            return self._sampling.batch_size
+        served: int | None = self._remote.info()["defaults"]["batch_size"]
+        return served
+
+    @property
     def label_names(self) -> list[str] | None:
         """The name of each label id, where the server knows them."""
         names: list[str] | None = self._remote.info().get("label_names")
@@ -173,16 +184,46 @@ class RemoteLoader(DataLoaderFace):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter(), "_running": 0}
-        return {**vars(self), **own}
+        return {**vars(self), **own, "_told": dict(self._told)}
 
     def _ranked(self) -> Sampling:
         rank, world_size = find_ranks(self._rank, self._world_size)
         return replace(self._sampling, rank=rank, world_size=world_size)
 
+    def _upcoming(self) -> Start:
+        return self._remote.layout(self._ranked(), self._progress.upcoming())
+
+    def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
+        fit.restore_loaders()
+        self.set_epoch(epoch)
+        if fit.take_length(self._upcoming()):
+            self._told.clear()
+
+    def _size(self) -> int:
+        size: int = self._remote.info()["size"]
+        return size
+
+    def _fewest_steps(self, sampling: Sampling, start: Start) -> int:
+        if sampling.even_batches:
+            return start.epoch_steps
+        return self._remote.layout(replace(sampling, rank=sampling.world_size - 1), start.cursor).steps
+
     def _deliver(self) -> Delivery:
         if self._delivery is None:
             self._delivery = choose_delivery(self._device, self._pin_memory)
         return self._delivery
+
+    def _loop_from(self, step: int | None) -> Generator[Any]:
+        """`step` is a count of batches to skip. It counts from the epoch's start, so it adds nothing to a state's."""
+        cursor = self._progress.upcoming()
+        if step is not None and step != cursor.step:
+            if cursor.step:
+                raise StateError(
+                    f"The restored state is at step {cursor.step} of epoch {cursor.epoch}, and {step} batches were "
+                    "to be skipped. A restored loader goes on by itself: loop over it without skip_first_batches."
+                )
+            cursor = replace(cursor.at_epoch(cursor.epoch), step=step)
+        yield from self._loop(cursor)
 
     def _loop(self, cursor: Cursor) -> Generator[Any]:
         sampling, delivery, progress, meter = self._ranked(), self._deliver(), self._progress, self._meter
@@ -196,14 +237,16 @@ class RemoteLoader(DataLoaderFace):
         source = self._remote.open(sampling, cursor, delivery.allocate)
         started = meter.start()
         self._running += 1
+        accelerate = None
         try:
             start = source.get()
             assert isinstance(start, Start)
             meter.waited += time.perf_counter() - started
-            self._check_length(start)
+            self._check_length(start, self._told.get(sampling.world_size))
             base, guessed = start.cursor, False
             progress.begin(base)
             self._steps = start.steps
+            accelerate = AccelerateLoop.join(start, partial(self._fewest_steps, sampling, start))
             for header, batch in batches(source, delivery, meter):
                 step, repeated = header["step"], header.get("repeated", 0)
                 if repeated and not header.get("skipped"):
@@ -213,7 +256,8 @@ class RemoteLoader(DataLoaderFace):
                     self._remote.guess(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
                 self.last = BatchInfo(base.epoch, step, header.get("indices", []), header.get("skipped", []), repeated)
                 progress.base, progress.step, progress.consumed = base, step + 1, header["consumed"]
-                self._on_batch(step, start.steps)
+                if accelerate is not None:
+                    accelerate.advance(step, progress.consumed)
                 yield batch
             # A rank may have fewer steps than the others, and must still save the same state.
             progress.base, progress.step, progress.consumed = base, start.epoch_steps, base.draws or 0
@@ -222,14 +266,15 @@ class RemoteLoader(DataLoaderFace):
             meter.stop(started)
             meter.reconnects += source.stream.outages
             self._remote.release(source)
-            self._on_loop_end()
+            if accelerate is not None:
+                accelerate.leave()
 
-    def _check_length(self, start: Start) -> None:
-        if self._told_length not in (None, start.steps) and not start.cursor.cut_step:
+    def _check_length(self, start: Start, told: int | None) -> None:
+        if told not in (None, start.steps) and not start.cursor.cut_step:
             self._warn_once(
                 "length",
-                f"Epoch {start.cursor.epoch} has {start.steps} steps, and len() first gave {self._told_length}. "
-                "Lightning and the Hugging Face Trainer read len() once, and cut longer epochs short. "
+                f"Epoch {start.cursor.epoch} has {start.steps} steps, and len() first gave {told}. "
+                "Code that reads len() once, as the Hugging Face Trainer does, cuts longer epochs short. "
                 "A fixed batch_size, or a sampler without replacement, keeps it constant.",
             )
 
@@ -241,7 +286,8 @@ class RemoteLoader(DataLoaderFace):
 
 _REPEATED = (
     "The last step has too few samples for every rank, so this rank repeats some; loader.last.repeated counts them. "
-    "Pass even_batches=False to evaluate each sample exactly once, or drop_last=True."
+    "Pass even_batches=False to evaluate each sample exactly once, or drop_last=True. "
+    "Accelerate's gather_for_metrics and the Hugging Face Trainer leave the repeats out by themselves."
 )
 
 

@@ -4,6 +4,7 @@ import os
 
 import torch.distributed
 
+from batchwire.accelerate_link import ranks_per_model
 from batchwire.errors import SettingsError
 
 
@@ -13,6 +14,11 @@ def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         return rank or 0, 1
     if rank is not None and world_size is not None:
         return rank, world_size
+    if (sharing := ranks_per_model()) > 1:
+        raise SettingsError(
+            f"Each model is split over {sharing} processes, which must see the same batches. "
+            "Pass the data-parallel rank= and world_size=."
+        )
     found_rank: int | None
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         found_rank, found_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -22,7 +28,8 @@ def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size > 1:
         # Guessing 0 would give every process the same samples.
         raise SettingsError(
-            f"The world size is {world_size}, but this process's rank is unknown. Pass rank=, or set RANK."
+            f"The world size is {world_size}, but this process's rank is unknown. Pass rank=, or set RANK. "
+            "Under Lightning it is known from setup() on."
         )
     return rank or 0, world_size
 
