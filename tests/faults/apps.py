@@ -208,6 +208,11 @@ def sizes():
     return DataLoader(torch.arange(50_000), batch_size=64 if note("changed").exists() else 100)
 
 
+def collated():
+    factor = 2 if note("changed").exists() else 1
+    return DataLoader(range(50_000), batch_size=100, collate_fn=lambda samples: factor * torch.tensor(samples))
+
+
 def scarce_forks():
     """While the test says so, forking fails as it does at a limit on processes or memory."""
     fork = os.fork

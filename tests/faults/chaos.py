@@ -116,7 +116,7 @@ class Chaos:
             worker = chance.choice(server.wait_for_workers(WORKERS))
             with suppress(psutil.NoSuchProcess):
                 worker.send_signal(signal.SIGKILL if kind == "kill worker" else signal.SIGSTOP)
-            self.wait(lambda: f"(process {worker.pid}," in server.output, "the worker to be replaced")
+            self.wait(lambda: not worker.is_running(), "the server to reap the worker")
         elif kind in ("kill template", "kill server"):
             _, template, *workers = server.family()
             template.kill() if kind == "kill template" else server.kill()

@@ -13,7 +13,7 @@ SIZE = 50_000
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with FaultyServer(tmp_path_factory.mktemp("faults"), "values sizes plain", "--workers", 1) as server:
+    with FaultyServer(tmp_path_factory.mktemp("faults"), "values sizes collated plain", "--workers", 1) as server:
         yield server
 
 
@@ -22,7 +22,7 @@ def changed(tmp_path_factory):
     """What `server` might come back as."""
     folder = tmp_path_factory.mktemp("changed")
     (folder / "changed").touch()
-    with FaultyServer(folder, "values sizes", "--workers", 1) as server:
+    with FaultyServer(folder, "values sizes collated", "--workers", 1) as server:
         yield server
 
 
@@ -72,6 +72,13 @@ def test_a_server_that_comes_back_with_another_batch_size_never_repeats_or_misse
         assert "batch_size" in message
         loader.load_state_dict(loader.state_dict())
         assert torch.equal(torch.cat([first, *batches, *loader]), torch.arange(SIZE))
+
+
+def test_a_server_that_comes_back_with_another_collate_function_is_an_error(changed, proxy):
+    with RemoteLoader(proxy.url, "collated") as loader:
+        loop, _ = begin(loader, proxy)
+        proxy.port, proxy.limit = changed.port, None
+        assert "collate function" in take_until_error(loop, StateError)[1]
 
 
 def test_a_server_that_comes_back_without_the_dataset_is_an_error(changed, proxy):

@@ -1,12 +1,14 @@
 """Trainers that are slow, stall or vanish: the server holds a bounded amount for each, and frees it at once."""
 
 import os
+import ssl
 import time
 from contextlib import ExitStack
 
 import msgpack
 import psutil
 import pytest
+import trustme
 
 from tests.faults.support import FaultyServer, indices_of, open_files, open_stream, settled, shared_bytes
 from tests.support import http, wait_until
@@ -39,13 +41,26 @@ def wait_until_idle(server):
 
 
 def test_a_slow_reader_gets_every_byte_right_though_slots_are_reused(server):
-    """It would not if uvicorn ever kept a chunk, instead of a copy, after `send` returns."""
+    """It would not if a chunk were ever kept, instead of a copy, after its send returns."""
+    read_slowly(server)
+
+
+def test_a_slow_reader_gets_every_byte_right_over_tls(tmp_path):
+    """Here chunks go through uvicorn's own `send`."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own := tmp_path / "server.pem")
+    with FaultyServer(tmp_path, "megabytes endless", "--workers", 2, "--tls-cert", own) as server:
+        read_slowly(server, ca)
+
+
+def read_slowly(server, ca=None):
     request = {"dataset": "megabytes", "batch_size": 2, "stop": 30}
     unpacker, arrays = msgpack.Unpacker(), []
     with (
-        http(server.url) as client,
+        http(server.url, verify=ssl.create_default_context(cafile=ca)) as client,
         client.stream("POST", "/v1/sessions", json=request, headers={"accept": "application/msgpack"}) as answer,
-        server.loader("endless", batch_size=8, shuffle=True, prefetch=1) as rival,
+        server.loader("endless", batch_size=8, shuffle=True, prefetch=1, ca=ca) as rival,
     ):
         loop = iter(rival)  # It takes each slot that comes free, and writes other bytes there.
         for part in answer.iter_raw(MB // 2):
