@@ -22,7 +22,7 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def on_ray(cluster, tmp_path_factory):
-    """Its code is gone from the disk once it has started, so every later actor runs what Ray shipped."""
+    """Its code is broken on disk once it has started, so every later actor must run what Ray shipped."""
     folder = tmp_path_factory.mktemp("code")
     shutil.copy(APP, folder / "shipped.py")
     (folder / "guarded.py").write_text(f"data = range(int(open({str(folder / 'size')!r}).read()))")
@@ -30,7 +30,7 @@ def on_ray(cluster, tmp_path_factory):
     targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data"]
     flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10]
     with Server(*targets, *flags, env=cluster.env, cwd=folder) as running:
-        (folder / "shipped.py").unlink()
+        (folder / "shipped.py").write_text(APP.read_text() + "raise SystemExit('not the shipped code')")
         yield running
 
 
