@@ -14,14 +14,18 @@ class Budget:
     total: int
     per_stream: int
     used: int = 0
+    streams: int = 0  # That are reading ahead.
     cached: int = 0  # The part of `used` that is kept for other jobs to share.
 
     def allows(self, held: int, more: int) -> bool:
         """Whether a stream that holds some may read further ahead.
 
-        Reading ahead stops at half of what the cache leaves, so stalled trainers cannot take what the others need.
+        Half of what the cache leaves goes to whoever comes first. The other half is shared out evenly, so stalled
+        trainers cannot take what the others need.
         """
-        return held + more <= self.per_stream and self.used - self.cached + more <= (self.total - self.cached) // 2
+        room, used, wanted = self.total - self.cached, self.used - self.cached + more, held + more
+        is_fair = used <= room and 2 * wanted * self.streams <= room
+        return wanted <= self.per_stream and (used <= room // 2 or is_fair)
 
 
 @dataclass

@@ -44,6 +44,7 @@ class ReadAhead:
 
     async def results(self) -> AsyncGenerator[tuple[Made, memoryview]]:
         """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
+        self._budget.streams += 1
         try:
             self._fill()
             while self._window:
@@ -68,6 +69,7 @@ class ReadAhead:
                 self._redo_rest(head.job.batches[made.count :], made)
                 self._fill()
         finally:
+            self._budget.streams -= 1
             while self._window:
                 self._drop_head()
 

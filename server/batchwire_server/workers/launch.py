@@ -1,12 +1,11 @@
 """A pool of the kind and the size that the settings ask for."""
 
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-import batchwire
-import batchwire_server
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
 from batchwire_server.workers.admission import Admission
@@ -46,7 +45,7 @@ def _on_ray(
     copies = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwire-code-"))
     shipment = pack(targets, Path(copies))
     # batchwire travels too, so that every node runs the server's own release.
-    own_code = [*batchwire.__path__, *batchwire_server.__path__]
+    own_code = [str(Path(str(sys.modules[name].__file__)).parent) for name in ("batchwire", "batchwire_server")]
     runtime_env = {"working_dir": copies, "py_modules": own_code, "env_vars": WORKER_ENVIRONMENT}
     cpus = stack.enter_context(joined(settings.ray, local_cpus, runtime_env))
     from batchwire_server.workers.on_ray.actors import Actors
