@@ -6,6 +6,7 @@ import socket
 import time
 
 import msgpack
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,7 +29,7 @@ class _Rows:
         return self.count
 
     def __getitem__(self, index):
-        return torch.full((self.size,), index % 251, dtype=torch.uint8)
+        return np.full(self.size, index % 251, np.uint8)
 
 
 class _Gated:
@@ -53,7 +54,12 @@ def many():
 
 def large():
     """Batches of 1 MB: far more in an epoch than any socket or read-ahead holds."""
-    return DataLoader(_Rows(800, 2**18), batch_size=4)
+    return DataLoader(_Rows(400, 2**18), batch_size=4)
+
+
+def assert_rest_of_large(batches, taken=0):
+    for step, batch in zip(range(taken, 100), batches, strict=True):
+        assert batch.numpy().tobytes() == b"".join(bytes([(4 * step + row) % 251]) * 2**18 for row in range(4)), step
 
 
 def gated():

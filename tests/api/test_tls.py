@@ -6,8 +6,8 @@ from torch.utils.data import WeightedRandomSampler
 from batchwire import AuthError, BatchwireError, LimitError, RemoteLoader, SettingsError
 from batchwire_server.api.server import run_server
 from batchwire_server.config.server import ServerSettings
-from tests.api.deploy_data import large, targets
-from tests.support import Server, assert_same
+from tests.api.deploy_data import assert_rest_of_large, targets
+from tests.support import Server
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +31,7 @@ def server(files):
 def test_large_batches_arrive_whole(server, files):
     assert server.url.startswith("https://")
     with RemoteLoader(server.url, "large", ca=files / "ca.pem", prefetch=1) as loader:
-        for got, expected in zip(loader, large(), strict=True):
-            assert_same(got, expected)
+        assert_rest_of_large(loader)
         assert loader.stats().reconnects == 0
 
 

@@ -1,0 +1,8 @@
+#!/bin/sh
+# `ray start` for a container, with nothing reported to anyone.
+set -eu
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere:
+# Without this file a head asks cloud metadata addresses where it runs, even with usage statistics off.
+echo '{}' > "$HOME/ray_bootstrap_config.yaml"
+address=$(python -c 'import socket; print(socket.gethostbyname(socket.gethostname()))')
+exec ray start --node-ip-address "$address" --object-store-memory 1000000000 "$@"

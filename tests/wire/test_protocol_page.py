@@ -1,0 +1,31 @@
+"""docs/protocol.md keeps up with the code."""
+
+import inspect
+import json
+import re
+
+import msgpack
+import torch
+
+from batchwire import BatchwireError
+from batchwire.wire import decode
+from batchwire.wire.encode import encode_batch
+from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire_server.api.models import SessionRequest
+from tests.support import ROOT
+
+PAGE = (ROOT / "docs/protocol.md").read_text()
+
+
+def test_it_names_every_request_key_node_encoding_and_error_code():
+    nodes = re.findall(r'"(\w+)"', " ".join(re.findall(r"if tag (?:==|in) (.*):", inspect.getsource(decode))))
+    codes = [kind.code for kind in BatchwireError.__subclasses__() if kind.code != "protocol"]
+    assert len(nodes) > 10
+    assert [
+        name for name in [*SessionRequest.model_fields, *nodes, *COMPACT_ENCODINGS, *codes] if f"`{name}`" not in PAGE
+    ] == []
+
+
+def test_its_example_is_what_the_encoder_writes():
+    pieces = encode_batch({"x": torch.tensor([[1, 2]]), "name": ["a"]}, {"step": 0, "consumed": 1, "indices": [0]})
+    assert json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1]) == msgpack.unpackb(pieces[0])
