@@ -113,8 +113,11 @@ def imports(options, suffix="csv") -> Result:
         result.rows.append([f"{size:,.0f}", f"{rows:,}", times[0], number(per_gb), number(peak), times[1]])
     result.target("time per GB, larger file against smaller", runs[1]["per_gb"] / runs[0]["per_gb"], "at most", 1.25)
     result.target("private memory", max(run["peak_mb"] for run in runs), "at most", 500, "{:.0f} MB")
-    again = max(run["second"]["seconds"] / run["first"]["seconds"] for run in runs)
+    again, whole = (
+        max(run["second"][key] / run["first"][key] for run in runs) for key in ("seconds", "process_seconds")
+    )
     result.target("second start against first, without Python's own start", again, "at most", 0.1, "{:.1%}")
+    result.target("the same, with it", whole, form="{:.1%}")
     return result
 
 

@@ -55,12 +55,3 @@ def kill(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def ray_environment():
-    """Keeps a Ray instance to itself, on loopback."""
-    # Without this file Ray asks the clouds' metadata addresses where it runs, even with usage statistics off.
-    home = scratch() / "ray-home"
-    home.mkdir(exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 from batchwire import RemoteLoader
-from tests.benchmarks.processes import cpu_seconds, family, ray_environment, settle
+from tests.benchmarks.processes import cpu_seconds, family, settle
 from tests.benchmarks.results import Result, Skipped, require, spread
 from tests.benchmarks.servers import serving, target
 from tests.benchmarks.workloads import workload
@@ -15,6 +15,7 @@ from tests.benchmarks.workloads import workload
 _BATCH = 16  # With the dataset's sleep, 80 ms a batch: two cores can then feed any of these pools.
 _WARM_SECONDS = 60  # The most that a pool gets to reach its speed.
 _JOBS = 4
+_PARTS = 20  # A short job takes one of this many ranks' part of an epoch.
 
 
 def _sleepy_rate(url, seconds, seed):
@@ -48,7 +49,7 @@ def ray(options):
     rates = {}
     for count in (1, 2) if options.quick else (1, 2, 4, 8):
         command = [*target("sleepy"), "--ray", "local", "--workers", count, "--min-workers", count]
-        with serving(command, env=ray_environment()) as (server,):
+        with serving(command) as (server,):
             settle(family(server.process.pid), _WARM_SECONDS)
             rates[count] = [
                 _sleepy_rate(server.url, 2 * options.seconds, seed) for seed in range(min(options.rounds, 3))
@@ -66,7 +67,7 @@ def replicas(options):
 
 
 def _job(url, seed, world_size):
-    """A digest of each batch of one epoch. A quick run takes one rank's part of it."""
+    """A digest of each batch of one epoch."""
     with RemoteLoader(url, "jpeg", seed=seed, rank=0, world_size=world_size, retry_for=0) as loader:
         return [[zlib.crc32(field.numpy()) for field in batch] for batch in loader]
 
@@ -76,11 +77,13 @@ def sharing(options):
     cpu = {1: [], _JOBS: []}
     with serving([*target("jpeg"), "--share-mb", 1024]) as (server,), ThreadPoolExecutor(_JOBS) as pool:
         http, *workers = processes = family(server.process.pid)
+        _job(server.url, 0, _PARTS)  # New workers' first batches cost more, which would flatter the ratio.
+        settle(processes)
         for number in range(min(options.rounds, 3)):
             for count, values in cpu.items():
                 seed = 10 * number + count  # New each time, so that no run finds an earlier one's batches.
                 before = cpu_seconds(workers), cpu_seconds([http])
-                jobs = [pool.submit(_job, server.url, seed, 20 if options.quick else 1) for _ in range(count)]
+                jobs = [pool.submit(_job, server.url, seed, _PARTS if options.quick else 1) for _ in range(count)]
                 require(all(job.result() == jobs[0].result() for job in jobs), "The jobs got different batches.")
                 settle(processes)
                 values.append({"workers": cpu_seconds(workers) - before[0], "http": cpu_seconds([http]) - before[1]})

@@ -1,9 +1,7 @@
 """Starting `batchwire serve` for a benchmark."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-
 from tests.benchmarks.workloads import pad_file
+from tests.scaling.support import running
 from tests.support import Server
 
 
@@ -14,10 +12,6 @@ def target(source):
     return [f"tests.benchmarks.served:{source}"]
 
 
-@contextmanager
-def serving(*commands, env=None):
-    """A server for each list of arguments, started side by side."""
-    with ExitStack() as stack:
-        with ThreadPoolExecutor(len(commands)) as pool:
-            servers = list(pool.map(stack.enter_context, [Server(*command, env=env) for command in commands]))
-        yield servers
+def serving(*commands):
+    """A context manager that gives a server for each list of arguments."""
+    return running(*(Server(*command) for command in commands))

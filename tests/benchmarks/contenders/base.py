@@ -12,7 +12,7 @@ from tests.benchmarks.processes import cpu_seconds, family
 from tests.benchmarks.results import CPUS, Skipped
 from tests.benchmarks.workloads import workload
 
-_WARM_SECONDS = 0.25  # After the first batch. Drains whatever was buffered, so only the steady rate counts.
+_WARM_SECONDS = 0.25  # After the first batches. Drains whatever was buffered, so only the steady rate counts.
 
 
 def peer(module):
@@ -51,10 +51,12 @@ class Contender:
     def turn(self, setting, seconds, load=None):
         """`load` is what else the trainer does: ["sleep" or "python", seconds per step], or ["spin"]."""
         with self._stream(setting) as stream:
+            first = max(1, setting.get("workers", 0))  # Once that many batches have come, every worker has started.
             if load != ["spin"]:
-                return _timed(stream, seconds, _step(*load) if load else None, count_helpers=True)
+                return _timed(stream, first, seconds, _step(*load) if load else None, count_helpers=True)
+            # The stream opens under the load, or it would begin with batches that were received at ease.
             with ThreadPoolExecutor(1) as pool:
-                timing = pool.submit(_timed, stream, seconds, None, count_helpers=False)
+                timing = pool.submit(_timed, stream, first, seconds, None, count_helpers=False)
                 while not timing.done():
                     _run_python(0.01)
                 return timing.result()
@@ -88,8 +90,9 @@ def _step(kind, seconds):
     return lambda: work(seconds)
 
 
-def _timed(stream, seconds, step, count_helpers):
-    next(stream)
+def _timed(stream, first, seconds, step, count_helpers):
+    for _ in range(first):
+        next(stream)
     helpers = family()[1:] if count_helpers else []
     _consume(stream, min(seconds, _WARM_SECONDS), step)
     helpers_cpu, own_cpu = cpu_seconds(helpers), time.process_time()

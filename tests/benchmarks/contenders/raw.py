@@ -5,7 +5,6 @@ import socket
 import ssl
 import threading
 from contextlib import suppress
-from itertools import cycle
 
 import numpy as np
 
@@ -41,27 +40,29 @@ class Raw(Contender):
 
     def batches(self, link=None):
         with relayed(self.port, link) as port, self._connect(port) as connection:
-            received = queue.Queue(_AHEAD)
-            reader = threading.Thread(target=self._read, args=(connection, received), daemon=True)
+            received, free = queue.Queue(_AHEAD), list(self.buffers)  # The last freed is the likeliest to be cached.
+            reader = threading.Thread(target=self._read, args=(connection, received, free), daemon=True)
             reader.start()
             try:
                 while (batch := received.get()) is not None:
                     yield (batch,)
+                    free.append(batch)
             finally:
                 with suppress(OSError):
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)
                 while reader.is_alive():
                     with suppress(queue.Empty):
-                        received.get(timeout=0.01)
+                        free.append(received.get(timeout=0.01))
 
     def _connect(self, port):
         connection = socket.create_connection((LOOPBACK, port))
         return self.context.wrap_socket(connection, server_hostname=LOOPBACK) if self.context else connection
 
-    def _read(self, connection, received):
+    def _read(self, connection, received, free):
         flags = 0 if self.context else socket.MSG_WAITALL
         with suppress(OSError):
-            for buffer in cycle(self.buffers):
+            while True:
+                buffer = free.pop()
                 view = buffer.data.cast("B")
                 while view:
                     if not (count := connection.recv_into(view, len(view), flags)):

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from tests.benchmarks.contenders.base import Contender, peer
-from tests.benchmarks.processes import ray_environment
+from tests.benchmarks.processes import scratch
 from tests.benchmarks.workloads import workload
 
 _TASKS = 1000  # In one execution: enough that no turn pays for starting the next.
@@ -36,11 +36,20 @@ def _column(arrays):
     return column
 
 
+def _warm(name):
+    """A task may land on any worker, and none should pay for imports during a turn."""
+    import ray.data  # noqa: F401
+
+    workload(name).load([0])
+
+
 class RayData(Contender):
     package = "ray"
 
     def __init__(self, name, workers):
-        os.environ.update(ray_environment())
+        from batchwire_server.workers.on_ray.cluster import private_instance
+
+        os.environ.update(private_instance(scratch()))
         self.ray = ray = peer("ray")
         peer("pandas")
         super().__init__(name, workers)
@@ -49,6 +58,7 @@ class RayData(Contender):
         context = peer("ray.data").DataContext.get_current()
         context.enable_progress_bars = False
         context.execution_options.preserve_order = True  # Or the check could see the next epoch's samples early.
+        ray.get([ray.remote(_warm).remote(name) for _ in range(max(workers))])
 
     def settings(self):
         size, other = (64, 256) if self.data.light else (1, 4)
