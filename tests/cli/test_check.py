@@ -55,6 +55,7 @@ def test_it_survives_and_names_a_sample_that_kills_or_hangs_a_worker(report, nam
     ((kind, line),) = faults(report[name])
     assert (kind, "sample 13 " in line, ending in line) == ("bad sample", True, True)
     assert f"in _{name}" in report[name]
+    assert "batchwire_server" not in report[name]
     assert "tried 10 of 10 batches" in report[name]
 
 

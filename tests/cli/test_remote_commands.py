@@ -125,9 +125,10 @@ def test_bench_counts_across_epochs_and_replicas(server):
     assert result["batches_per_second"] == pytest.approx(result["batches"] / result["seconds"])
 
 
-def test_bench_with_slow_steps_blames_the_trainer(server):
-    result = json.loads(invoke("bench", server.url, "words", "--seconds", 0, "--step-ms", 2500, "--json"))
-    assert (result["batches"], result["bottleneck"]) == (1, "trainer")
+def test_bench_does_not_count_a_training_step_as_waiting(server):
+    result = json.loads(invoke("bench", server.url, "words", "--seconds", 0, "--step-ms", 300, "--json"))
+    assert result["batches"] == 1
+    assert result["seconds"] - result["waited_seconds"] >= 0.3
 
 
 def test_bench_refuses_an_empty_epoch(server):

@@ -85,6 +85,12 @@ def test_a_collators_tokenizer_decodes_and_token_labels_are_named():
     assert (tokens["pieces"], tokens["tags"]) == ([["t0", "t4", None]], [[None, "B-city", None]])
 
 
+def test_tags_beside_tokens_are_shaded_and_not_decoded():
+    batch = PadCollate(pad_value={1: -100})([([5, 6], [1, 2]), ([7], [2])])
+    tokens, _, tags = preview(batch, 2, decode=lambda ids: ["word"] * len(ids))["fields"].values()
+    assert (tokens["tokens"]["text"], tags["tokens"]) == (["word word", "word"], {"real": [[1, 1], [1, 0]]})
+
+
 @pytest.mark.parametrize(("decode", "told"), [(lambda ids: {}[ids[0]], "KeyError"), (lambda ids: "all", "one string")])
 def test_a_broken_decoder_leaves_the_batch_to_see(decode, told):
     field = preview({"input_ids": IDS}, decode=decode)["fields"]["input_ids"]

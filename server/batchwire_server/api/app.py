@@ -15,6 +15,7 @@ def create_app(service: Service) -> FastAPI:
         version=metrics.VERSION,
         responses=PROBLEMS,
         redoc_url=None,
+        redirect_slashes=False,  # Behind a proxy, the redirect would name the wrong address.
     )
     app.state.service = service
     install_handlers(app)

@@ -38,7 +38,7 @@ async def get_dataset(name: str, service: ServiceDep) -> DatasetInfo:
 @router.get("/{name}/stats")
 async def get_stats(name: str, service: ServiceDep) -> DatasetStats:
     """Label balance and a histogram of lengths. A large or slow dataset is sampled."""
-    return await dataset_stats(service, service.dataset(name))
+    return await dataset_stats(service.planner, service.dataset(name))
 
 
 @router.get("/{name}/samples/{index}")

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.api.models import printable
 from batchwire_server.sampling.keys import Indices
-from batchwire_server.sessions.service import Service
-from batchwire_server.workers.jobs import Description, ReadLabels
+from batchwire_server.sessions.planner import Planner
+from batchwire_server.workers.jobs import Description
 
 _MOST_GIVEN = 1_000_000  # Samples whose label or length is read, where these are given.
 _MOST_LOADED = 2_000  # Samples that are loaded to be measured.
@@ -56,13 +56,13 @@ class DatasetStats(BaseModel):
     missing: dict[str, str] = Field(default={}, description="Why `labels` or `lengths` is null.")
 
 
-async def dataset_stats(service: Service, dataset: Description) -> DatasetStats:
+async def dataset_stats(planner: Planner, dataset: Description) -> DatasetStats:
     stats = DatasetStats()
     for part, work in (("labels", _labels), ("lengths", _lengths)):
         try:
             if not dataset.defaults.size:
                 raise SettingsError("The dataset is empty.")
-            setattr(stats, part, await work(service, dataset))
+            setattr(stats, part, await work(planner, dataset))
         except (SettingsError, DataError) as error:
             stats.missing[part] = printable(str(error))
     return stats
@@ -76,14 +76,10 @@ def _spread(size: int, most: int) -> range:
     return range(0, size, next(n for n in strides if all(n % factor for factor in range(2, math.isqrt(n) + 1))))
 
 
-async def _labels(service: Service, dataset: Description) -> LabelStats:
+async def _labels(planner: Planner, dataset: Description) -> LabelStats:
     if "balanced" not in dataset.defaults.samplers:
         raise SettingsError("No class labels are served. Give them with Pipeline(..., labels=...) or --label.")
-    if dataset.defaults.size <= _MOST_GIVEN:
-        classes, codes = await service.planner.labels(dataset)
-    else:  # The planner would keep every sample's label.
-        job = ReadLabels(dataset.name, _spread(dataset.defaults.size, _MOST_GIVEN))
-        (classes, codes), _ = await service.pool.run(job)
+    classes, codes = await planner.labels(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
     names = dict(enumerate(dataset.label_names or []))
     counts = dict(zip(classes, np.bincount(codes, minlength=len(classes)).tolist(), strict=True))
     if names.keys() >= counts.keys():
@@ -93,22 +89,22 @@ async def _labels(service: Service, dataset: Description) -> LabelStats:
     return LabelStats(counted=len(codes), classes=len(counts), counts=listed)
 
 
-async def _lengths(service: Service, dataset: Description) -> LengthStats:
+async def _lengths(planner: Planner, dataset: Description) -> LengthStats:
     if dataset.has_lengths:
-        lengths = await service.planner.lengths(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
+        lengths = await planner.lengths(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
     else:
-        lengths = await _measure(service, dataset)
+        lengths = await _measure(planner, dataset)
     return await asyncio.to_thread(_histogram, lengths)
 
 
-async def _measure(service: Service, dataset: Description) -> Indices:
+async def _measure(planner: Planner, dataset: Description) -> Indices:
     dimensions = {len(field["shape"]) for field in dataset.fields.values()}
     if 4 in dimensions and 2 not in dimensions:
         raise SettingsError("The samples are images, which have no length.")
     indices, deadline = _spread(dataset.defaults.size, _MOST_LOADED), time.monotonic() + _MEASURING_SECONDS
     parts = []
     for start, stride in _ROUNDS:
-        parts.append(await service.planner.lengths(dataset, indices[start::stride]))
+        parts.append(await planner.lengths(dataset, indices[start::stride]))
         if time.monotonic() > deadline:
             break
     lengths = np.concatenate(parts)

@@ -1,6 +1,7 @@
 """`batchwire check`: its options and its report. The work is in `checking`."""
 
 import logging
+import re
 import statistics
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,7 +68,7 @@ def _report(findings: "Findings") -> None:
         say(
             text("  cost     ", "dim"),
             f"{duration(statistics.median(seconds))} a batch (95%: {duration(slow)}, slowest: {duration(seconds[-1])})"
-            f", {byte_size(findings.bytes / len(seconds))} as tensors; about {1 / mean:,.1f} batches/s per worker",
+            f", {byte_size(findings.bytes / len(seconds))} each; about {1 / mean:,.1f} batches/s per worker",
         )
     if findings.compared:
         same = f"{findings.repeated:,} of {counted(findings.compared, 'batch')} came out the same"
@@ -77,6 +78,8 @@ def _report(findings: "Findings") -> None:
         headline, _, details = fault.message.partition("\n")
         say("  ", text(fault.kind, "red"), "  ", headline)
         # One traceback for each place in the code, however many samples fail there.
+        if "most recent call first" in details:  # The server's own frames come last, and explain nothing.
+            details = re.split(r'\n +File "[^"]*batchwire_server.workers.', details)[0]
         where = tuple(line for line in details.split("\n") if line.lstrip().startswith("File "))
         if details.strip() and (where or details) not in explained:
             explained.add(where or details)

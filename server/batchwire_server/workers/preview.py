@@ -136,13 +136,16 @@ def _add_tokens(
     decode, dimensions = decoder(pipeline), (2,) if rows else (1, 2)
     integers = {path: one for path, one in arrays.items() if one.dtype.kind in "iu" and one.ndim in dimensions}
     chosen = [path for path in integers if path in paddings or path.endswith(TOKEN_NAMES)]
+    masks: set[str] = set()
     for path in chosen or list(integers)[: decode is not None]:
         ids = np.atleast_2d(integers[path])
         corner = _corner(ids.shape, limit)
         real = (paddings[path].real if path in paddings else np.ones(ids.shape, bool))[corner]
         tokens = fields[path]["tokens"] = {"real": real.astype(np.uint8).tolist()}
-        if decode is not None:
+        mask = (paddings[path].mask if path in paddings else None) or path
+        if decode is not None and mask not in masks:  # A second field under one mask holds tags, not tokens.
             tokens.update(_decoded(decode, ids[corner], real))
+        masks.add(mask)
         tags = integers.get(f"{path.removesuffix('input_ids')}labels")
         if pipeline.label_names and tags is not None and tags.shape == integers[path].shape:
             names = dict(enumerate(pipeline.label_names))
