@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Subset, get_worker_info
 from batchwire import RemoteLoader
 from batchwire.errors import SettingsError, StateError
 from batchwire_server import Pipeline, mix, packed, serve_locally
+from tests.pipeline.files_support import load
 from tests.support import assert_same, http
 
 NAMES = ["no", "yes", "maybe"]
@@ -192,6 +193,17 @@ def test_a_checkpoint_fits_the_same_rows_built_again_and_no_others(url):
     with again as other, RemoteLoader(other, "train", batch_size=4, shuffle=True) as loader:
         loader.load_state_dict(state)
         assert_same(list(loader), rest)
+
+
+def test_saved_files_keep_their_class_names(served, tmp_path):
+    served["plain"].to_parquet(tmp_path / "train.parquet")
+    served["plain"].select([1, 2]).to_csv(tmp_path / "validation.csv", columns=["text", "label"])
+    served["tagged"].save_to_disk(tmp_path / "tagged")
+    train = load(tmp_path, "train.parquet", text="text")
+    assert (train.label_names, train.labels.tolist()) == (NAMES, COLUMNS["label"])
+    validation = load(tmp_path, "validation.csv", text="text", labels_from=str(tmp_path / "train.parquet"))
+    assert (validation.label_names, validation.labels.tolist()) == (NAMES, [0, 0])
+    assert load(tmp_path, "tagged", tokens="input_ids", label="tags").label_names == NAMES
 
 
 def test_what_cannot_be_served_is_explained(served):

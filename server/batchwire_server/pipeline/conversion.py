@@ -21,6 +21,7 @@ from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.pipeline.fields import Fields, build_fields
 from batchwire_server.sources.cache import CacheWriter
 from batchwire_server.sources.discovery import open_table
+from batchwire_server.sources.labels import with_saved_names
 from batchwire_server.sources.plan import Plan, make_plan
 from batchwire_server.sources.row_parser import ParsedRow, RowParser
 from batchwire_server.sources.table import BadRow, Table, listed
@@ -63,6 +64,8 @@ class Conversion:
                 except SettingsError as error:
                     raise SettingsError(f"{config.source}, column {plan.label[0]!r}: {error}") from None
                 writer.columns["labels"].translate(ids)
+                if self._known_labels is None:
+                    names = with_saved_names(names, table.class_names(plan.label[0]))
             digest = hashlib.sha256(json.dumps([writer.digest(), names]).encode()).hexdigest()
 
         notes = list(self._notes)

@@ -23,7 +23,7 @@ from batchwire_server.sources.labels import read_names
 from batchwire_server.sources.plan import check_options
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
-_CONVERSION_VERSION = 1
+_CONVERSION_VERSION = 2
 
 _log = logging.getLogger("batchwire")
 

@@ -95,6 +95,15 @@ class Classes:
         raise BadRow(f"the label {shown(name)} is not among those of --labels-from: {listed(list(self._known), 8)}.")
 
 
+def with_saved_names(names: list[str], saved: list[str] | None) -> list[str]:
+    """`saved` in place of `names`, if those are bare ids and it names each of them."""
+    if saved is None or not len(names) <= len(set(saved)) == len(saved) <= MAX_CLASSES:
+        return names
+    # A file that takes its ids from this one could not tell the id 1 from a class that is named "1".
+    usable = all(len(name) <= MAX_NAME_LENGTH and whole_number(name) is None for name in saved)
+    return saved if usable and names == [str(at) for at in range(len(names))] else names
+
+
 def class_name(cell: Any) -> str:
     """One spelling for a class, so that ` café`, a decomposed `café`, `3` and `3.0` make no extra ones."""
     if is_missing(cell) or (isinstance(cell, float) and cell != cell):

@@ -64,6 +64,10 @@ class Table(ABC):
             raise SettingsError(faults[0])
         return [list(column) for column in zip(*kept, strict=True)]
 
+    def class_names(self, column: str) -> list[str] | None:
+        """The names that the file itself gives to a column's class ids."""
+        return None
+
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
 

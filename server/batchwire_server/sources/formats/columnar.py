@@ -1,5 +1,6 @@
 """Parquet, and Arrow's file and stream layouts."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -32,10 +33,20 @@ class ColumnarTable(Table):
         self._is_parquet = is_parquet
         with self._open() as file:
             schema = pq.ParquetFile(file).schema_arrow if is_parquet else _arrow_reader(file).schema
+        self._metadata = schema.metadata or {}
         self._paths = list(_paths(schema))
         self.columns = [".".join(path) for path in self._paths]
         if len(set(schema.names)) < len(schema.names):
             raise SettingsError(f"{path} has several columns of the same name: {schema.names}.")
+
+    def class_names(self, column: str) -> list[str] | None:
+        """Hugging Face datasets keeps those of a `ClassLabel`, or of a list of them, in the schema."""
+        try:
+            feature = json.loads(self._metadata[b"huggingface"])["info"]["features"][column]
+            names = feature.get("feature", feature)["names"]
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+            return None
+        return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = [self._paths[at] for at in positions]
