@@ -2,25 +2,19 @@
 
 import csv
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-import pytest
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.sources.discovery import open_table
 from tests.pipeline.files_support import batch, load, names, samples, texts
-
-DATA = Path(os.environ.get("BATCHWIRE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")).resolve()
-
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="BATCHWIRE_TEST_DATA names no folder")
+from tests.support import real_data
 
 
 def test_banking77(tmp_path):
-    train = DATA / "banking77" / "train.csv"
+    train = real_data("banking77/train.csv")
     for path, options in ((train, {}), (train.with_name("test.csv"), {"labels_from": str(train)})):
         pipeline = load(tmp_path, path, **options)
         with path.open(newline="", encoding="utf-8") as file:
@@ -30,7 +24,7 @@ def test_banking77(tmp_path):
 
 
 def test_gsm8k_joined_and_packed(tmp_path):
-    path = DATA / "gsm8k" / "test.jsonl"
+    path = real_data("gsm8k/test.jsonl")
     expected = ["{question}\n{answer}".format(**json.loads(line)) for line in path.read_text().splitlines()]
     assert texts(load(tmp_path, path, text=["question", "answer"], combine="join")) == expected
     rows = np.array(batch(load(tmp_path, path, text=["question", "answer"], pack=1024))["input_ids"])
@@ -39,7 +33,7 @@ def test_gsm8k_joined_and_packed(tmp_path):
 
 
 def test_wnut17(tmp_path):
-    path = DATA / "wnut17" / "wnut17train.conll"
+    path = real_data("wnut17/wnut17train.conll")
     sentences = [[]]
     for line in path.read_text().split("\n"):
         if line.strip():
@@ -56,7 +50,7 @@ def test_wnut17(tmp_path):
 
 
 def test_csv_spectrum():
-    paths = [path for path in (DATA / "csv_spectrum" / "csvs").iterdir() if path.stem != "location_coordinates"]
+    paths = [path for path in real_data("csv_spectrum/csvs").iterdir() if path.stem != "location_coordinates"]
     assert len(paths) == 11
     for path in paths:
         expected = json.loads((path.parents[1] / "json" / f"{path.stem}.json").read_text("utf-8"))
@@ -66,7 +60,7 @@ def test_csv_spectrum():
 
 def test_every_column_of_the_parquet_test_files_is_served_whole_or_refused(tmp_path):
     served = 0
-    for path in sorted((DATA / "parquet_testing").glob("*.parquet")):
+    for path in sorted(real_data("parquet_testing").glob("*.parquet")):
         for column in open_table(path, DatasetConfig(), [], print).columns:
             for role in ("text", "tokens", "features"):
                 try:
@@ -81,11 +75,11 @@ def test_every_column_of_the_parquet_test_files_is_served_whole_or_refused(tmp_p
 
 
 def test_parquet_binary_strings_and_null_pages(tmp_path):
-    folder = DATA / "parquet_testing"
+    folder = real_data("parquet_testing")
     plain = load(tmp_path, folder / "alltypes_plain.parquet", text="string_col", label="bool_col")
     assert (texts(plain), plain.labels.tolist()) == (["0", "1"] * 4, [1, 0] * 4)
     assert len(load(tmp_path, folder / "int32_with_null_pages.parquet", features=0, on_error="skip").dataset) == 725
 
 
 def test_an_image_folder_is_recognised(tmp_path):
-    assert len(load(tmp_path, DATA / "grocery_photos", resize=32, crop=32).dataset) == 60
+    assert len(load(tmp_path, real_data("grocery_photos"), resize=32, crop=32).dataset) == 60
