@@ -76,6 +76,24 @@ def test_two_generators_in_one_sampler_get_different_seeds():
     assert order[:40] != order[40:]
 
 
+def test_a_sampler_that_counts_its_own_epochs_is_warned_about(caplog):
+    class Counting:
+        def __init__(self):
+            self.epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter([self.epoch])
+
+    class Told(Counting):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    assert (run(Told(), epoch=3), caplog.text) == ([4], "")
+    assert run(Counting(), epoch=3) == [1]
+    assert "counts epochs in 'epoch'" in caplog.text
+
+
 def test_an_outer_set_epoch_has_the_last_word():
     class Doubling(Chained):
         def set_epoch(self, epoch):

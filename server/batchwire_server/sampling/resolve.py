@@ -85,7 +85,7 @@ def check_cursor(cursor: Cursor, **served: object) -> None:
             "for the same seed and epoch."
         )
         raise StateError(
-            f"Epoch {cursor.epoch} cannot go on from step {cursor.step}, as samples would be missed or repeated:\n"
+            f"Epoch {cursor.epoch} cannot go on, as samples would be missed or repeated:\n"
             + "\n".join(differing)
             + (hint if "order" in served else "")
             + f"\nTo go on from the next epoch, call set_epoch({cursor.epoch + 1}) on a new loader and load no state."

@@ -1,6 +1,7 @@
 """Running a user's own sampler or batch sampler, so that the same seed and epoch give the same order."""
 
 import copy
+import logging
 import operator
 import random
 from array import array
@@ -17,6 +18,8 @@ from batchwire_server.pipeline.defaults import loader_sampling
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
 from batchwire_server.workers.loading import USER_FAILURES, Loading, seed_generators
+
+logger = logging.getLogger("batchwire")
 
 _MAX_DEPTH = 8  # Of the objects within a sampler that are searched for generators and other samplers.
 _DATA = (int, float, str, bytes, np.generic, np.ndarray, torch.Tensor)
@@ -69,9 +72,22 @@ def _items(loading: Loading, original: Any, seed: int, epoch: int) -> Iterator[A
         own_seed = seed_generators("sampler", seed, epoch, 0)
         sampler = _fresh_copy(original, loading.dataset)
         _prepare(sampler, loading.dataset, own_seed, epoch)
+        before = _counters(sampler)
         yield from sampler
+        if not hasattr(sampler, "set_epoch") and (moved := dict(_counters(sampler).items() - before.items())):
+            logger.warning(
+                "%s: its sampler counts epochs in %r, but each epoch runs a fresh copy, so the count never moves and "
+                "every epoch may get the same order. Give the sampler a set_epoch(epoch) method.",
+                loading.name,
+                min(moved),
+            )
     except USER_FAILURES as error:
         raise loading.failure("The sampler", error) from None
+
+
+def _counters(sampler: Any) -> dict[str, int]:
+    values = getattr(sampler, "__dict__", {}).items()
+    return {name: value for name, value in values if type(value) is int and ("epoch" in name or "seed" in name)}
 
 
 def _fresh_copy(sampler: Any, dataset: Any) -> Any:
