@@ -16,7 +16,7 @@ _PANELS = {
     "jpeg": "Decoding and cropping JPEG",
 }
 _INK, _OWN, _PEER = "#757d87", "#2f81f7", "#9aa3ad"
-_WIDTH, _LABEL, _BAR, _ROW, _HEAD = 440, 165, 205, 22, 34  # Pixels, of one panel.
+_WIDTH, _LABEL, _BAR, _ROW, _HEAD = 440, 182, 188, 22, 34  # Pixels, of one panel.
 
 
 def _bars(entry):

@@ -11,9 +11,10 @@ from tests.benchmarks.processes import cpu_seconds, family, settle
 from tests.benchmarks.results import Result, Skipped, require, spread
 from tests.benchmarks.servers import serving, target
 from tests.benchmarks.workloads import workload
+from tests.support import http, wait_until
 
 _BATCH = 16  # With the dataset's sleep, 80 ms a batch: two cores can then feed any of these pools.
-_WARM_SECONDS = 60  # The most that a pool gets to reach its speed.
+_START_SECONDS = 180
 _JOBS = 4
 _PARTS = 20  # A short job takes one of this many ranks' part of an epoch.
 
@@ -42,6 +43,13 @@ def _scaling(title, unit, rates):
     return result
 
 
+def _wait_for_workers(server, count):
+    """A server is ready as soon as one is."""
+    with http(server.url) as client:
+        wait_until(lambda: client.get("/v1/server").json()["workers"] == count, _START_SECONDS, f"{count} workers")
+    settle(family(server.process.pid))
+
+
 def ray(options):
     """One instance at a time, since idle ones would fill the cores. Sleeping does not drift, so none alternate."""
     if find_spec("ray") is None:
@@ -50,7 +58,7 @@ def ray(options):
     for count in (1, 2) if options.quick else (1, 2, 4, 8):
         command = [*target("sleepy"), "--ray", "local", "--workers", count, "--min-workers", count]
         with serving(command) as (server,):
-            settle(family(server.process.pid), _WARM_SECONDS)
+            _wait_for_workers(server, count)
             rates[count] = [
                 _sleepy_rate(server.url, 2 * options.seconds, seed) for seed in range(min(options.rounds, 3))
             ]

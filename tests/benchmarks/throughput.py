@@ -32,6 +32,8 @@ def _race(title, name, entrants, options, length=1.0, equal_workers=False):
         race.tune(length * options.seconds)
         if name == "pad":
             _add_lane(race, "grain", "-workers", "with workers", _uses_workers)
+        if (grain := race.lanes.get("grain")) and not _uses_workers(grain.setting):
+            grain.label += ", no workers"
         if equal_workers and (own := race.lanes.get("batchwire")):
             count = own.setting["workers"]
             equal = _add_lane(race, "dataloader", "-equal", "as many workers", lambda one: one["workers"] == count)

@@ -11,7 +11,7 @@ from tests.benchmarks.contenders.base import Contender, peer
 from tests.benchmarks.processes import scratch
 from tests.benchmarks.workloads import workload
 
-_TASKS = 1000  # In one execution: enough that no turn pays for starting the next.
+_TASKS = 200  # For each worker, in one execution: enough that no turn pays for starting the next.
 
 
 @cache
@@ -54,10 +54,17 @@ class RayData(Contender):
         peer("pandas")
         super().__init__(name, workers)
         self.owned.callback(ray.shutdown)
-        ray.init(address="local", num_cpus=max(workers), include_dashboard=False, logging_level=logging.ERROR)
+        ray.init(
+            address="local",
+            num_cpus=max(workers),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _system_config={"kill_idle_workers_interval_ms": 0},  # Or they would be cold again by its next turn.
+        )
         context = peer("ray.data").DataContext.get_current()
         context.enable_progress_bars = False
         context.execution_options.preserve_order = True  # Or the check could see the next epoch's samples early.
+        ray.data.range(1).take_all()  # Ray Data's own actors each take a worker, and must not take a warmed one.
         ray.get([ray.remote(_warm).remote(name) for _ in range(max(workers))])
 
     def settings(self):
@@ -70,7 +77,9 @@ class RayData(Contender):
     def batches(self, workers, batches_per_task):
         from tests.benchmarks.served import as_tensors
 
-        dataset = self.ray.data.range(_TASKS, override_num_blocks=_TASKS).map_batches(
+        tasks = _TASKS * workers
+        # Ray fuses the two steps into one task only where both have the same limit.
+        dataset = self.ray.data.range(tasks, override_num_blocks=tasks, concurrency=workers).map_batches(
             _load_block,
             fn_args=(self.name, batches_per_task),
             batch_size=None,
@@ -78,5 +87,10 @@ class RayData(Contender):
         )
         while True:
             with closing(iter(dataset.iter_batches(batch_size=None, prefetch_batches=2))) as blocks:
-                for block in blocks:
-                    yield from map(as_tensors, zip(*block.values(), strict=True))
+                try:
+                    for block in blocks:
+                        yield from map(as_tensors, zip(*block.values(), strict=True))
+                except GeneratorExit:
+                    # Closing the iterator alone kills the busy workers, and the next turn would have cold ones.
+                    dataset._current_executor.shutdown(force=False)
+                    raise
