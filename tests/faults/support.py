@@ -69,15 +69,19 @@ def open_files(process):
     return found
 
 
-def shared_bytes(process):
-    """The memory in the nameless files that a process holds."""
+def nameless_files(process):
+    """The bytes of memory in each nameless file that a process holds, by inode."""
     sizes = {}
     for path, target in open_files(process).items():
         with suppress(FileNotFoundError):
             if target.startswith("/memfd:"):
                 status = path.stat()
                 sizes[status.st_ino] = status.st_blocks * 512
-    return sum(sizes.values())
+    return sizes
+
+
+def shared_bytes(process):
+    return sum(nameless_files(process).values())
 
 
 def take_until_error(loader, kind):

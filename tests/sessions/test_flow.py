@@ -1,22 +1,31 @@
 """Trainers that are slow, stall or vanish: the server holds a bounded amount for each, and frees it at once."""
 
 import os
+import socket
 import ssl
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import msgpack
 import psutil
 import pytest
 import trustme
 
-from tests.faults.support import FaultyServer, indices_of, open_files, open_stream, settled, shared_bytes
+from tests.faults.support import (
+    FaultyServer,
+    indices_of,
+    nameless_files,
+    open_files,
+    open_stream,
+    settled,
+    shared_bytes,
+)
 from tests.support import http, wait_until
 
 MB = 2**20
 READ_AHEAD = 12 * MB
 MEMORY = 120 * MB
-IN_SOCKETS = 16 * MB  # The most that the kernel and uvicorn hold of one stream, with room to spare.
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +45,14 @@ def metric(server, name):
     return state[name] - (state["cache_bytes"] if name == "buffered_bytes" else 0)
 
 
+def socket_bytes():
+    """The most that the kernel holds of one connection."""
+    return sum(int(Path(f"/proc/sys/net/ipv4/tcp_{side}mem").read_text().split()[-1]) for side in "rw")
+
+
 def wait_until_idle(server):
-    wait_until(lambda: metric(server, "streams") == metric(server, "buffered_bytes") == 0, 10, "the server to let go")
+    for name in ("streams", "buffered_bytes"):
+        wait_until(lambda name=name: metric(server, name) == 0, 10, f"the server's {name} to fall to 0")
 
 
 def test_a_slow_reader_gets_every_byte_right_though_slots_are_reused(server):
@@ -81,7 +96,7 @@ def test_a_paused_trainer_holds_a_bounded_amount_and_holds_back_only_itself(serv
         next(loop)
         loaded = settled(lambda: server.tally("megabytes")) - before
         assert 4 * MB < metric(server, "buffered_bytes") <= READ_AHEAD + MB
-        assert loaded * MB <= READ_AHEAD + IN_SOCKETS + 4 * 4 * MB  # And a batch at each stage of the trainer.
+        assert loaded * MB <= READ_AHEAD + socket_bytes() + 4 * 4 * MB  # And a batch at each stage of the trainer.
 
         with server.loader("plain", batch_size=2) as other:
             assert indices_of(other) == list(range(200))
@@ -121,7 +136,16 @@ def test_a_disconnect_stops_the_work_and_frees_the_slots(server, read, batch_siz
     wait_until_idle(server)
     settled(lambda: server.tally("endless"), 0.3)
     # Spare slots are kept for a few seconds. Those of six streams would be more than twice as many.
-    assert len({os.stat(path).st_ino for path, name in open_files(own).items() if name.startswith("/memfd:")}) <= 16
+    assert len(nameless_files(own)) <= 16
+
+
+def test_a_stalled_reader_that_hangs_up_without_a_reset_is_let_go(server):
+    """A loop that is left can end its connection like this, with the server's buffers full."""
+    with open_stream(server, dataset="endless", batch_size=8, seed=200) as connection:
+        wait_until(lambda: metric(server, "buffered_bytes") > 4 * MB)
+        settled(lambda: server.tally("endless"), 0.3)
+        connection.shutdown(socket.SHUT_WR)
+        wait_until_idle(server)
 
 
 def test_a_disconnect_while_the_first_batch_is_being_made_drops_the_rest(server):
@@ -144,3 +168,5 @@ def test_forty_megabyte_batches_use_nothing_in_dev_shm_and_their_memory_goes_bac
                     assert [path for path in paths if path.startswith("/dev/shm")] == []
     assert step == 9
     wait_until(lambda: shared_bytes(own) < MB, what="spare slots to be freed")
+    for worker in server.workers():  # Each keeps the one file that its stack would be written to.
+        wait_until(lambda worker=worker: len(nameless_files(worker)) == 1, what="the workers to let go of them")

@@ -8,6 +8,7 @@ that a dataset opens lazily must not be shared.
 import faulthandler
 import gc
 import os
+import select
 import signal
 import sys
 import time
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 STACK_SIGNAL = signal.SIGUSR2
 STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
+_IDLE_SECONDS = 5  # After this long without work, a worker lets go of the slots it has mapped, and their descriptors.
 _DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
 
 
@@ -91,6 +93,8 @@ class _Template:
             if not (pid := os.fork()):
                 self._be_worker(template, lifeline, held, channel, stack_file)
             self._lifelines[pid] = unneeded.pop()
+            with suppress(OSError):
+                os.setpgid(pid, pid)  # As the worker does, since either may run first.
             return pid
         except OSError as error:  # A limit on processes or memory. The workers that there are can go on.
             return WorkerLost(f"could not be started: {error.strerror}.")
@@ -133,7 +137,7 @@ class _Template:
             else:
                 limit_threads()
                 server.send(None)
-                _work(server, runner)
+                _work(server, channel, runner)
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -161,12 +165,16 @@ def _wait(pid: int, seconds: float, options: int = 0) -> int | None:
     return found[1]
 
 
-def _work(server: ChildEnd, runner: "Runner") -> None:
-    slot = SlotWriter()
+def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
+    slot, mapped, incoming = SlotWriter(), False, select.poll()
+    incoming.register(channel, select.POLLIN)
     while True:
+        if mapped and not incoming.poll(_IDLE_SECONDS * 1000):
+            slot, mapped = SlotWriter(), False
         job, fds = server.receive()
         if fds:
             slot.open(fds[0])
+            mapped = True
             result = runner.run(job, slot.write)
             slot.close()
             server.send((result, slot.size))
