@@ -68,7 +68,7 @@ class RayData(Contender):
         ray.get([ray.remote(_warm).remote(name) for _ in range(max(workers))])
 
     def settings(self):
-        size, other = (64, 256) if self.data.light else (1, 4)
+        size, other = {"pad": (256, 512), "tokenize": (64, 256)}.get(self.name, (1, 4))
         return [
             *({"workers": count, "batches_per_task": size} for count in self.workers if count >= self.usual),
             {"workers": self.usual, "batches_per_task": other},
