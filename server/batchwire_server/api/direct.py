@@ -17,6 +17,11 @@ class DirectHttp(HttpToolsProtocol):
             self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"send": self._send_direct}}
         super().on_headers_complete()
 
+    def eof_received(self) -> None:
+        # A graceful close would first wait to send what is buffered, and hold its memory, for a trainer that has gone.
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.transport.abort()
+
     async def _send_direct(self, chunk: bytes | memoryview) -> None:
         """Returns only when the transport is done with `chunk`, whose memory is then reused."""
         transport = self.transport
