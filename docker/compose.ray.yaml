@@ -1,5 +1,5 @@
 # docker compose -f compose.ray.yaml up: a server whose workers run on two Ray nodes, and a trainer.
-# Whatever can reach Ray's ports can run code on it, so none of them is published.
+# Access to Ray is the right to run code, so it has a token of its own, and none of its ports is published.
 name: batchwire-ray
 
 x-ray: &ray
@@ -10,6 +10,10 @@ x-ray: &ray
       EXTRAS: ray
       PACKAGES: ${BATCHWIRE_PACKAGES:-}
   shm_size: 2gb  # For Ray's object store. batchwire itself needs none.
+
+x-ray-token: &ray-token
+  RAY_AUTH_MODE: token
+  RAY_AUTH_TOKEN_PATH: /cache/ray-token
 
 services:
   # The server is a Ray driver, so it needs a node beside it. That node is the head, and lends no CPU.
@@ -24,6 +28,7 @@ services:
         exec sh /opt/batchwire/serve-published.sh "$$@"
       - server
     environment:
+      <<: *ray-token
       BATCHWIRE_RAY: auto
       BATCHWIRE_MIN_WORKERS: ${BATCHWIRE_MIN_WORKERS:-2}
       BATCHWIRE_WORKERS: ${BATCHWIRE_WORKERS:-4}
@@ -33,6 +38,7 @@ services:
     <<: *ray
     entrypoint: [sh, /opt/batchwire/ray-node.sh]
     command: --address server:6379 --num-cpus ${BATCHWIRE_NODE_CPUS:-2} --block
+    environment: *ray-token
     volumes:
       - ${BATCHWIRE_DATA:-data}:/data:ro
       - cache:/cache

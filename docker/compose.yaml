@@ -37,7 +37,7 @@ services:
     <<: *trainer
     build: *build
 
-  # docker compose --profile gpu up server trainer-gpu
+  # docker compose up trainer-gpu
   trainer-gpu:
     <<: *trainer
     profiles: [gpu]

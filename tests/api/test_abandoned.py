@@ -1,16 +1,16 @@
 """Trainers that go without a word cost the server nothing for long."""
 
+import re
 import socket
 import struct
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests.api.deploy_data import MSGPACK, raw_request, targets
 from tests.support import Server, http, wait_until
-
-MB = 2**20
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,10 @@ def descriptors(server):
 
 
 def memory(server):
-    """Of all the server's processes. A page that several share counts once."""
-    return sum(process.memory_full_info().pss for process in server.family())
+    """The HTTP process's MB, and the others'. A shared page counts once, and a library's not at all."""
+    pages = [Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in server.family()]
+    sizes = [sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))) / 1024 for text in pages]
+    return sizes[0], sum(sizes[1:])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="measures proportional set sizes")
@@ -63,8 +65,11 @@ def test_a_thousand_abandoned_sessions_leave_memory_and_descriptors_where_they_b
     at_rest(server)
     wait_until(lambda: descriptors(server) <= first_descriptors, 60, "the descriptors to be closed")
     record_property("descriptors", (first_descriptors, descriptors(server)))
-    record_property("megabytes", (first_memory / MB, memory(server) / MB))
-    assert memory(server) - first_memory < 8 * MB
+    last_memory = memory(server)
+    record_property("megabytes", (first_memory, last_memory))
+    assert 0 < last_memory[0] < first_memory[0] + 5
+    # Workers know nothing of sessions, but each keeps the memory of its largest job so far.
+    assert last_memory[1] < first_memory[1] + 24
     assert "Traceback" not in server.output
 
 

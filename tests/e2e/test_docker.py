@@ -41,7 +41,8 @@ def test_compose_files_publish_on_loopback_and_use_real_commands_and_settings(pa
     for service in found.values():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
         for name in service.get("environment", {}):
-            assert name == "PUBLISHED_ON" or name.removeprefix("BATCHWIRE_").lower() in ServerSettings.model_fields
+            prefix, _, setting = name.partition("_")
+            assert prefix != "BATCHWIRE" or setting.lower() in ServerSettings.model_fields
         for script in re.findall(r"/opt/batchwire/([\w.-]+)", str(service)):
             assert (DOCKER / script).is_file()
         if service.get("command", "").startswith("demo"):
