@@ -50,7 +50,7 @@ class RemoteLoader(DataLoaderFace):
         even_batches: Repeat samples where nothing else gives every rank the same number of steps.
         device: Where tensors are delivered. Default: the CPU.
         pin_memory: Default: on for a CUDA device.
-        prefetch: Batches to receive ahead. Default: as many as fit 64 MB, from 2 to 1,024.
+        prefetch: Batches to receive ahead. Default: as many as fit 64 MB, from 2 to 256.
         token: Default: `BATCHWIRE_TOKEN`.
         ca: A PEM file of the authority that signed the server's certificate. Default: `BATCHWIRE_CA`.
         timeout: Seconds of silence after which a connection counts as lost. A working server is never silent.

@@ -13,7 +13,7 @@ from batchwire.striping import Striped
 from batchwire.wire.reader import Frame
 
 _AUTOMATIC_BYTES = 64 * 2**20
-_AUTOMATIC_BATCHES = (2, 1024)  # The least and the most, whatever their size.
+_AUTOMATIC_BATCHES = (2, 256)  # The least and the most, whatever their size.
 _JOIN_SECONDS = 1.0  # A reader that is still connecting is left to notice by itself.
 
 

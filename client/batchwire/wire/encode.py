@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from batchwire.errors import DataError, LimitError
 from batchwire.wire.arrays import Array, Mask, Narrow, Spec, Unsupported, encode_ndarray, encode_stand_in, encode_tensor
-from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header
+from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header, pack_layout
 
 Piece = bytes | memoryview
 
@@ -34,7 +34,7 @@ def encode_batch(
         tree = encoder.node(batch, 0)
     except Unsupported as error:
         raise DataError(f"batch{''.join(reversed(encoder.path))} is {error}.") from None
-    return _frame(header, tree, encoder.specs, encoder.data, encoder.size, max_bytes)
+    return _frame(header, pack_layout(tree, encoder.specs), encoder.data, encoder.size, max_bytes)
 
 
 class FlatEncoder:
@@ -47,14 +47,11 @@ class FlatEncoder:
 
     def encode(self, leaves: Sequence[Narrow | Mask], header: dict[str, Any]) -> list[Piece]:
         specs, data, sizes = zip(*[encode_stand_in(leaf, self._narrow, self._mask) for leaf in leaves], strict=True)
-        return _frame(header, self._tree, specs, data, sum(sizes), self._max_bytes)
+        return _frame(header, pack_layout(self._tree, specs), data, sum(sizes), self._max_bytes)
 
 
-def _frame(
-    header: dict[str, Any], tree: Any, specs: Sequence[Spec], arrays: Sequence[Array], size: int, max_bytes: int
-) -> list[Piece]:
-    _check_size(size, max_bytes)
-    head = pack_header({"type": "batch", **header, "tree": tree, "arrays": specs})
+def _frame(header: dict[str, Any], layout: bytes, arrays: Sequence[Array], size: int, max_bytes: int) -> list[Piece]:
+    head = pack_header({"type": "batch", **header}, layout)
     _check_size(size + len(head), max_bytes)
     pieces: list[Piece] = [head]
     for data in arrays:

@@ -6,6 +6,7 @@ So a reader knows each length before it reads, and can receive an array straight
 """
 
 import struct
+import threading
 from typing import Any
 
 import msgpack
@@ -22,12 +23,30 @@ BIN_HEAD = struct.Struct(">BI")
 BIN32 = 0xC6
 FIXMAP = 0x80
 UNICODE_ERRORS = "surrogatepass"  # Python text may hold lone surrogates, such as undecodable file names.
+LAYOUT_KEY = b"\xa4tree"
+
+_packers = threading.local()
 
 
-def pack_header(header: dict[str, Any]) -> bytes:
-    """The map of a frame. `header` has at most 14 entries."""
-    body: bytes = msgpack.packb(header, unicode_errors=UNICODE_ERRORS)
-    return HEAD.pack(body[0] + 1, SIZE_KEY, HEAD.size + len(body) - 1) + body[1:]
+def pack_header(header: dict[str, Any], layout: bytes = b"") -> bytes:
+    """The map of a frame. `header` has at most 12 entries."""
+    body = _pack(header)
+    return (
+        HEAD.pack(body[0] + 1 + 2 * bool(layout), SIZE_KEY, HEAD.size + len(body) - 1 + len(layout)) + body[1:] + layout
+    )
+
+
+def pack_layout(tree: Any, specs: Any) -> bytes:
+    """The last two entries of a `batch` frame's map. Most batches share them with many others."""
+    return _pack({"tree": tree, "arrays": specs})[1:]
+
+
+def _pack(value: Any) -> bytes:
+    # One for each thread, since making a packer costs more than packing a header.
+    if (packer := getattr(_packers, "own", None)) is None:
+        packer = _packers.own = msgpack.Packer(unicode_errors=UNICODE_ERRORS)
+    packed: bytes = packer.pack(value)
+    return packed
 
 
 def restamp(frame: bytes, old: tuple[int, int], new: tuple[int, int]) -> list[bytes | memoryview]:

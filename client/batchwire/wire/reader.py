@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgpack
@@ -14,14 +15,16 @@ import torch
 
 from batchwire.errors import LimitError, ProtocolError, UnavailableError
 from batchwire.wire.arrays import Array, Payload, measure
-from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, MAX_BATCH_BYTES, SIZE_KEY, UNICODE_ERRORS
+from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, MAX_BATCH_BYTES, SIZE_KEY, UNICODE_ERRORS
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
 _TRUSTED_HEADER_BYTES = 4096
+_SHARED_LAYOUTS, _SHARED_LAYOUT_BYTES = 2048, 1024
 _ALIGNMENT = 64  # As torch's own allocator.
 
 Allocate = Callable[[int], Array | torch.Tensor]
+_Arrays = tuple[list[tuple[int, bytes]], int]  # The length and the head of each `bin`, and the bytes to rebuild all.
 
 
 class Frame(NamedTuple):
@@ -59,16 +62,11 @@ class FrameReader:
             found = bytes(self._buffer[self._start : min(self._end, self._start + 40)])
             raise ProtocolError(f"Expected a batchwire frame, and found {found!r}.")
         self._check(size)
-        header = _unpack(self._take(size))
-        specs = header.get("arrays", [])
-        if type(specs) is not list:
-            raise ProtocolError("A frame's `arrays` is not a list.")
-        sizes = list(map(measure, specs))
-        self._check(size + sum([decoded for _, decoded in sizes]))
+        header, (bins, decoded) = _read_header(self._take(size))
+        self._check(size + decoded)
         payloads = []
-        for due, _ in sizes:
-            marker, declared = BIN_HEAD.unpack(self._take(BIN_HEAD.size))
-            if marker != BIN32 or declared != due:
+        for due, head in bins:
+            if self._take(BIN_HEAD.size) != head:
                 raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
             payloads.append(bytearray(self._take(due)) if due < LARGE_BYTES else self._take_large(due))
             size += BIN_HEAD.size + due
@@ -115,7 +113,44 @@ class FrameReader:
         return held
 
 
-def _unpack(data: memoryview) -> dict[str, Any]:
+def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
+    header = None
+    if len(data) <= _TRUSTED_HEADER_BYTES:
+        # Frames share their layout's objects. Fresh ones would wait in the queue and keep the garbage collector busy.
+        own, found, layout = data.tobytes().partition(LAYOUT_KEY)
+        if found and len(layout) <= _SHARED_LAYOUT_BYTES and own[0] > FIXMAP + 2:
+            try:
+                header = _unpack(bytes([own[0] - 2]) + own[1:])
+                entries, arrays = _shared_layout(layout)
+                header.update(entries)
+            except ProtocolError:  # Those bytes were part of a value, or the frame is damaged.
+                header = None
+    if header is None:
+        header = _unpack(data)
+        arrays = _measure_all(header)
+    if type(header.get("type")) is not str:
+        raise ProtocolError("A frame has no type.")
+    return header, arrays
+
+
+@lru_cache(maxsize=_SHARED_LAYOUTS)
+def _shared_layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
+    entries = _unpack(bytes([FIXMAP + 2]) + LAYOUT_KEY + layout)
+    if "arrays" not in entries:
+        raise ProtocolError("A frame's layout is not at its end.")
+    return entries, _measure_all(entries)
+
+
+def _measure_all(header: dict[str, Any]) -> _Arrays:
+    specs = header.get("arrays", [])
+    if type(specs) is not list:
+        raise ProtocolError("A frame's `arrays` is not a list.")
+    sizes = list(map(measure, specs))
+    # A length that a head cannot hold is past the limit on a frame, and is refused as such.
+    return [(due, BIN_HEAD.pack(BIN32, due % 2**32)) for due, _ in sizes], sum([decoded for _, decoded in sizes])
+
+
+def _unpack(data: bytes | memoryview) -> dict[str, Any]:
     try:
         if len(data) > _TRUSTED_HEADER_BYTES:
             # msgpack sets a list's slots aside on meeting its length. Skipping builds nothing, and finds false ones.
@@ -125,6 +160,4 @@ def _unpack(data: memoryview) -> dict[str, Any]:
         header: dict[str, Any] = msgpack.unpackb(data, unicode_errors=UNICODE_ERRORS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"A frame's header is not valid msgpack: {error!r}") from None
-    if type(header.get("type")) is not str:
-        raise ProtocolError("A frame has no type.")
     return header

@@ -45,6 +45,12 @@ class MakeBatches:
     preview: "Preview | None" = None
     spares: list[int] | None = None  # In skip mode: draws that may stand in for the first batch, if all of it is bad.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "batches": list(map(tuple, self.batches))}  # Named tuples pickle several times slower.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, batches=list(map(Draws._make, state["batches"])))
+
 
 @dataclass(frozen=True)
 class Preview:
