@@ -107,7 +107,7 @@ class Prefetcher:
         item = self._items.popleft()
         self._bytes -= item.size if isinstance(item, Frame) else 0
         # Waking the reader for every small batch would cost more than the batch.
-        if self._reader_waits and not self._is_full(0.75):
+        if self._reader_waits and not self._is_full(0.5):
             self._reader_waits = False
             self._changed.notify_all()
         return item

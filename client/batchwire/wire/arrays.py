@@ -9,6 +9,8 @@ The encoding is `raw` (little-endian, C order) unless the reader has asked for t
 import math
 import re
 import reprlib
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from numpy.typing import NDArray
 from batchwire.errors import ProtocolError
 
 Array = NDArray[Any]
-Spec = list[Any]
+Spec = Sequence[Any]
 Payload = bytearray | Array | torch.Tensor  # One array's bytes, in memory that nothing else uses.
 
 _MIN_COMPACT_ELEMENTS = 128  # Below this, looking at the values costs more than sending them.
@@ -68,13 +70,13 @@ def encode_stand_in(value: Narrow | Mask, narrow: bool, mask: bool) -> tuple[Spe
     if type(value) is Mask:
         counts, width = value
         if mask and width > _COUNT.itemsize and (size := len(counts) * width) >= _MIN_COMPACT_ELEMENTS:
-            return ["torch", "int64", (len(counts), width), _MASKS[0]], counts.astype(_COUNT), 8 * size
+            return ("torch", "int64", (len(counts), width), _MASKS[0]), counts.astype(_COUNT), 8 * size
         values = mask_rows(width, "uint8", _MASKS[0])[counts]
     else:
         values = value[0]
     name, itemsize = ("int64", 8) if values.dtype.kind in "iu" else (_NUMPY_NAMES[values.dtype], values.itemsize)
     encoding, data = _compact(name, values, narrow, mask)
-    return ["torch", name, values.shape, encoding], data, values.size * itemsize
+    return ("torch", name, values.shape, encoding), data, values.size * itemsize
 
 
 def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec, Array]:
@@ -88,7 +90,7 @@ def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec,
     except (RuntimeError, TypeError):  # Needs grad, is conjugate, or is on another device.
         values = tensor.numpy(force=True)
     encoding, data = _compact(name, values, narrow, mask)
-    return ["torch", name, values.shape, encoding], data
+    return ("torch", name, values.shape, encoding), data
 
 
 def encode_ndarray(values: Array, narrow: bool, mask: bool) -> tuple[Spec, Array]:
@@ -98,7 +100,7 @@ def encode_ndarray(values: Array, narrow: bool, mask: bool) -> tuple[Spec, Array
     if name not in _NUMPY and not _NUMPY_ONLY.fullmatch(name):
         raise Unsupported(f"a NumPy array of dtype {values.dtype}, which cannot be sent")
     encoding, data = _compact(name, values, narrow, mask)
-    return ["numpy", name, values.shape, encoding], data
+    return ("numpy", name, values.shape, encoding), data
 
 
 def _compact(name: str, values: Array, narrow: bool, mask: bool) -> tuple[str, Array]:
@@ -123,8 +125,8 @@ def _as_counts(bits: Array) -> tuple[str, Array] | None:
     if bits.ndim != 2 or bits.shape[1] <= _COUNT.itemsize:
         return None
     counts = np.add.reduce(bits, axis=1, dtype=_COUNT)
-    if counts.max() <= bits.shape[1]:
-        expected = bits.tobytes()
+    expected = bits.tobytes()
+    with suppress(IndexError):  # Bytes that were only viewed as booleans may be above one.
         for encoding in _MASKS:
             if mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
                 return encoding, counts

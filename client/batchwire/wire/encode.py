@@ -7,6 +7,8 @@ its kind.
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,17 +21,27 @@ from batchwire.wire.arrays import Array, Mask, Narrow, Spec, Unsupported, encode
 from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header, pack_layout
 
 Piece = bytes | memoryview
+_Form = type | tuple[str, ...]  # `tuple`, `list`, or the keys of a dict.
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
+_TENSOR = {torch.Tensor}
+_FLAT_TENSORS = 16
+_JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.
 _MAX_DEPTH = 64
 _ACCEPTED = "tensors, NumPy arrays, numbers, text, bytes, None, and lists, tuples, dicts or dataclasses of them"
 
 
 def encode_batch(
-    batch: object, header: dict[str, Any], encodings: Collection[str] = (), max_bytes: int = MAX_BATCH_BYTES
+    batch: Any, header: dict[str, Any], encodings: Collection[str] = (), max_bytes: int = MAX_BATCH_BYTES
 ) -> list[Piece]:
     """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries."""
-    encoder = _Encoder("narrow" in encodings, "mask" in encodings)
+    narrow, mask = "narrow" in encodings, "mask" in encodings
+    if (form := _flat_form(batch)) is not None:
+        tensors = batch.values() if type(batch) is dict else batch
+        with suppress(Unsupported):  # The walk below says which it is.
+            specs, data = zip(*[encode_tensor(one, narrow, mask) for one in tensors], strict=True)
+            return _frame(header, _flat_layout(form, specs), data, sum([one.nbytes for one in tensors]), max_bytes)
+    encoder = _Encoder(narrow, mask)
     try:
         tree = encoder.node(batch, 0)
     except Unsupported as error:
@@ -37,29 +49,50 @@ def encode_batch(
     return _frame(header, pack_layout(tree, encoder.specs), encoder.data, encoder.size, max_bytes)
 
 
-class FlatEncoder:
-    """For batches that are one dict with these keys, or else one tuple, of `count` stand-ins for tensors."""
+def encode_flat(
+    keys: tuple[str, ...] | None,
+    leaves: Sequence[Narrow | Mask],
+    header: dict[str, Any],
+    encodings: Collection[str],
+    max_bytes: int,
+) -> list[Piece]:
+    """As `encode_batch` of a dict with these keys, or else a tuple, of the tensors that `leaves` stand for."""
+    narrow, mask = "narrow" in encodings, "mask" in encodings
+    specs, data, sizes = zip(*[encode_stand_in(leaf, narrow, mask) for leaf in leaves], strict=True)
+    return _frame(header, _flat_layout(tuple if keys is None else keys, specs), data, sum(sizes), max_bytes)
 
-    def __init__(self, keys: Sequence[str] | None, count: int, encodings: Collection[str], max_bytes: int) -> None:
-        leaves = [{"t": "array", "i": place} for place in range(count)]
-        self._tree = {"t": "tuple", "v": leaves} if keys is None else {"t": "dict", "k": keys, "v": leaves}
-        self._narrow, self._mask, self._max_bytes = "narrow" in encodings, "mask" in encodings, max_bytes
 
-    def encode(self, leaves: Sequence[Narrow | Mask], header: dict[str, Any]) -> list[Piece]:
-        specs, data, sizes = zip(*[encode_stand_in(leaf, self._narrow, self._mask) for leaf in leaves], strict=True)
-        return _frame(header, pack_layout(self._tree, specs), data, sum(sizes), self._max_bytes)
+def _flat_form(batch: Any) -> _Form | None:
+    """The usual batch is a few tensors side by side, which need no walk."""
+    kind = type(batch)
+    if kind not in (dict, tuple, list) or not 0 < len(batch) <= _FLAT_TENSORS:
+        return None
+    if kind is dict:
+        return tuple(batch) if {*map(type, batch)} == {str} and {*map(type, batch.values())} == _TENSOR else None
+    return kind if {*map(type, batch)} == _TENSOR else None
+
+
+@lru_cache(maxsize=4096)
+def _flat_layout(form: _Form, specs: tuple[Spec, ...]) -> bytes:
+    leaves = [{"t": "array", "i": place} for place in range(len(specs))]
+    if isinstance(form, tuple):
+        return pack_layout({"t": "dict", "k": form, "v": leaves}, specs)
+    return pack_layout(leaves if form is list else {"t": "tuple", "v": leaves}, specs)
 
 
 def _frame(header: dict[str, Any], layout: bytes, arrays: Sequence[Array], size: int, max_bytes: int) -> list[Piece]:
-    head = pack_header({"type": "batch", **header}, layout)
-    _check_size(size + len(head), max_bytes)
-    pieces: list[Piece] = [head]
+    _check_size(size, max_bytes)
+    joined = pack_header({"type": "batch", **header}, layout)
+    _check_size(size + len(joined), max_bytes)
+    pieces: list[Piece] = []
     for data in arrays:
-        pieces.append(BIN_HEAD.pack(BIN32, data.nbytes))
-        if data.nbytes:
-            is_plain = data.dtype.kind in "iu" and data.ndim
-            pieces.append(data.data.cast("B") if is_plain else data.reshape(-1).view(np.uint8).data)
-    return pieces
+        head = BIN_HEAD.pack(BIN32, count := data.nbytes)
+        if count + len(joined) < _JOINED_BYTES:
+            joined += head + data.tobytes()
+        else:
+            pieces += joined + head, data.reshape(-1).view(np.uint8).data
+            joined = b""
+    return [*pieces, joined]
 
 
 def _check_size(size: int, max_bytes: int) -> None:

@@ -66,9 +66,15 @@ class FrameReader:
         self._check(size + decoded)
         payloads = []
         for due, head in bins:
-            if self._take(BIN_HEAD.size) != head:
+            start = self._start + BIN_HEAD.size
+            if due < LARGE_BYTES and start + due <= self._end:  # Most arrays are small, and have already arrived.
+                found, payload = self._buffer[self._start : start], self._buffer[start : start + due]
+                self._start = start + due
+            else:
+                found, payload = self._take(BIN_HEAD.size), None
+            if found != head:
                 raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
-            payloads.append(bytearray(self._take(due)) if due < LARGE_BYTES else self._take_large(due))
+            payloads.append(self._take_array(due) if payload is None else bytearray(payload))
             size += BIN_HEAD.size + due
         return Frame(header, payloads, size)
 
@@ -85,7 +91,9 @@ class FrameReader:
         self._start += size
         return self._buffer[self._start - size : self._start]
 
-    def _take_large(self, size: int) -> Payload:
+    def _take_array(self, size: int) -> Payload:
+        if size < LARGE_BYTES:
+            return bytearray(self._take(size))
         memory = self._allocate(size)
         self._fill((memory.numpy() if isinstance(memory, torch.Tensor) else memory).data)
         return memory

@@ -30,11 +30,7 @@ class Field(NamedTuple):
 @dataclass(frozen=True)
 class FlatBatches:
     fields: Sequence[Field]
-    keys: Sequence[str] | None = None  # Of a batch that is a dict. Otherwise it is a tuple.
-
-    @property
-    def count(self) -> int:
-        return sum(1 + field.has_mask for field in self.fields)
+    keys: tuple[str, ...] | None = None  # Of a batch that is a dict. Otherwise it is a tuple.
 
     def gather(self, batches: Sequence[list[int]]) -> Iterator[tuple[Any, ...]]:
         """The arrays of each batch."""
@@ -106,4 +102,4 @@ def from_columns(stored: Mapping[str, tuple[Array, Array | None]], collate: Any)
         fields.append(Field(values, offsets, int(collate.pad_value_of(name)), is_ids))
         keys += [name, name.removesuffix("input_ids") + "attention_mask"] if is_ids else [name]
     is_all_fixed = len(fixed) == len(stored)
-    return FlatBatches(fields, keys) if is_all_fixed or any(field.has_mask for field in fields) else None
+    return FlatBatches(fields, tuple(keys)) if is_all_fixed or any(field.has_mask for field in fields) else None

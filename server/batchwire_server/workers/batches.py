@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
-from batchwire.wire.encode import FlatEncoder, Piece, encode_batch
+from batchwire.wire.encode import Piece, encode_batch, encode_flat
 from batchwire_server.collate.flat import FlatBatches
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_batch, name_indices
@@ -48,10 +48,11 @@ def _header(draws: Draws, indices: list[int], repeated: int, skipped: Sequence[S
 
 
 def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int) -> _Frames:
-    encoder = FlatEncoder(flat.keys, flat.count, job.encodings, max_bytes)
     for draws, leaves in zip(job.batches, flat.gather([draws.indices for draws in job.batches]), strict=True):
         try:
-            pieces = encoder.encode(leaves, _header(draws, draws.indices, draws.repeated))
+            pieces = encode_flat(
+                flat.keys, leaves, _header(draws, draws.indices, draws.repeated), job.encodings, max_bytes
+            )
         except BatchwireError as error:
             raise _unsendable(job, draws, error) from None
         yield pieces, len(draws.indices)
