@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +65,27 @@ class ColumnSpool:
             file.seek(-len(block), os.SEEK_CUR)
             file.write(values.data)
 
+    def narrow(self) -> None:
+        """Halves token ids that fit 16 bits, as those of most vocabularies do. Gathering them is bound by memory."""
+        if (
+            len(self.files) == 1
+            or self.dtype != np.int32
+            or any(block.view(np.uint32).max() >> 16 for block in self._blocks())
+        ):
+            return
+        file, size = self.files[-1], 0
+        for block in self._blocks():
+            file.seek(size)
+            size += file.write(block.astype(np.uint16).data)
+        file.truncate(size)
+        self.dtype = np.dtype(np.uint16)
+
+    def _blocks(self) -> Iterator[NDArray[Any]]:
+        file = self.files[-1]
+        for start in range(0, self.count * self.dtype.itemsize, _BLOCK_BYTES):
+            file.seek(start)
+            yield np.frombuffer(file.read(_BLOCK_BYTES), self.dtype)
+
     def array(self, buffers: list[Any]) -> Any:
         values = pa.Array.from_buffers(pa.from_numpy_dtype(self.dtype), self.count, [None, buffers[-1]])
         if len(buffers) == 2:
@@ -103,6 +124,8 @@ class CacheWriter:
         return digest.hexdigest()
 
     def write(self, file: IO[bytes], facts: dict[str, Any]) -> None:
+        for column in self.columns.values():
+            column.narrow()
         sink = _ReleasingSink(file)
         arrays = [column.array([sink.map(each) for each in column.files]) for column in self.columns.values()]
         batch = pa.record_batch(arrays, names=list(self.columns), metadata={_METADATA_KEY: json.dumps(facts)})
