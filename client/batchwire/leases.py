@@ -64,6 +64,11 @@ class Ledger(Generic[Item]):
             self._arrived.setdefault(lease.step, item)
         lease.step += 1
 
+    def add_failure(self, lease: Lease, item: Item) -> None:
+        """In place of the lease's next step, unless a twin has sent that. Nothing after a failure is wanted."""
+        if self.head <= lease.step < lease.stop and lease.step not in self._arrived:
+            self._arrived[lease.step], lease.step = item, lease.stop
+
     def release(self, lease: Lease) -> list[Lease]:
         """Frees the steps that it did not send. Returns the twins that it has beaten."""
         if lease.beaten:

@@ -20,7 +20,7 @@ from batchwire.lightning_link import FitLoop
 from batchwire.loop import BatchInfo, batches
 from batchwire.progress import Progress
 from batchwire.ranks import find_ranks
-from batchwire.remote import Remote
+from batchwire.remote import GUESSED_STEPS, Remote
 from batchwire.state import from_state, to_state
 from batchwire.stats import Meter, Stats
 from batchwire.stream import Start
@@ -251,7 +251,7 @@ class RemoteLoader(DataLoaderFace):
                 step, repeated = header["step"], header.get("repeated", 0)
                 if repeated and not header.get("skipped"):
                     self._warn_once("repeated", _REPEATED)
-                if source.complete and not guessed:
+                if not guessed and (source.complete or step + GUESSED_STEPS >= start.steps):
                     guessed = True
                     self._remote.guess(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
                 self.last = BatchInfo(base.epoch, step, header.get("indices", []), header.get("skipped", []), repeated)

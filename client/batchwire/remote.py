@@ -19,7 +19,7 @@ from batchwire.transport import Interrupt
 from batchwire.wire.reader import Allocate, Frame
 from batchwire.wire.settings import Cursor, Sampling
 
-_GUESSED_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
+GUESSED_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
 _COURTESY_SECONDS = 2.0  # For requests whose failure does not matter.
 
 
@@ -29,7 +29,7 @@ class Remote:
     def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
         self.connections, self.dataset = connections, dataset
         self._replicas = [Replica(connection) for connection in connections]
-        self._identity = Identity()
+        self._identity = Identity(replicas=len(connections) > 1)
         self._retry_for, self._prefetch = retry_for, prefetch
         self._name = secrets.token_hex(6)
         self._has_session = False
@@ -106,7 +106,7 @@ class Remote:
         """Reads the first steps of an epoch that will probably be opened next."""
         if self._guess is None:
             request = Request(self.dataset, sampling, cursor, self._session)
-            source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, _GUESSED_STEPS)
+            source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, GUESSED_STEPS)
             self._open.add(source)
             self._guess = request, source
 

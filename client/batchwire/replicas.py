@@ -14,7 +14,8 @@ _LEASE_SECONDS = 0.25  # Long enough that a request costs little, and short enou
 @dataclass(eq=False)
 class Replica:
     connection: Connection
-    fault: BatchwireError | None = None  # Why it is out of use.
+    fault: BatchwireError | None = None  # Of an outage, which lasts until it sends a batch again.
+    pause: float = 0.0  # Before it is next checked.
     workers: int = 1
     batch_bytes: float = 0.0
     lease_seconds: float = _LEASE_SECONDS
@@ -38,7 +39,7 @@ class Replica:
         self.fault = error
         return is_new
 
-    def recover(self, workers: int) -> None:
+    def recover(self) -> None:
         if self.fault is not None:
             logger.info("The replica %s is back in use.", self.connection.url)
-        self.fault, self.workers = None, workers
+        self.fault, self.pause = None, 0.0

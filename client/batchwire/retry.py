@@ -13,6 +13,11 @@ FIRST_CONTACT_SECONDS = 5.0  # A server that has never answered is more likely a
 _PAUSE_SECONDS = (0.05, 2.0)  # The first and the longest.
 
 
+def next_pause(pause: float) -> float:
+    """After a pause of 0 comes the first."""
+    return min(max(2 * pause, _PAUSE_SECONDS[0]), _PAUSE_SECONDS[1])
+
+
 class Retry:
     """One outage lasts from a failure until `succeeded`, and logs one line."""
 
@@ -31,7 +36,7 @@ class Retry:
         now = time.monotonic()
         patience = self._patience if reached else min(self._patience, FIRST_CONTACT_SECONDS)
         if self._since is None:
-            self._since, self._pause, self._logged = now, _PAUSE_SECONDS[0], False
+            self._since, self._pause, self._logged = now, next_pause(0), False
         # A server that is starting refuses at first, and then says that it is loading: the long wait begins there.
         if reached and patience and not self._logged and not self._interrupt.is_set():
             self._logged = True
@@ -46,4 +51,4 @@ class Retry:
                 else ("Is `batchwire serve` running there, and with --host 0.0.0.0 if that is another machine?")
             )
             raise UnavailableError(f"{error} {advice}") from None
-        self._pause = min(2 * self._pause, _PAUSE_SECONDS[1])
+        self._pause = next_pause(self._pause)

@@ -1,7 +1,7 @@
 """One epoch's batches from a cursor, over as many connections as it takes."""
 
 import reprlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from batchwire.retry import Retry
 from batchwire.transport import Interrupt
 from batchwire.wire.frames import COMPACT_ENCODINGS
 from batchwire.wire.reader import Allocate, Frame, FrameReader, allocate_aligned
-from batchwire.wire.settings import Cursor, Sampling
+from batchwire.wire.settings import Cursor, Cut, Sampling
 
 
 @dataclass(frozen=True)
@@ -40,31 +40,21 @@ class Start:
     cursor: Cursor  # The one asked for, with every field filled in.
     steps: int  # Of this rank.
     epoch_steps: int
-    probe: str  # A digest of one fixed batch, which covers the collate function and its tokenizer.
+    probe: Mapping[str, Any] = field(compare=False)  # Digests of one fixed batch's fields.
     url: str = field(compare=False)
     workers: int = field(compare=False)
 
 
 def check_same(first: Start, other: Start) -> None:
     """Refuses a server that would send other batches for the same request."""
-    if other != first:
-        was, now = ({**vars(one.cursor), "steps": one.steps, "probe": one.probe} for one in (first, other))
-        _refuse(first, other, {name: (was[name], now[name]) for name in was if was[name] != now[name]})
-
-
-def _refuse(first: Start, other: Start, differences: dict[str, tuple[Any, Any]]) -> None:
-    reference = "it did before" if other.url == first.url else first.url
-    lines = "".join(f"\n  {name}: {now}, against {was}" for name, (was, now) in differences.items())
-    hint = "\nThe probe is a digest of one batch. It changes with the data, the collate function and the tokenizer."
-    if "probe" not in differences:
-        hint = "\nTo cut the rest anew, call load_state_dict(state_dict()) and loop again." * ("cut" in differences)
-    raise StateError(f"{other.url} serves other batches than {reference}:{lines}{hint}")
+    _compare(first, other, lambda one: {**vars(one.cursor), "steps": (one.steps, one.epoch_steps)})
 
 
 class Identity:
     """The data that a loader first met. Every later server, and every replica, must have the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, replicas: bool) -> None:
+        self._replicas = replicas
         self._first: Start | None = None
 
     @property
@@ -72,13 +62,31 @@ class Identity:
         return self._first is not None
 
     def check(self, start: Start) -> None:
-        first = self._first = self._first or start
-        pairs = {
-            "fingerprint": (first.cursor.fingerprint, start.cursor.fingerprint),
-            "probe": (first.probe, start.probe),
-        }
-        if differences := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
-            _refuse(first, start, differences)
+        self._first = self._first or start
+        _compare(self._first, start, self._lasting)
+
+    def _lasting(self, start: Start) -> dict[str, Any]:
+        # Among replicas with other served defaults, each rank might follow another one, and so cut epochs differently.
+        cut = start.cursor.cut if self._replicas else None
+        return {"fingerprint": start.cursor.fingerprint, "cut": cut and replace(cut, world_size=1)}
+
+
+def _compare(first: Start, other: Start, facts: Callable[[Start], dict[str, Any]]) -> None:
+    was, now = facts(first), facts(other)
+    lines = [f"  {name}: {_text(now[name])}, against {_text(was[name])}" for name in was if was[name] != now[name]]
+    # A field that is missing on one side did not repeat itself there, and says nothing.
+    if fields := [
+        name for name, digest in first.probe.items() if _text(other.probe.get(name, digest)) != _text(digest)
+    ]:
+        lines.append(
+            f"  the probe batch, in {_text(fields)}: the data, the collate function or the tokenizer has changed. "
+            "If that is meant, load this loader's state into a new one."
+        )
+    elif was["cut"] != now["cut"] and other.url == first.url:
+        lines.append("To cut the rest anew, call load_state_dict(state_dict()) and loop again.")
+    if lines:
+        reference = "it did before" if other.url == first.url else first.url
+        raise StateError("\n".join([f"{other.url} serves other batches than {reference}:", *lines]))
 
 
 def read_span(
@@ -117,7 +125,8 @@ def read_span(
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else reprlib.repr(value)
+    """Safe for whatever a server may have sent."""
+    return str(value) if isinstance(value, str | Cut) else reprlib.repr(value)
 
 
 def _start(header: dict[str, Any], url: str) -> Start:
@@ -128,7 +137,7 @@ def _start(header: dict[str, Any], url: str) -> Start:
             int(header["epoch_steps"]),
         )
         return Start(
-            cursor, steps, epoch_steps, _text(header.get("probe", "")), url, max(1, int(header.get("workers", 1)))
+            cursor, steps, epoch_steps, {**header.get("probe", {})}, url, max(1, int(header.get("workers", 1)))
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, SettingsError) as error:
         raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None

@@ -14,7 +14,7 @@ from typing import TypeVar
 from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
 from batchwire.leases import Lease, Ledger
 from batchwire.replicas import Replica
-from batchwire.retry import FIRST_CONTACT_SECONDS
+from batchwire.retry import FIRST_CONTACT_SECONDS, next_pause
 from batchwire.stream import Identity, Request, Start, check_same, read_span
 from batchwire.transport import Interrupt
 from batchwire.wire.reader import Allocate, Frame, allocate_aligned
@@ -25,7 +25,6 @@ _WINDOW_STEPS = 2048  # The same for small batches.
 _FIRST_WINDOW_STEPS = 16  # Until the size of a batch is known.
 _LATE = 3  # A lease that holds everything up for this many of another replica's leases is raced by that one.
 _LATE_SECONDS = 0.1  # And never sooner than this.
-_PAUSE_SECONDS = (0.05, 2.0)  # The first and the longest, between checks of a replica that is out of use.
 
 Found = TypeVar("Found")
 
@@ -135,14 +134,13 @@ class _Crew:
             yield item
 
     def _wait(self, found: Callable[[], Found | None]) -> Found:
-        """Raises once every replica has been out of use for too long."""
+        """Raises when all replicas are out of use, too long after they first were. Only progress resets that time."""
         lost_since = None
         while not (value := found()):
             if self._over.is_set():
                 raise self._crash or UnavailableError("The stream was closed.")
             faults = {one: answer for one, answer in self._answers.items() if isinstance(answer, BatchwireError)}
             if len(faults) < len(self._replicas):
-                lost_since = None
                 self._arrived.wait()
                 continue
             if not any(isinstance(fault, UnavailableError) for fault in faults.values()):
@@ -161,13 +159,16 @@ class _Crew:
         self._freed.notify_all()
 
     def _run(self, replica: Replica, lane: int) -> None:
-        pause = 0.0
         try:
-            while not self._over.wait(pause):
-                if lane == 0 and replica not in self._fit:
-                    pause = 0 if self._check(replica) else min(max(2 * pause, _PAUSE_SECONDS[0]), _PAUSE_SECONDS[1])
-                elif lease := self._lease(replica, lane):
-                    pause = 0 if self._fetch(replica, lease) else _PAUSE_SECONDS[0]
+            if lane == 0:
+                self._check(replica)
+            while not self._over.is_set():
+                if lease := self._lease(replica, lane):
+                    self._fetch(replica, lease)
+                elif lane == 0:
+                    replica.pause = next_pause(replica.pause)
+                    if not self._over.wait(replica.pause) and replica not in self._fit:
+                        self._check(replica)
         except BaseException as error:
             self._crash = error
             self.close()
@@ -191,7 +192,7 @@ class _Crew:
             with self._lock:
                 del self._requests[key]
 
-    def _check(self, replica: Replica) -> bool:
+    def _check(self, replica: Replica) -> None:
         answer: Start | Frame | BatchwireError
         try:
             with self._span(replica, None) as items:
@@ -204,7 +205,6 @@ class _Crew:
             if self._stream.identity.known:
                 self._judge(replica, answer)
             self._notify()
-            return replica in self._fit
 
     def _judge(self, replica: Replica, answer: Start | BatchwireError) -> None:
         stream = self._stream
@@ -217,7 +217,7 @@ class _Crew:
             else:
                 stream.layout, stream.request = answer, replace(stream.request, cursor=answer.cursor)
                 self._fit.add(replica)
-                replica.recover(answer.workers)
+                replica.workers = answer.workers
                 return
         self._fit.discard(replica)
         self._answers[replica] = answer
@@ -249,7 +249,7 @@ class _Crew:
         share = max(replica.workers, self._ledger.unleased // (_LANES * len(self._replicas)))
         return min(replica.appetite, own // (2 * _LANES), share), own * len(self._replicas)
 
-    def _fetch(self, replica: Replica, lease: Lease) -> bool:
+    def _fetch(self, replica: Replica, lease: Lease) -> None:
         first, size, started = lease.step, 0, False
         fault: BatchwireError | None = None
         try:
@@ -260,6 +260,7 @@ class _Crew:
                         replica.workers, started = item.workers, True
                         continue
                     size += item.size
+                    replica.recover()
                     with self._lock:
                         self._ledger.add(lease, item)
                         if lease.step == self._ledger.head + 1:
@@ -272,16 +273,13 @@ class _Crew:
                 if lease.step == first:
                     self._fit.discard(replica)  # It may be frozen.
             elif started and isinstance(fault, DataError | LimitError):
-                # The batch's own failure, which is raised in its place. Nothing after it is wanted.
-                self._ledger.add(lease, _named(replica, fault))
-                lease.step = lease.stop
+                self._ledger.add_failure(lease, _named(replica, fault))  # The batch's own, and not the replica's.
             elif fault is not None:
                 self._judge(replica, fault)
             for twin in self._ledger.release(lease):
                 if twin in self._requests:
                     self._requests[twin].set()
             self._notify()
-        return fault is None
 
 
 def _named(replica: Replica, error: BatchwireError) -> BatchwireError:

@@ -58,6 +58,14 @@ def describe(setting):
     return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in setting.items() if name != "link")
 
 
+def _run_off(child, finalists, seconds):
+    """One short turn is too noisy to choose by, so the best two get two more each, in an order that cancels drift."""
+    totals = [0, 0]
+    for place in (0, 1, 1, 0):
+        totals[place] += _turn(child, finalists[place], seconds)["rate"]
+    return finalists[totals[1] > totals[0]]
+
+
 class Race:
     """What is skipped or fails is noted in `result`, and the others go on."""
 
@@ -110,7 +118,7 @@ class Race:
                 if not self.options.quick and len(settings) > 1:
                     tried = [(_turn(child, setting, seconds * _SWEEP_SHARE)["rate"], setting) for setting in settings]
                     self.sweeps[one.key] = sorted(tried, key=lambda pair: -pair[0])
-                    best = self.sweeps[one.key][0][1]
+                    best = _run_off(child, [setting for _, setting in self.sweeps[one.key][:2]], seconds * _SWEEP_SHARE)
                 self.add(Lane(one.key, one.label, child, best))
         self.result.figures["sweeps"] = self.sweeps
 

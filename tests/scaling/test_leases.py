@@ -6,6 +6,18 @@ from hypothesis import strategies as st
 from batchwire.leases import Ledger
 
 
+def test_a_failure_at_a_step_that_a_twin_has_sent_loses_no_step():
+    ledger = Ledger(0, 3)
+    late = ledger.grant("slow", 3, 3, 0)
+    twin = ledger.race("quick", late, 0)
+    ledger.add(twin, "batch")
+    assert ledger.take() == "batch"
+    ledger.add_failure(late, "error")
+    assert ledger.release(late) == []
+    ledger.add_failure(twin, "error")
+    assert ledger.take() == "error"
+
+
 @settings(max_examples=300)
 @given(st.integers(0, 5), st.integers(0, 60), st.integers(1, 12), st.integers().map(random.Random))
 def test_every_step_comes_once_and_in_order_whatever_fails(start, count, window, chance):

@@ -5,6 +5,9 @@ import threading
 import pytest
 
 from batchwire import AuthError, RemoteLoader, SettingsError, StateError, UnavailableError
+from batchwire.stream import Identity, Start
+from batchwire.wire.settings import Cursor, Cut
+from tests.faults.proxy import Proxy
 from tests.scaling.contract import Contract
 from tests.scaling.support import assert_same_epoch, epoch, running, server
 from tests.support import assert_same, free_port, http, wait_until
@@ -125,6 +128,26 @@ def test_one_server_that_comes_back_with_another_collate_is_an_error():
         alone.start()
         with pytest.raises(StateError, match="other batches than it did before"):
             list(loader)
+
+
+def test_replicas_that_answer_but_send_nothing_are_given_up_on(replicas, caplog):
+    with Proxy(replicas[0].port) as one, Proxy(replicas[1].port) as other:
+        one.limit = other.limit = 2000  # Enough for the epoch's layout, and not for a batch.
+        with pytest.raises(UnavailableError, match="No replica could be used"):
+            list(RemoteLoader([one.url, other.url], "pictures", retry_for=1))
+    assert caplog.text.count("Going on without") == 2
+
+
+def test_a_replica_with_other_defaults_is_refused_in_any_epoch():
+    identity = Identity(replicas=True)
+
+    def start(url, **cut):
+        return Start(Cursor(cut=Cut(**cut)), 1, 1, {}, url, 1)
+
+    identity.check(start("http://a", batch_size=8))
+    identity.check(start("http://b", batch_size=8, world_size=2))
+    with pytest.raises(StateError, match=r"(?s)http://b serves other.*batch_size=9"):
+        identity.check(start("http://b", batch_size=9))
 
 
 def test_no_thread_outlives_a_break(url):

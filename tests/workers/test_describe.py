@@ -12,6 +12,7 @@ from batchwire_server import Pipeline
 from batchwire_server.workers.columns import read_lengths
 from batchwire_server.workers.describe import describe
 from batchwire_server.workers.loading import Loading
+from batchwire_server.workers.probe import probe_digests
 
 
 @pytest.fixture(autouse=True)
@@ -149,3 +150,18 @@ def test_the_length_of_a_sample(sample, lengths):
 def test_lengths_that_are_no_counts_are_refused(lengths):
     with pytest.raises(SettingsError, match="must be whole numbers"):
         read_lengths(Loading("train", Pipeline([0], lengths=lengths)), range(1))
+
+
+class Moody:
+    """Seldom augments, by a generator that nothing seeds."""
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return {"steady": index, "moody": index + (np.random.default_rng().random() < 0.1)}
+
+
+def test_rare_randomness_of_a_datasets_own_does_not_tell_replicas_apart():
+    assert len({fingerprint(Moody()) for _ in range(10)}) == 1
+    assert all(list(probe_digests(Loading("moody", Pipeline(Moody())))) == ["steady"] for _ in range(10))

@@ -69,7 +69,8 @@ export async function* epoch(url, dataset, settings = {}, { number = 0, token, r
       const body = { dataset, ...settings, cursor: { ...cursor, seed: null }, start: step };
       for await (const [header, arrays] of frames(url, body, token)) {
         if (header.type === "start") {
-          const same = header.probe === probe && JSON.stringify(header.cursor) === JSON.stringify(cursor);
+          const sameProbe = Object.entries(probe ?? {}).every(([key, digest]) => (header.probe[key] ?? digest) === digest);
+          const same = sameProbe && JSON.stringify(header.cursor) === JSON.stringify(cursor);
           if (probe !== undefined && !same) throw new Refusal("The server now makes other batches.");
           ({ cursor, probe } = header);
         } else if (header.type === "batch") {

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-_JOB_SECONDS = 0.005  # Long enough that messages cost little, and short enough that no trainer waits on another's.
-_JOB_BYTES = 2 * 2**20
+_JOB_SECONDS = 0.02  # Long enough that messages cost little, and short enough that no trainer waits on another's.
+_JOB_BYTES = 4 * 2**20
 _JOB_BATCHES = 256
 
 
@@ -43,7 +43,7 @@ class Cost:
     @property
     def quick(self) -> bool:
         """Whether the round trip to a worker is a noticeable part of a job."""
-        return 0 < self.seconds < 4 * _JOB_SECONDS
+        return 0 < self.seconds < 2 * _JOB_SECONDS
 
     def batches_per_job(self, per_stream_bytes: int) -> int:
         if not self.bytes:

@@ -13,6 +13,8 @@ from batchwire_server.workers.backend import Reply
 from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches
 from batchwire_server.workers.pool import ATTEMPTS, KilledWorkers, Pool
 
+_FIRST_JOB_PARTS = 8  # A stream's first job is this much smaller than the others, since a trainer is waiting for it.
+
 
 @dataclass(eq=False)
 class _Pending:
@@ -41,6 +43,7 @@ class ReadAhead:
         self._left = max(0, min(stop, plan.rank_steps) - start)
         self._window: deque[_Pending] = deque()
         self._held = 0
+        self._is_first = True
 
     async def results(self) -> AsyncGenerator[tuple[Made, memoryview]]:
         """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
@@ -79,6 +82,8 @@ class ReadAhead:
             count = min(self._cost.batches_per_job(self._budget.per_stream), -(-self._left // self._pool.size))
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return
+            if self._is_first:
+                count, self._is_first = -(-count // _FIRST_JOB_PARTS), False
             self._left -= count
             self._window.extend(self._request(list(islice(self._source, count))))
 

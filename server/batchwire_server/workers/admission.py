@@ -47,7 +47,7 @@ class Admission:
             known = self.datasets.setdefault(name, found)
             for what, its, first in (
                 ("fingerprint", found.fingerprint, known.fingerprint),
-                ("probe batch's digest", found.probe, known.probe),
+                *((f"probe's {path}", its, known.probe.get(path, its)) for path, its in found.probe.items()),
             ):
                 if its != first:
                     raise SettingsError(

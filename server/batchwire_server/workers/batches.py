@@ -12,8 +12,8 @@ from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_b
 from batchwire_server.workers.loading import USER_FAILURES, Loading, Skip, Skipped
 from batchwire_server.workers.preview import preview_json
 
-# A job is sized to a few milliseconds from past cost. Where it turns out far larger, the rest is handed back.
-_JOB_SECONDS = 0.05
+# A job is sized to some milliseconds from past cost. Where it turns out far larger, the rest is handed back.
+_JOB_SECONDS = 0.1
 _JOB_BYTES = 8 * 2**20
 
 Write = Callable[[Sequence[Piece]], int]  # Copies the pieces at once, and returns the bytes written so far.

@@ -5,6 +5,9 @@ the tensors of a `TensorDataset`, and a few samples. A change in any other sampl
 """
 
 import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,8 @@ from batchwire_server.workers.fields import as_array, flatten
 from batchwire_server.workers.loading import Loading
 
 _PROBES = 8
+_READINGS = (3, 16)  # Of the probes: the least, and the most that are made within the time below.
+_READING_SECONDS = 0.25
 _WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
 
 
@@ -32,16 +37,24 @@ def fingerprint(loading: Loading, probe: bool) -> str:
     if pipeline.lengths is not None and not callable(pipeline.lengths):
         parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
     if probe:
-        first, second = ([_probe(loading, index) for index in probe_indices(size)] for _ in range(2))
-        # A field that differs under the same seed has randomness of its own, and would differ after a restart.
-        unstable = {
-            path
-            for one, other in zip(first, second, strict=True)
-            for path in one.keys() | other.keys()
-            if one.get(path) != other.get(path)
-        }
-        parts += [f"{path}={one[path]}".encode() for one in first for path in sorted(one.keys() - unstable)]
+        samples = repeatable(lambda: [_probe(loading, index) for index in probe_indices(size)])
+        parts += [f"{path}={one[path]}".encode() for one in samples for path in sorted(one)]
     return f"{size}-{digest(*parts)}"
+
+
+def repeatable(read: Callable[[], list[dict[str, str]]]) -> list[dict[str, str]]:
+    """What `read` gives, less any field that has randomness of its own and so would differ after a restart.
+
+    Such a field may be the same in most readings, as with a rare augmentation, so there are as many as are cheap.
+    """
+    deadline = time.monotonic() + _READING_SECONDS
+    first, unstable = read(), set[str]()
+    for number in range(1, _READINGS[1]):
+        if number >= _READINGS[0] and time.monotonic() > deadline:
+            break
+        for one, other in zip(first, read(), strict=True):
+            unstable.update(path for path in one.keys() | other.keys() if one.get(path) != other.get(path))
+    return [{path: value for path, value in one.items() if path not in unstable} for one in first]
 
 
 def _stored(dataset: Any) -> list[bytes]:
@@ -61,12 +74,12 @@ def _keys(keys: Any) -> bytes:
 
 
 def _probe(loading: Loading, index: int) -> dict[str, str]:
-    try:
-        loading.seed(0, 0, index)
-        sample = loading.call("Probing", loading.dataset.__getitem__, [index] if loading.list_keys else index)
-    except DataError:
-        return {"": "failed"}
-    return {_safe(path): digest(content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
+    for _ in range(2):  # One failure may be chance.
+        with suppress(DataError):
+            loading.seed(0, 0, index)
+            sample = loading.call("Probing", loading.dataset.__getitem__, [index] if loading.list_keys else index)
+            return {_safe(path): digest(content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
+    return {"": "failed"}
 
 
 def _safe(path: str) -> str:

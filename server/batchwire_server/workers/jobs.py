@@ -30,7 +30,7 @@ class Description:
     pad_multiple: int
     max_length: int | None
     notes: list[str]  # For the start-up log.
-    probe: str = ""  # A digest of one fixed batch.
+    probe: dict[str, str] = field(default_factory=dict)  # Digests of one fixed batch's fields.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from batchwire.errors import DataError
@@ -15,6 +16,7 @@ from batchwire_server.collate.flat import FlatBatches
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.targets import user_traceback
 from batchwire_server.workers.jobs import name_indices
+from batchwire_server.workers.stacking import Lend, collate_into
 
 USER_FAILURES = (Exception, SystemExit)
 
@@ -49,6 +51,7 @@ class Loading:
         self.unbatched = loader is not None and loader.batch_sampler is None
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
+        self.lend: Lend | None = None  # Of the running job's output.
         self._init_fn = None if loader is None else loader.worker_init_fn
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
         self._set_epoch = getattr(self.dataset, "set_epoch", None)
@@ -123,6 +126,8 @@ class Loading:
 
     def collate(self, samples: Any, indices: list[int]) -> Any:
         try:
+            if self.lend is not None and self.pipeline.collate_fn is default_collate:
+                return collate_into(self.lend, samples[0] if self.unbatched else samples)
             return self.pipeline.collate_fn(samples[0] if self.unbatched else samples)
         except USER_FAILURES as error:
             raise self.failure(f"Collating samples {name_indices(indices)}", error) from None

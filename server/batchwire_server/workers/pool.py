@@ -196,7 +196,9 @@ class Pool:
                         self._settle(seat, await worker.receive())
                 finally:
                     self._seats.remove(seat)
-        except (EOFError, TimeoutError) as error:
+        except Exception as error:
+            if not isinstance(error, EOFError | TimeoutError):  # Its jobs must not be left waiting for ever.
+                logger.exception("Cannot deal with a worker (%s).", worker.name)
             await self._replace(seat, hung=isinstance(error, TimeoutError), blame=not isinstance(error, Bystander))
         except asyncio.CancelledError:
             self._queue.extend(seat.running)

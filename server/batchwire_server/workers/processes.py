@@ -117,12 +117,12 @@ class _ProcessWorker:
         self._channel.send(job, () if slot is None else [slot.fd])
 
     async def receive(self) -> Reply:
-        (result, size), payload = await self._receive()
+        (result, start, end), payload = await self._receive()
         slot = self._lent.popleft()
         if slot is None:
             return Reply(result, payload)
         # A worker that has run out of descriptors never gets the slot, and answers through the socket.
-        return Reply(result, slot.view(size) if size else payload, partial(self._slots.give_back, slot))
+        return Reply(result, slot.view(start, end) if end else payload, partial(self._slots.give_back, slot))
 
     async def _receive(self) -> tuple[Any, memoryview]:
         try:

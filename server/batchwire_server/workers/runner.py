@@ -13,9 +13,9 @@ from batchwire_server.workers.columns import label_codes, read_lengths
 from batchwire_server.workers.describe import describe
 from batchwire_server.workers.loading import USER_FAILURES, Loading
 from batchwire_server.workers.preview import preview_json
-from batchwire_server.workers.probe import probe_digest
+from batchwire_server.workers.probe import probe_digests
 from batchwire_server.workers.shortcuts import flat_batches
-from batchwire_server.workers.stacking import stack_in_plain_memory
+from batchwire_server.workers.stacking import Lend, stack_in_plain_memory
 from batchwire_server.workers.user_samplers import run_sampler, yields_lists
 
 
@@ -26,10 +26,12 @@ class Runner:
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
         stack_in_plain_memory()
 
-    def run(self, job: jobs.Job, write: Write) -> Any:
+    def run(self, job: jobs.Job, write: Write, lend: Lend | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
         try:
-            return self._run(self._loading(job.dataset), job, write)
+            loading = self._loading(job.dataset)
+            loading.lend = lend
+            return self._run(loading, job, write)
         except BatchwireError as error:
             return error
         except USER_FAILURES as error:  # From an object's own __len__, __repr__, items() and the like.
@@ -49,7 +51,7 @@ class Runner:
             case jobs.MakeBatches():
                 return make_batches(loading, job, write, int(self._settings.max_batch_mb * MB))
             case jobs.Describe():
-                return replace(describe(loading, job.probe), probe=probe_digest(loading) if job.probe else "")
+                return replace(describe(loading, job.probe), probe=probe_digests(loading) if job.probe else {})
             case jobs.RunSampler():
                 loading.begin(job.epoch)
                 return run_sampler(loading, job.served_as, job.seed, job.epoch, self._settings.max_draws)

@@ -11,9 +11,12 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import numpy as np
+
 _IDLE_SECONDS = 5  # Spare slots are given back to the system after this long without work.
 _MAPPED_SLOTS = 256  # A worker keeps this many mapped, since touching fresh pages costs more than the copy.
 _MIN_BYTES = 4 * 2**20
+_LEAD_BYTES = 256 * 1024  # In front of lent memory, for the frame's header and any small arrays.
 
 
 def nameless_file() -> int:
@@ -28,10 +31,10 @@ class Slot:
         self.fd = nameless_file()
         self._memory = memoryview(b"")
 
-    def view(self, size: int) -> memoryview:
-        if len(self._memory) < size:
+    def view(self, start: int, end: int) -> memoryview:
+        if len(self._memory) < end:
             self._memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ))
-        return self._memory[:size]
+        return self._memory[start:end]
 
     def close(self) -> None:
         self._memory = memoryview(b"")
@@ -92,29 +95,53 @@ class SlotWriter:
         self._mapped: OrderedDict[int, memoryview] = OrderedDict()
         self._fd = self._inode = -1
         self._memory = memoryview(b"")
-        self.size = 0
+        self._lent = memoryview(b"")
+        self.start = self.end = 0  # Of the output, in the slot.
 
     def open(self, fd: int) -> None:
         status = os.fstat(fd)
-        self._fd, self._inode, self.size = fd, status.st_ino, 0
+        self._fd, self._inode, self.start, self.end = fd, status.st_ino, 0, 0
         self._memory = self._mapped.pop(self._inode, memoryview(b""))
 
+    def lend(self, size: int) -> memoryview | None:
+        """Memory for one piece of the first write, which then needs no copy."""
+        if self.end or self._lent:
+            return None
+        self._grow(_LEAD_BYTES + size)
+        self._lent = self._memory[_LEAD_BYTES : _LEAD_BYTES + size]
+        return self._lent
+
     def write(self, pieces: Sequence[bytes | memoryview]) -> int:
+        if self._lent:
+            pieces = self._around_lent(pieces)
         for piece in pieces:
-            end = self.size + len(piece)
-            if end > len(self._memory):
-                self._grow(end)
-            self._memory[self.size : end] = piece
-            self.size = end
-        return self.size
+            self._grow(end := self.end + len(piece))
+            self._memory[self.end : end] = piece
+            self.end = end
+        return self.end - self.start
+
+    def _around_lent(self, pieces: Sequence[bytes | memoryview]) -> Sequence[bytes | memoryview]:
+        """Writes what comes before the lent piece right in front of it, and returns what is left to write."""
+        lent, self._lent = np.frombuffer(self._lent, np.uint8), memoryview(b"")
+        inside = [place for place, one in enumerate(pieces) if np.may_share_memory(lent, np.frombuffer(one, np.uint8))]
+        lead = sum(map(len, pieces[: inside[0]])) if inside else 0
+        if len(inside) != 1 or len(pieces[inside[0]]) != len(lent) or lead > _LEAD_BYTES:
+            return [bytes(one) if place in inside else one for place, one in enumerate(pieces)]
+        self.start = self.end = _LEAD_BYTES - lead
+        self.write(pieces[: inside[0]])
+        self.end += len(lent)
+        return pieces[inside[0] + 1 :]
 
     def _grow(self, size: int) -> None:
+        if size <= len(self._memory):
+            return
         if os.fstat(self._fd).st_size < size:
             os.ftruncate(self._fd, max(2 * size, _MIN_BYTES))  # Pages cost nothing until they are written.
         self._memory = memoryview(mmap.mmap(self._fd, 0))
 
     def close(self) -> None:
         os.close(self._fd)
+        self._lent = memoryview(b"")
         self._mapped[self._inode] = self._memory
         if len(self._mapped) > _MAPPED_SLOTS:
             self._mapped.popitem(last=False)

@@ -1,18 +1,40 @@
-"""Keeping torch's default collation out of shared memory.
+"""Where torch's default collation stacks its tensors.
 
-In a worker it would take a fresh block for every batch, which is slow and fills /dev/shm.
+Left alone in a worker, it takes fresh shared memory for every batch, which is slow and fills /dev/shm.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data._utils import collate, worker
 
+_LENT_BYTES = 2**20  # From this size a tensor is worth stacking where it will be sent from.
+
+Lend = Callable[[int], memoryview | None]
+
 
 def stack_in_plain_memory() -> None:
     if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
         collate.default_collate_fn_map[torch.Tensor] = _stack
+
+
+def collate_into(lend: Lend, samples: Any) -> Any:
+    """As `default_collate`. The result goes straight to the encoder, since lent memory is soon reused."""
+
+    def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
+        first = batch[0]
+        is_large = _is_plain(first) and (size := len(batch) * first.nbytes) >= _LENT_BYTES
+        is_even = is_large and all(
+            _is_plain(one) and (one.dtype, one.shape) == (first.dtype, first.shape) for one in batch
+        )
+        if not is_even or (memory := lend(size)) is None:
+            return _stack(batch, collate_fn_map=collate_fn_map)
+        return torch.stack(list(batch), out=torch.frombuffer(memory, dtype=first.dtype).view(len(batch), *first.shape))
+
+    functions = collate.default_collate_fn_map
+    is_stock = functions[torch.Tensor] is _stack
+    return collate.collate(samples, collate_fn_map={**functions, torch.Tensor: stack} if is_stock else functions)
 
 
 def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
@@ -21,3 +43,8 @@ def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     finally:
         worker._worker_info = info
+
+
+def _is_plain(one: Any) -> bool:
+    is_dense = type(one) is torch.Tensor and one.is_cpu and one.layout is torch.strided
+    return is_dense and not (one.is_nested or one.is_quantized or one.requires_grad)

@@ -175,12 +175,12 @@ def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
         if fds:
             slot.open(fds[0])
             mapped = True
-            result = runner.run(job, slot.write)
+            result = runner.run(job, slot.write, slot.lend)
             slot.close()
-            server.send((result, slot.size))
+            server.send((result, slot.start, slot.end))
         else:
             inline = Inline()
-            server.send((runner.run(job, inline.write), 0), inline.data)
+            server.send((runner.run(job, inline.write), 0, 0), inline.data)
 
 
 if __name__ == "__main__":

@@ -64,10 +64,10 @@ def _check_reachable(address: str) -> None:
     """Ray itself would keep trying for minutes."""
     host = port = None
     with suppress(ValueError):
-        parts = urlsplit(address if "://" in address else f"//{address}")
+        parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
     if not host or not port:
-        raise SettingsError(f"--ray takes local, auto, HOST:PORT or ray://HOST:PORT, not {address!r}.")
+        raise SettingsError(f"--ray takes local, auto or the HOST:PORT of a Ray head, not {address!r}.")
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError as error:
