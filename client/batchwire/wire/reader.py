@@ -68,11 +68,11 @@ class FrameReader:
         for due, head in bins:
             start = self._start + BIN_HEAD.size
             if due < LARGE_BYTES and start + due <= self._end:  # Most arrays are small, and have already arrived.
-                found, payload = self._buffer[self._start : start], self._buffer[start : start + due]
+                declared, payload = self._buffer[self._start : start], self._buffer[start : start + due]
                 self._start = start + due
             else:
-                found, payload = self._take(BIN_HEAD.size), None
-            if found != head:
+                declared, payload = self._take(BIN_HEAD.size), None
+            if declared != head:
                 raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
             payloads.append(self._take_array(due) if payload is None else bytearray(payload))
             size += BIN_HEAD.size + due
