@@ -8,7 +8,7 @@ demo: .venv/server
 	$(BIN)/batchwire demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -85,7 +85,9 @@ def test_local_starts_an_instance_that_grows_shrinks_and_ends(plain):
         wait_until(lambda: workers(local) == 1)
         assert_same_epoch(epoch(local.url, "slow", rank=0, world_size=20), epoch(plain, "slow", rank=0, world_size=20))
         family = local.family()
-        listening = [one for process in family for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+        pids = {process.pid for process in family}
+        listening = [one for one in psutil.net_connections() if one.pid in pids and one.status == psutil.CONN_LISTEN]
+        assert len(listening) > 2
         assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} <= {"127.0.0.1", "::1"}
     wait_until(lambda: all(map(is_gone, family)))
 

@@ -157,15 +157,19 @@ def test_a_disconnect_while_the_first_batch_is_being_made_drops_the_rest(server)
 
 
 def test_forty_megabyte_batches_use_nothing_in_dev_shm_and_their_memory_goes_back(server):
-    own = psutil.Process(server.process.pid)
+    def in_dev_shm(process):
+        paths = [*open_files(process).values(), *(one.path for one in process.memory_maps())]
+        return {path for path in paths if path.startswith("/dev/shm")}
+
+    own, trainer = psutil.Process(server.process.pid), psutil.Process()
+    from_other_tests = in_dev_shm(trainer)
     with server.loader("forty", batch_size=4, prefetch=1) as loader:
         for step, batch in enumerate(loader):
             assert [(int(row.min()), int(row.max())) for row in batch] == [(4 * step + row,) * 2 for row in range(4)]
             if step == 4:
                 assert shared_bytes(own) >= 40 * MB
-                for process in [*server.family(), psutil.Process()]:
-                    paths = [*open_files(process).values(), *(one.path for one in process.memory_maps())]
-                    assert [path for path in paths if path.startswith("/dev/shm")] == []
+                assert not any(map(in_dev_shm, server.family()))
+                assert in_dev_shm(trainer) <= from_other_tests
     assert step == 9
     wait_until(lambda: shared_bytes(own) < MB, what="spare slots to be freed")
     for worker in server.workers():  # Each keeps the one file that its stack would be written to.

@@ -1,6 +1,7 @@
 """docs/protocol.md keeps up with the code."""
 
 import inspect
+import io
 import json
 import re
 
@@ -28,4 +29,6 @@ def test_it_names_every_request_key_node_encoding_and_error_code():
 
 def test_its_example_is_what_the_encoder_writes():
     pieces = encode_batch({"x": torch.tensor([[1, 2]]), "name": ["a"]}, {"step": 0, "consumed": 1, "indices": [0]})
-    assert json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1]) == msgpack.unpackb(pieces[0])
+    assert json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1]) == next(
+        msgpack.Unpacker(io.BytesIO(b"".join(pieces)))
+    )

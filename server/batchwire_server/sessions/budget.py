@@ -20,12 +20,16 @@ class Budget:
     def allows(self, held: int, more: int) -> bool:
         """Whether a stream that holds some may read further ahead.
 
-        Half of what the cache leaves goes to whoever comes first. The other half is shared out evenly, so stalled
-        trainers cannot take what the others need.
+        Half of what the cache leaves goes to whoever comes first. Past that a stream gets only its share, so stalled
+        trainers cannot take what the others need. The last eighth is left for streams that have yet to begin.
         """
-        room, used, wanted = self.total - self.cached, self.used - self.cached + more, held + more
-        is_fair = used <= room and 2 * wanted * self.streams <= room
-        return wanted <= self.per_stream and (used <= room // 2 or is_fair)
+        room, used = self.total - self.cached, self.used - self.cached + more
+        return held + more <= (self.per_stream if used <= room / 2 else self.share) and used <= room * 7 / 8
+
+    @property
+    def share(self) -> float:
+        """The bytes that one stream may read ahead while memory is short."""
+        return min(self.per_stream, (self.total - self.cached) / (2 * max(1, self.streams)))
 
 
 @dataclass
@@ -45,8 +49,8 @@ class Cost:
         """Whether the round trip to a worker is a noticeable part of a job."""
         return 0 < self.seconds < 2 * _JOB_SECONDS
 
-    def batches_per_job(self, per_stream_bytes: int) -> int:
+    def batches_per_job(self, share: float) -> int:
         if not self.bytes:
             return 1
-        most_bytes = min(_JOB_BYTES, per_stream_bytes / 4)
+        most_bytes = min(_JOB_BYTES, share / 8)
         return max(1, int(min(_JOB_SECONDS / max(self.seconds, 1e-9), most_bytes / self.bytes, _JOB_BATCHES)))

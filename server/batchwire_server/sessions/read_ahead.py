@@ -79,7 +79,7 @@ class ReadAhead:
     def _fill(self) -> None:
         # Two jobs per worker keep each busy while its last result travels, and two more cover uneven batches.
         while self._left and len(self._window) < 2 * self._pool.size + 2:
-            count = min(self._cost.batches_per_job(self._budget.per_stream), -(-self._left // self._pool.size))
+            count = min(self._cost.batches_per_job(self._budget.share), -(-self._left // self._pool.size))
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return
             if self._is_first:
@@ -96,7 +96,7 @@ class ReadAhead:
             self._window.appendleft(self._track(job, self._submit(job)))
         elif rest:
             # Where the batches proved slow, the other workers share them; where large, memory comes first.
-            count = self._cost.batches_per_job(self._budget.per_stream)
+            count = self._cost.batches_per_job(self._budget.share)
             parts = [rest[start : start + count] for start in range(0, len(rest), count)]
             self._redo(parts if self._budget.allows(self._held, self._expected(len(rest))) else [rest])
 
@@ -117,7 +117,7 @@ class ReadAhead:
         )
 
     def _expected_of(self, job: MakeBatches) -> int:
-        return self._expected(min(len(job.batches), self._cost.batches_per_job(self._budget.per_stream)))
+        return self._expected(min(len(job.batches), self._cost.batches_per_job(self._budget.share)))
 
     def _track(self, job: MakeBatches, future: asyncio.Future[Reply]) -> _Pending:
         pending = _Pending(job, future, 0)

@@ -11,6 +11,7 @@ from batchwire_server.sampling.plan import Draws
 from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches, name_batch, name_indices
 from batchwire_server.workers.loading import USER_FAILURES, Loading, Skip, Skipped
 from batchwire_server.workers.preview import preview_json
+from batchwire_server.workers.stacking import Lend
 
 # A job is sized to some milliseconds from past cost. Where it turns out far larger, the rest is handed back.
 _JOB_SECONDS = 0.1
@@ -20,11 +21,11 @@ Write = Callable[[Sequence[Piece]], int]  # Copies the pieces at once, and retur
 _Frames = Iterator[tuple[Sequence[Piece], int]]  # Each batch, and the samples in it.
 
 
-def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: int) -> Made:
+def make_batches(loading: Loading, job: MakeBatches, write: Write, max_bytes: int, lend: Lend | None = None) -> Made:
     made = Made()
     started = time.perf_counter()
     if loading.flat is None or job.preview is not None:
-        frames = _collated(loading, job, made, max_bytes)
+        frames = _collated(loading, job, made, max_bytes, lend)
     else:
         frames = _gathered(loading.flat, job, max_bytes)
     try:
@@ -58,7 +59,7 @@ def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int) -> _Frames:
         yield pieces, len(draws.indices)
 
 
-def _collated(loading: Loading, job: MakeBatches, made: Made, max_bytes: int) -> _Frames:
+def _collated(loading: Loading, job: MakeBatches, made: Made, max_bytes: int, lend: Lend | None) -> _Frames:
     loading.begin(job.epoch)
     for draws in job.batches:
         loading.seed(job.seed, job.epoch, draws.position)
@@ -75,7 +76,9 @@ def _collated(loading: Loading, job: MakeBatches, made: Made, max_bytes: int) ->
             samples, indices = _first_loadable(loading, job, draws, skipped)
             repeated = 1
         header = _header(draws, indices, repeated, skipped)
-        pieces = _encode(loading, job, draws, header, loading.collate(samples, indices), max_bytes)
+        pieces = _encode(
+            loading, job, draws, header, loading.collate(samples, indices, None if job.preview else lend), max_bytes
+        )
         if skipped:
             made.skipped += [(one.sample, one.reason) for one in skipped]
             made.shortened.add(draws.step)

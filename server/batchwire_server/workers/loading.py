@@ -51,7 +51,6 @@ class Loading:
         self.unbatched = loader is not None and loader.batch_sampler is None
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
-        self.lend: Lend | None = None  # Of the running job's output.
         self._init_fn = None if loader is None else loader.worker_init_fn
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
         self._set_epoch = getattr(self.dataset, "set_epoch", None)
@@ -124,10 +123,10 @@ class Loading:
                     samples.append(sample)
         return samples, skipped
 
-    def collate(self, samples: Any, indices: list[int]) -> Any:
+    def collate(self, samples: Any, indices: list[int], lend: Lend | None = None) -> Any:
         try:
-            if self.lend is not None and self.pipeline.collate_fn is default_collate:
-                return collate_into(self.lend, samples[0] if self.unbatched else samples)
+            if lend is not None and self.pipeline.collate_fn is default_collate:
+                return collate_into(lend, samples[0] if self.unbatched else samples)
             return self.pipeline.collate_fn(samples[0] if self.unbatched else samples)
         except USER_FAILURES as error:
             raise self.failure(f"Collating samples {name_indices(indices)}", error) from None

@@ -29,9 +29,7 @@ class Runner:
     def run(self, job: jobs.Job, write: Write, lend: Lend | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
         try:
-            loading = self._loading(job.dataset)
-            loading.lend = lend
-            return self._run(loading, job, write)
+            return self._run(self._loading(job.dataset), job, write, lend)
         except BatchwireError as error:
             return error
         except USER_FAILURES as error:  # From an object's own __len__, __repr__, items() and the like.
@@ -46,10 +44,10 @@ class Runner:
             self._loadings[name] = loading
         return self._loadings[name]
 
-    def _run(self, loading: Loading, job: jobs.Job, write: Write) -> Any:
+    def _run(self, loading: Loading, job: jobs.Job, write: Write, lend: Lend | None) -> Any:
         match job:
             case jobs.MakeBatches():
-                return make_batches(loading, job, write, int(self._settings.max_batch_mb * MB))
+                return make_batches(loading, job, write, int(self._settings.max_batch_mb * MB), lend)
             case jobs.Describe():
                 return replace(describe(loading, job.probe), probe=probe_digests(loading) if job.probe else {})
             case jobs.RunSampler():
