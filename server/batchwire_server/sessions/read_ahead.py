@@ -77,8 +77,8 @@ class ReadAhead:
                 self._drop_head()
 
     def _fill(self) -> None:
-        # Two jobs per worker keep each busy while its last result travels, and two more cover uneven batches.
-        while self._left and len(self._window) < 2 * self._pool.size + 2:
+        # In a crowded pool each stream has one job, so that they take turns instead of being served in bursts.
+        while self._left and len(self._window) < (1 if self._pool.is_crowded else self._pool.depth):
             count = min(self._cost.batches_per_job(self._budget.share), -(-self._left // self._pool.size))
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return

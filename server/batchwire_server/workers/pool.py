@@ -75,6 +75,15 @@ class Pool:
     def queued(self) -> int:
         return sum(not ticket.future.done() for ticket in self._queue)
 
+    @property
+    def depth(self) -> int:
+        """Jobs that keep it busy: two a worker while its last result travels, and two more for uneven batches."""
+        return 2 * self.size + 2
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._queue) >= self.depth
+
     async def start(self) -> None:
         """Returns once the first worker has loaded and described every dataset."""
         try:
