@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -99,15 +100,23 @@ def imports(options, suffix="csv") -> Result:
     columns = ["file MB", "rows", "first start, s", "s per GB", "peak private MB", "second start, s"]
     result = Result(f"Serving a .{suffix} file. In brackets: with Python's own start, imports and exit", columns)
     runs = result.figures["runs"] = []
-    for megabytes in (1, 5) if options.quick else (100, 1000):
-        with tempfile.TemporaryDirectory(dir=scratch()) as folder:
-            path = Path(folder, f"data.{suffix}")
-            rows = write_file(path, megabytes)
-            size = path.stat().st_size / 1e6
+    with tempfile.TemporaryDirectory(dir=scratch()) as folder:
+        small, large = paths = [Path(folder, f"{name}.{suffix}") for name in ("small", "large")]
+        written = dict(zip(paths, map(write_file, paths, (1, 5) if options.quick else (100, 1000)), strict=True))
+        sizes = {path: path.stat().st_size / 1e6 for path in paths}
+        firsts, seconds = {small: [], large: []}, {}
+        # A machine's speed drifts over the large file's half minute, so the small one is timed on both sides of it.
+        around = [small] * (1 if options.quick else 3)
+        for path in [*around, large, *around]:
             config = {"source": str(path), "text": "text", "label": "label"}
-            first, second = start(config, Path(folder)), start(config, Path(folder))
+            with tempfile.TemporaryDirectory(dir=folder) as cache:
+                firsts[path].append(start(config, Path(cache)))
+                seconds[path] = seconds.get(path) or start(config, Path(cache))
+    for path in paths:
+        rows, size, second = written[path], sizes[path], seconds[path]
+        first = {key: statistics.mean(run[key] for run in firsts[path]) for key in second}
         require(rows == first["rows"] == second["rows"], f"Wrote {rows} rows; read {first['rows']}, {second['rows']}.")
-        per_gb, peak = 1000 * first["seconds"] / size, max(first["peak_mb"], second["peak_mb"])
+        per_gb, peak = 1000 * first["seconds"] / size, max(run["peak_mb"] for run in [*firsts[path], second])
         runs.append({"megabytes": size, "per_gb": per_gb, "peak_mb": peak, "first": first, "second": second})
         times = [f"{number(one['seconds'])} ({number(one['process_seconds'])})" for one in (first, second)]
         result.rows.append([f"{size:,.0f}", f"{rows:,}", times[0], number(per_gb), number(peak), times[1]])
