@@ -50,5 +50,5 @@ print(*set(sys.modules) - before)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     imported = done.stdout.split()
-    assert "batchwire.wire.decode" in imported
+    assert "batchwire.wire.codec.decode" in imported
     assert not {name.partition(".")[0] for name in imported} & (SERVER_ONLY | FRAMEWORKS)

@@ -11,20 +11,20 @@ from typing import Any, Self
 
 import torch
 
-from batchwire.accelerate_link import AccelerateLoop
-from batchwire.connection import connect
-from batchwire.devices import Delivery, choose_delivery, parse_device
+from batchwire.checkpoint import from_state, to_state
+from batchwire.delivery.batches import BatchInfo, batches
+from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError, StateError
-from batchwire.frameworks import DataLoaderFace
-from batchwire.lightning_link import FitLoop
-from batchwire.loop import BatchInfo, batches
+from batchwire.integrations.accelerate import AccelerateLoop
+from batchwire.integrations.dataloader import DataLoaderFace
+from batchwire.integrations.lightning import FitLoop
 from batchwire.progress import Progress
 from batchwire.ranks import find_ranks
-from batchwire.remote import GUESSED_STEPS, Remote
-from batchwire.state import from_state, to_state
 from batchwire.stats import Meter, Stats
-from batchwire.stream import Start
-from batchwire.wire.decode import build_batch
+from batchwire.streams.session import GUESSED_STEPS, Remote
+from batchwire.streams.stream import EpochLayout
+from batchwire.transport.connection import connect
+from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.samplers import generator_seed, sampler_spec
 from batchwire.wire.settings import MAX_WORLD_SIZE, Cursor, SamplerSpec, Sampling, check_int
 
@@ -190,7 +190,7 @@ class RemoteLoader(DataLoaderFace):
         rank, world_size = find_ranks(self._rank, self._world_size)
         return replace(self._sampling, rank=rank, world_size=world_size)
 
-    def _upcoming(self) -> Start:
+    def _upcoming(self) -> EpochLayout:
         return self._remote.layout(self._ranked(), self._progress.upcoming())
 
     def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
@@ -203,7 +203,7 @@ class RemoteLoader(DataLoaderFace):
         size: int = self._remote.info()["size"]
         return size
 
-    def _fewest_steps(self, sampling: Sampling, start: Start) -> int:
+    def _fewest_steps(self, sampling: Sampling, start: EpochLayout) -> int:
         if sampling.even_batches:
             return start.epoch_steps
         return self._remote.layout(replace(sampling, rank=sampling.world_size - 1), start.cursor).steps
@@ -240,7 +240,7 @@ class RemoteLoader(DataLoaderFace):
         accelerate = None
         try:
             start = source.get()
-            assert isinstance(start, Start)
+            assert isinstance(start, EpochLayout)
             meter.waited += time.perf_counter() - started
             self._check_length(start, self._told.get(sampling.world_size))
             base, guessed = start.cursor, False
@@ -269,7 +269,7 @@ class RemoteLoader(DataLoaderFace):
             if accelerate is not None:
                 accelerate.leave()
 
-    def _check_length(self, start: Start, told: int | None) -> None:
+    def _check_length(self, start: EpochLayout, told: int | None) -> None:
         if told not in (None, start.steps) and not start.cursor.cut_step:
             self._warn_once(
                 "length",

@@ -4,8 +4,8 @@ import os
 
 import torch.distributed
 
-from batchwire.accelerate_link import ranks_per_model
 from batchwire.errors import SettingsError
+from batchwire.integrations.accelerate import ranks_per_model
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from batchwire_server.cli.local import serve_locally
     from batchwire_server.collate.padding import PadCollate, pad_collate
+    from batchwire_server.local import serve_locally
     from batchwire_server.pipeline.definition import Pipeline
-    from batchwire_server.pipeline.mixing import mix
-    from batchwire_server.pipeline.packing import packed
     from batchwire_server.sources.simple import SimpleDataset
+    from batchwire_server.transforms.mix import mix
+    from batchwire_server.transforms.pack import packed
 
 __all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally"]
 
@@ -18,10 +18,10 @@ _HOMES = {
     "PadCollate": "collate.padding",
     "Pipeline": "pipeline.definition",
     "SimpleDataset": "sources.simple",
-    "mix": "pipeline.mixing",
-    "packed": "pipeline.packing",
+    "mix": "transforms.mix",
+    "packed": "transforms.pack",
     "pad_collate": "collate.padding",
-    "serve_locally": "cli.local",
+    "serve_locally": "local",
 }
 
 

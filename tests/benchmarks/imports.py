@@ -30,7 +30,7 @@ START = """
 import json, sys, time
 from pathlib import Path
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.pipeline.files import file_pipeline
+from batchwire_server.sources.tables.source import file_pipeline
 
 began = time.perf_counter()
 pipeline = file_pipeline(DatasetConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from batchwire.buffers import Buffers
-from batchwire.wire.arrays import decode_array
+from batchwire.delivery.buffers import Buffers
+from batchwire.wire.codec.arrays import decode_array
 
 
 def address(array):

@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from batchwire import RemoteLoader, SettingsError, devices
-from batchwire.wire.decode import build_batch
+from batchwire import RemoteLoader, SettingsError
+from batchwire.delivery import devices
+from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.reader import LARGE_BYTES
 from batchwire_server import Pipeline, serve_locally
 from tests.support import assert_same

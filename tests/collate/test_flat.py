@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from batchwire_server import PadCollate, Pipeline, SimpleDataset, pad_collate
+from batchwire_server.ipc.jobs import MakeBatches
+from batchwire_server.ipc.slots import Inline
+from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.plan import Draws
-from batchwire_server.sources.cache import Column
-from batchwire_server.sources.cached_dataset import CachedDataset
-from batchwire_server.workers.batches import make_batches
-from batchwire_server.workers.jobs import MakeBatches
-from batchwire_server.workers.loading import Loading
-from batchwire_server.workers.shortcuts import flat_batches
-from batchwire_server.workers.slots import Inline
+from batchwire_server.sources.tables.cache import Column
+from batchwire_server.sources.tables.dataset import CachedDataset
+from batchwire_server.worker.batches import make_batches
+from batchwire_server.worker.shortcuts import flat_batches
 
 ENCODINGS = st.sampled_from([(), ("mask",), ("narrow",), ("mask", "narrow")])
 CHANCE = st.integers(0, 2**32).map(np.random.default_rng)
@@ -40,7 +40,7 @@ def assert_paths_agree(pipeline, chance, encodings, max_bytes=2**30):
         Draws(step, 0, step, chance.integers(len(pipeline.dataset), size=rows).tolist(), step % 2)
         for step, rows in enumerate([1, 3, 32, 150])
     ]
-    gathered, plain = (frames(Loading("data", pipeline, one), batches, encodings, max_bytes) for one in (flat, None))
+    gathered, plain = (frames(Fetcher("data", pipeline, one), batches, encodings, max_bytes) for one in (flat, None))
     assert gathered == plain
     return plain[1]
 

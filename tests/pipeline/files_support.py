@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.pipeline.files import file_pipeline
+from batchwire_server.sources.tables.source import file_pipeline
 
 VOCABULARY = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "new", "york", "##er", "is", "big", "a", "</s>"]
 

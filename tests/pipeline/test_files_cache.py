@@ -13,7 +13,7 @@ import pytest
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.pipeline.conversion import Conversion
+from batchwire_server.sources.tables.conversion import Conversion
 from tests.pipeline.files_support import batch, load, texts, word_piece, write
 
 CSV = "text,label\nnew york,a\nis big,b\n"
@@ -119,7 +119,7 @@ NEW_THREADS = """
 import os, sys
 from pathlib import Path
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.pipeline.files import file_pipeline
+from batchwire_server.sources.tables.source import file_pipeline
 
 folder = Path(sys.argv[1])
 threads = len(os.listdir("/proc/self/task"))

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.table import SAMPLE_ROWS
+from batchwire_server.sources.tables.table import SAMPLE_ROWS
 from tests.pipeline.files_support import batch, load, names, samples, texts, word_piece, write
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.discovery import open_table
+from batchwire_server.sources.tables.discovery import open_table
 from tests.pipeline.files_support import batch, load, names, samples, texts
 from tests.support import real_data
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.pipeline.images import image_pipeline
+from batchwire_server.sources.images.source import image_pipeline
 from tests.support import real_data
 
 

@@ -6,8 +6,8 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from batchwire.errors import SettingsError
 from batchwire_server.collate.padding import PadCollate, pad_collate
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.pipeline.mixing import mix
-from batchwire_server.pipeline.packing import packed
+from batchwire_server.transforms.mix import mix
+from batchwire_server.transforms.pack import packed
 
 A = [{"input_ids": [1, 2], "labels": 0}, {"input_ids": [3], "labels": 1}]
 B = [{"labels": 1, "input_ids": [4, 5, 6]}]

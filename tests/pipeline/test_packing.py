@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.pipeline.mixing import mix
-from batchwire_server.pipeline.packing import packed
+from batchwire_server.transforms.mix import mix
+from batchwire_server.transforms.pack import packed
 from tests.support import real_data
 
 DOCUMENTS = [[1, 2, 3], [4], [5, 6]]

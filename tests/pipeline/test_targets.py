@@ -7,7 +7,7 @@ import pytest
 from batchwire import SettingsError
 from batchwire_server import Pipeline
 from batchwire_server.config.targets import parse_targets
-from batchwire_server.pipeline.targets import load_targets
+from batchwire_server.worker.targets import load_targets
 
 APP = """
 import argparse

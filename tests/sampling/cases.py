@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from batchwire.state import from_state, to_state
+from batchwire.checkpoint import from_state, to_state
 from batchwire.wire.settings import MAX_COUNT, SamplerSpec, Sampling
 from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
 from batchwire_server.sampling.resolve import Defaults, resolve

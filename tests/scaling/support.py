@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from batchwire import RemoteLoader
-from batchwire_server.workers.on_ray.cluster import private_instance
+from batchwire_server.pool.ray.cluster import private_instance
 from tests.support import ROOT, Server, assert_same
 
 APP = Path(__file__).with_name("apps.py")

@@ -3,7 +3,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire.leases import Ledger
+from batchwire.streams.replicas.leases import Ledger
 
 
 def test_a_failure_at_a_step_that_a_twin_has_sent_loses_no_step():

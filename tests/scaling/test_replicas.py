@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from batchwire import AuthError, RemoteLoader, SettingsError, StateError, UnavailableError
-from batchwire.stream import Identity, Start
-from batchwire.wire.settings import Cursor, Cut
+from batchwire.streams.stream import EpochLayout, Identity
+from batchwire.wire.settings import Batching, Cursor
 from tests.faults.proxy import Proxy
 from tests.scaling.contract import Contract
 from tests.scaling.support import assert_same_epoch, epoch, running, server
@@ -142,7 +142,7 @@ def test_a_replica_with_other_defaults_is_refused_in_any_epoch():
     identity = Identity(replicas=True)
 
     def start(url, **cut):
-        return Start(Cursor(cut=Cut(**cut)), 1, 1, {}, url, 1)
+        return EpochLayout(Cursor(cut=Batching(**cut)), 1, 1, {}, url, 1)
 
     identity.check(start("http://a", batch_size=8))
     identity.check(start("http://b", batch_size=8, world_size=2))

@@ -8,8 +8,8 @@ import torch
 from PIL import Image, ImageOps
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.image_listing import list_images
-from batchwire_server.sources.images import ImageFolder, collate_images, is_image_folder
+from batchwire_server.sources.images.dataset import ImageFolder, collate_images, is_image_folder
+from batchwire_server.sources.images.listing import list_images
 
 
 def gradient(width, height):

@@ -1,6 +1,6 @@
 import pytest
 
-from batchwire_server.sources.mixing import Mixture
+from batchwire_server.transforms.mixture import Mixture
 
 
 class Recording(list):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.packing import PackedRows, collate_packed, lay_out
+from batchwire_server.transforms.packed_rows import PackedRows, collate_packed, lay_out
 
 
 def pack(documents, row_length, **options):

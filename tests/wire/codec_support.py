@@ -4,8 +4,8 @@ import io
 
 import torch
 
-from batchwire.wire.decode import build_batch, decode_arrays
-from batchwire.wire.encode import encode_batch
+from batchwire.wire.codec.decode import build_batch, decode_arrays
+from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.reader import FrameReader
 
 ENCODINGS = [(), ("narrow",), ("mask",), ("mask", "narrow")]

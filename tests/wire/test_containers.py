@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from batchwire import DataError
-from batchwire.wire.containers import TensorDict
+from batchwire.wire.codec.containers import TensorDict
 from tests.support import assert_same
 from tests.wire.codec_support import DTYPES, ENCODINGS, frame_bytes, random_bits, round_trip
 
@@ -134,7 +134,7 @@ def test_a_trainer_without_transformers_gets_a_mapping_that_acts_alike():
     program = """
 import sys
 sys.modules["transformers"] = None
-from batchwire.wire.decode import build_batch, decode_arrays
+from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.reader import FrameReader
 frame = FrameReader(sys.stdin.buffer.readinto).read()
 batch = build_batch(frame, decode_arrays(frame))

@@ -17,14 +17,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from batchwire import BatchwireError, LimitError, ProtocolError, stream
-from batchwire.transport import Interrupt
-from batchwire.wire.arrays import measure
-from batchwire.wire.decode import build_batch, decode_arrays
-from batchwire.wire.encode import encode_batch
+from batchwire import BatchwireError, LimitError, ProtocolError
+from batchwire.streams import stream
+from batchwire.transport.socket import Interrupt
+from batchwire.wire.codec.arrays import measure
+from batchwire.wire.codec.decode import build_batch, decode_arrays
+from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.frames import BIN32, BIN_HEAD, COMPACT_ENCODINGS, HEAD, HEARTBEAT, SIZE_KEY, pack_header
 from batchwire.wire.reader import Frame, FrameReader, allocate_aligned
-from batchwire.wire.settings import Cursor, Cut, Sampling
+from batchwire.wire.settings import Batching, Cursor, Sampling
 
 MB = 2**20
 LIMIT = 4 * MB  # In place of the 2 GiB that one frame may hold.
@@ -40,7 +41,7 @@ BATCHES = [
 ]
 START = {
     "type": "start",
-    "cursor": dataclasses.asdict(Cursor(draws=3, cut=Cut(batch_size=1))),
+    "cursor": dataclasses.asdict(Cursor(draws=3, cut=Batching(batch_size=1))),
     "steps": len(BATCHES),
     "epoch_steps": len(BATCHES),
 }

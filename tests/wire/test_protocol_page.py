@@ -9,8 +9,8 @@ import msgpack
 import torch
 
 from batchwire import BatchwireError
-from batchwire.wire import decode
-from batchwire.wire.encode import encode_batch
+from batchwire.wire.codec import decode
+from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.frames import COMPACT_ENCODINGS
 from batchwire_server.api.models import SessionRequest
 from tests.support import ROOT

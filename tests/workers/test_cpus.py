@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from batchwire_server.workers.cpus import usable_cpus
+from batchwire_server.cpus import usable_cpus
 
 
 def v1(folder, quota):

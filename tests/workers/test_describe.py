@@ -9,10 +9,10 @@ from torch.utils.data._utils import worker as torch_worker
 
 from batchwire import SettingsError
 from batchwire_server import Pipeline
-from batchwire_server.workers.columns import read_lengths
-from batchwire_server.workers.describe import describe
-from batchwire_server.workers.loading import Loading
-from batchwire_server.workers.probe import probe_digests
+from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.worker.columns import read_lengths
+from batchwire_server.worker.describe import describe
+from batchwire_server.worker.probe import probe_digests
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def _not_left_as_a_worker(monkeypatch):
 
 
 def described(dataset, name="train", **options):
-    return describe(Loading(name, Pipeline(dataset, **options)), probe=True)
+    return describe(Fetcher(name, Pipeline(dataset, **options)), probe=True)
 
 
 def fingerprint(dataset, **options):
@@ -143,13 +143,13 @@ def test_a_batch_sampler_is_refused_where_the_loader_makes_no_batches():
     ],
 )
 def test_the_length_of_a_sample(sample, lengths):
-    assert read_lengths(Loading("train", Pipeline([sample], lengths=lengths)), range(1)).tolist() == [5]
+    assert read_lengths(Fetcher("train", Pipeline([sample], lengths=lengths)), range(1)).tolist() == [5]
 
 
 @pytest.mark.parametrize("lengths", [[1.5], [-1], [[1, 2]], ["3"]])
 def test_lengths_that_are_no_counts_are_refused(lengths):
     with pytest.raises(SettingsError, match="must be whole numbers"):
-        read_lengths(Loading("train", Pipeline([0], lengths=lengths)), range(1))
+        read_lengths(Fetcher("train", Pipeline([0], lengths=lengths)), range(1))
 
 
 class Moody:
@@ -164,4 +164,4 @@ class Moody:
 
 def test_rare_randomness_of_a_datasets_own_does_not_tell_replicas_apart():
     assert len({fingerprint(Moody()) for _ in range(10)}) == 1
-    assert all(list(probe_digests(Loading("moody", Pipeline(Moody())))) == ["steady"] for _ in range(10))
+    assert all(list(probe_digests(Fetcher("moody", Pipeline(Moody())))) == ["steady"] for _ in range(10))

@@ -15,9 +15,9 @@ from PIL import Image
 
 from batchwire_server import PadCollate, Pipeline, SimpleDataset, packed, pad_collate
 from batchwire_server.collate.tokenize import ByteEncoder
-from batchwire_server.workers.jobs import Preview
-from batchwire_server.workers.preview import preview_json
-from batchwire_server.workers.preview_text import join_pieces
+from batchwire_server.ipc.jobs import Preview
+from batchwire_server.worker.preview.document import preview_json
+from batchwire_server.worker.preview.text import join_pieces
 
 IDS = torch.tensor([[5, 6, 7, 8], [5, 0, 0, 0], [9, 9, 0, 0]])
 REAL = (IDS != 0).long()

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import collate
 
-from batchwire.wire.encode import encode_batch
-from batchwire_server.workers.slots import Slot, SlotWriter
-from batchwire_server.workers.stacking import collate_into, stack_in_plain_memory
+from batchwire.wire.codec.encode import encode_batch
+from batchwire_server.ipc.slots import Slot, SlotWriter
+from batchwire_server.worker.stacking import collate_into, stack_in_plain_memory
 
 
 def image(dtype=torch.float32):

@@ -11,13 +11,13 @@ from torch.utils import data
 
 from batchwire import LimitError, SettingsError
 from batchwire_server import Pipeline
-from batchwire_server.workers.loading import Loading
-from batchwire_server.workers.user_samplers import run_sampler
+from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.worker.user_samplers import run_sampler
 
 
 def run(sampler, seed=0, epoch=0):
-    loading = Loading("train", Pipeline(range(40), samplers={"mine": sampler}))
-    return run_sampler(loading, "mine", seed, epoch, 1000)[0].tolist()
+    fetcher = Fetcher("train", Pipeline(range(40), samplers={"mine": sampler}))
+    return run_sampler(fetcher, "mine", seed, epoch, 1000)[0].tolist()
 
 
 class Sorted:

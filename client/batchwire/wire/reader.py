@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from batchwire.errors import LimitError, ProtocolError, UnavailableError
-from batchwire.wire.arrays import Array, Payload, measure
+from batchwire.wire.codec.arrays import Array, Payload, measure
 from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, MAX_BATCH_BYTES, SIZE_KEY, UNICODE_ERRORS
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.

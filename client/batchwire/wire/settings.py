@@ -93,7 +93,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cut:
+class Batching:
     """The settings that cut an epoch's draws into steps."""
 
     batch_size: int | None = None
@@ -124,8 +124,8 @@ class Cursor:
     sampler: str | None = _setting(None, "Names the sampler and its arguments.")
     seed: int | None = None
     order: str | None = _setting(None, "A digest of the order, where it rests on more than arithmetic.")
-    origin: Cut | None = _setting(None, "The cut that the epoch began with. Batching by length freezes it.")
-    cut: Cut | None = _setting(None, "The cut in use. Other settings re-cut the remainder.")
+    origin: Batching | None = _setting(None, "The cut that the epoch began with. Batching by length freezes it.")
+    cut: Batching | None = _setting(None, "The cut in use. Other settings re-cut the remainder.")
     cut_step: int = _setting(0, "The step at which `cut` began.")
     cut_draw: int = _setting(0, "The draw at which `cut` began.")
 
@@ -151,7 +151,7 @@ class Cursor:
         known = _known(cls, values)
         for name in ("origin", "cut"):
             if known.get(name) is not None:
-                known[name] = Cut(**_known(Cut, known[name]))
+                known[name] = Batching(**_known(Batching, known[name]))
         return cls(**known)
 
 

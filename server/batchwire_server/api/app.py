@@ -2,9 +2,9 @@
 
 from fastapi import FastAPI
 
-from batchwire_server.api import datasets, health, inspector, metrics, sessions
+from batchwire_server.api.auth import Guard
 from batchwire_server.api.errors import PROBLEMS, install_handlers
-from batchwire_server.api.guard import Guard
+from batchwire_server.api.routes import datasets, health, inspector, metrics, sessions
 from batchwire_server.sessions.service import Service
 
 

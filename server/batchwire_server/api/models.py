@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from batchwire.wire.frames import COMPACT_ENCODINGS, MEDIA_TYPE
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire_server.ipc.jobs import Description
 from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import Session
-from batchwire_server.workers.jobs import Description
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 MSGPACK_TOO: dict[int | str, dict[str, Any]] = {200: {"content": {MEDIA_TYPE: {}}}}

@@ -23,10 +23,10 @@ from batchwire_server.api.direct import DirectHttp
 from batchwire_server.api.heads import bounded_http
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
+from batchwire_server.ipc.jobs import Description
+from batchwire_server.ipc.process_setup import reuse_freed_memory
+from batchwire_server.pool.launch import worker_pool
 from batchwire_server.sessions.service import Service
-from batchwire_server.workers.hygiene import reuse_freed_memory
-from batchwire_server.workers.jobs import Description
-from batchwire_server.workers.launch import worker_pool
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import typer
 
 from batchwire.errors import BatchwireError
 from batchwire_server.cli.bench import bench
-from batchwire_server.cli.check import check
-from batchwire_server.cli.demo import demo
+from batchwire_server.cli.check.command import check
+from batchwire_server.cli.demo.command import demo
 from batchwire_server.cli.peek import peek
 from batchwire_server.cli.serve import serve
 from batchwire_server.cli.status import status

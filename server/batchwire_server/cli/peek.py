@@ -32,7 +32,7 @@ def peek(
     **options: Any,
 ) -> None:
     """Print a batch's structure and values. No trainer is moved on."""
-    from batchwire.connection import Connection
+    from batchwire.transport.connection import Connection
 
     query = given(SamplingFlags, options) | {"epoch": epoch, "session": session}
     if sample is not None and (step or any(value is not None for value in query.values())):

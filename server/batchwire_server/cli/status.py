@@ -15,7 +15,7 @@ _HEADINGS = "session,client,dataset,rank,>epoch,>sent,>batches/s,>bytes/s,waitin
 
 def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority = None) -> None:
     """Print a server's workers and sessions."""
-    from batchwire.connection import Connection
+    from batchwire.transport.connection import Connection
 
     connection = Connection(url, token=token, ca=ca)
     server, sessions = (connection.json("GET", path) for path in ("/v1/server", "/v1/sessions"))

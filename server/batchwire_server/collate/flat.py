@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.wire.arrays import Mask, Narrow, mask_rows
+from batchwire.wire.codec.arrays import Mask, Narrow, mask_rows
 from batchwire_server.collate import columns
 from batchwire_server.collate.columns import Array
 from batchwire_server.collate.padding import PadCollate

@@ -10,7 +10,7 @@ from batchwire.wire.settings import SamplerSpec
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler, checked_sampler, plain_sampler
-from batchwire_server.sources.mixing import Mixture
+from batchwire_server.transforms.mixture import Mixture
 
 
 def sampling_defaults(pipeline: Pipeline, batched_names: frozenset[str], list_keys: bool) -> Defaults:

@@ -6,7 +6,7 @@
 import numpy as np
 
 from batchwire.errors import SettingsError
-from batchwire.wire.settings import Cut
+from batchwire.wire.settings import Batching
 from batchwire_server.sampling.keys import Indices, derive_key, hash_words
 from batchwire_server.sampling.permutation import Permutation
 
@@ -14,7 +14,7 @@ _WINDOW_STEPS = 256  # Sorting this many steps together leaves about 2% padding 
 _BAND_BITS = 5  # A band spans lengths that share their 5 leading bits, so it is at most 1/16 wide.
 
 
-def bucket_positions(lengths: Indices, cut: Cut, key: int) -> Indices:
+def bucket_positions(lengths: Indices, cut: Batching, key: int) -> Indices:
     """A new order of the draws in which every `batch_size` neighbours are alike."""
     per_step = (cut.batch_size or 1) * cut.world_size
     steps = len(lengths) // per_step
@@ -32,7 +32,7 @@ def bucket_positions(lengths: Indices, cut: Cut, key: int) -> Indices:
     return positions
 
 
-def budget_positions(lengths: Indices, cut: Cut, key: int) -> tuple[Indices, Indices]:
+def budget_positions(lengths: Indices, cut: Batching, key: int) -> tuple[Indices, Indices]:
     """A new order of the draws, and its batch bounds. Their number depends only on how many draws each band holds."""
     assert cut.max_tokens is not None
     unit = 1 << np.maximum(np.frexp(lengths - 1)[1].astype(np.int64) - _BAND_BITS, 0)
@@ -62,7 +62,7 @@ def _shuffled(count: int, key: int) -> Indices:
     return Permutation(count, derive_key("steps", key)).at(np.arange(count))
 
 
-def greedy_bounds(lengths: Indices, cut: Cut) -> Indices:
+def greedy_bounds(lengths: Indices, cut: Batching) -> Indices:
     """Batch bounds within the budget for draws whose order is already fixed."""
     assert cut.max_tokens is not None
     edges, longest = [0], 0

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire.errors import NotFoundError, StateError
-from batchwire.wire.settings import Cursor, Cut
+from batchwire.wire.settings import Batching, Cursor
 from batchwire_server.sampling import by_length
-from batchwire_server.sampling.cuts import Batches, fixed_batches, listed_batches
+from batchwire_server.sampling.batching import Batches, fixed_batches, listed_batches
 from batchwire_server.sampling.keys import Indices, derive_key, digest
 from batchwire_server.sampling.orders import Listed, Order
 from batchwire_server.sampling.resolve import Resolved, check_cursor
@@ -40,7 +40,7 @@ class Epoch:
     digest: str = ""
 
 
-def origin_of(cursor: Cursor, cut: Cut) -> Cut:
+def origin_of(cursor: Cursor, cut: Batching) -> Batching:
     return cursor.origin if cursor.origin is not None and cursor.step else cut
 
 
@@ -48,7 +48,7 @@ def listed_epoch(indices: Indices, bounds: Indices | None = None) -> Epoch:
     return Epoch(Listed(indices), bounds, digest(indices.tobytes(), b"" if bounds is None else bounds.tobytes()))
 
 
-def arrange_by_length(order: Order, lengths: Indices, origin: Cut, settings: Resolved, epoch: int) -> Epoch:
+def arrange_by_length(order: Order, lengths: Indices, origin: Batching, settings: Resolved, epoch: int) -> Epoch:
     """`lengths` has one padded length per sample."""
     key = derive_key("lengths", *((settings.seed, epoch) if settings.sampler.shuffled else ()))
     indices = order.at(np.arange(len(order)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from batchwire.errors import SettingsError, StateError
-from batchwire.wire.settings import Cursor, Cut, SamplerSpec, Sampling
+from batchwire.wire.settings import Batching, Cursor, SamplerSpec, Sampling
 from batchwire_server.sampling.samplers import Sampler, checked_sampler, mix_sampler, plain_sampler
 
 
@@ -26,7 +26,7 @@ class Defaults:
 class Resolved:
     sampler: Sampler
     seed: int
-    cut: Cut
+    cut: Batching
     rank: int = 0
     even_batches: bool = True
 
@@ -42,7 +42,7 @@ def resolve(asked: Sampling, served: Defaults) -> Resolved:
         batch_size = None if sampler.batched else 1
     elif batch_size is None and asked.max_tokens is None:
         batch_size = served.batch_size or 1
-    cut = Cut(
+    cut = Batching(
         batch_size=batch_size,
         max_tokens=asked.max_tokens,
         bucket=asked.bucket,

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire.errors import LimitError, SettingsError
-from batchwire.wire.settings import Cursor, Cut
+from batchwire.wire.settings import Batching, Cursor
+from batchwire_server.ipc import jobs
+from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.keys import Indices, digest
 from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import build_order
 from batchwire_server.sessions.stored_lengths import StoredLengths
-from batchwire_server.workers import jobs
-from batchwire_server.workers.pool import Pool
 
 logger = logging.getLogger("batchwire")
 
@@ -63,7 +63,7 @@ class Planner:
         key = ("lengths", dataset.name, indices)
         return await _once(self._columns, key, partial(self._read_lengths, dataset, indices))
 
-    async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Cut) -> Epoch:
+    async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Batching) -> Epoch:
         sampler = settings.sampler
         if sampler.kind == "user":
             job = jobs.RunSampler(dataset.name, sampler.served_as, settings.seed, number)

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches
+from batchwire_server.pool.backend import Reply
+from batchwire_server.pool.scheduler import ATTEMPTS, KilledWorkers, Pool
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.budget import Budget, Cost
 from batchwire_server.sessions.sharing import SharedWork
-from batchwire_server.workers.backend import Reply
-from batchwire_server.workers.jobs import MAX_BAD_RUN, Made, MakeBatches
-from batchwire_server.workers.pool import ATTEMPTS, KilledWorkers, Pool
 
 _FIRST_JOB_PARTS = 8  # A stream's first job is this much smaller than the others, since a trainer is waiting for it.
 
@@ -45,7 +45,7 @@ class ReadAhead:
         self._held = 0
         self._is_first = True
 
-    async def results(self) -> AsyncGenerator[tuple[Made, memoryview]]:
+    async def results(self) -> AsyncGenerator[tuple[BatchResult, memoryview]]:
         """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
         self._budget.streams += 1
         try:
@@ -61,15 +61,15 @@ class ReadAhead:
                     self._drop_head()
                     self._redo([[draws] for draws in head.job.batches])
                     continue
-                made: Made = reply.result
-                if made.count:
-                    self._cost.learn(made.count, made.seconds, len(reply.payload))
+                result: BatchResult = reply.result
+                if result.count:
+                    self._cost.learn(result.count, result.seconds, len(reply.payload))
                     self._fill()
-                    yield made, reply.payload
+                    yield result, reply.payload
                 self._drop_head()
-                if made.error is not None:
-                    raise made.error
-                self._redo_rest(head.job.batches[made.count :], made)
+                if result.error is not None:
+                    raise result.error
+                self._redo_rest(head.job.batches[result.count :], result)
                 self._fill()
         finally:
             self._budget.streams -= 1
@@ -90,8 +90,8 @@ class ReadAhead:
     def _expected(self, count: int) -> int:
         return int(count * self._cost.bytes)
 
-    def _redo_rest(self, rest: list[Draws], made: Made) -> None:
-        if made.needs_spares:
+    def _redo_rest(self, rest: list[Draws], result: BatchResult) -> None:
+        if result.needs_spares:
             job = replace(self._blank, batches=rest, spares=self._plan.following(rest[0], MAX_BAD_RUN))
             self._window.appendleft(self._track(job, self._submit(job)))
         elif rest:

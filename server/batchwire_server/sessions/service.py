@@ -15,6 +15,8 @@ from batchwire.errors import BatchwireError, LimitError, NotFoundError, Unavaila
 from batchwire.wire.frames import error_frame, pack_header
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
+from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
 from batchwire_server.sampling.samplers import Sampler
@@ -23,8 +25,6 @@ from batchwire_server.sessions.planner import Planner
 from batchwire_server.sessions.read_ahead import ReadAhead
 from batchwire_server.sessions.session import Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
-from batchwire_server.workers.jobs import Description, MakeBatches, Preview
-from batchwire_server.workers.pool import Pool
 
 logger = logging.getLogger("batchwire")
 
@@ -163,11 +163,11 @@ class Service:
             session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
             yield _start_frame(session, plan, self.pool.size)
             async with aclosing(ahead.results()) as results:
-                async for made, payload in results:
-                    step += made.count
+                async for result, payload in results:
+                    step += result.count
                     session.cursor, session.step = plan.cursor, step
-                    session.count(made, len(payload))
-                    for index, reason in made.skipped:
+                    session.count(result, len(payload))
+                    for index, reason in result.skipped:
                         logger.warning("%s: skipped sample %d, which %s", session.dataset.name, index, reason)
                     session.wait_for("trainer")
                     yield payload

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batchwire.wire.settings import Cursor
+from batchwire_server.ipc.jobs import BatchResult, Description
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.workers.jobs import Description, Made
 
 Party = Literal["workers", "trainer"]
 
@@ -60,14 +60,14 @@ class Session:
         if not self._marks or now - self._marks[-1][0] > _RATE_SECONDS:
             self._marks.append((now, Totals(**vars(self.totals))))
 
-    def count(self, made: Made, size: int) -> None:
-        self.skipped.extend(made.skipped)
+    def count(self, result: BatchResult, size: int) -> None:
+        self.skipped.extend(result.skipped)
         for totals in (self.totals, self.dataset_totals):
-            totals.batches += made.count
-            totals.shared += made.count * made.shared
-            totals.samples += made.samples
+            totals.batches += result.count
+            totals.shared += result.count * result.shared
+            totals.samples += result.samples
             totals.bytes += size
-            totals.skipped += len(made.skipped)
+            totals.skipped += len(result.skipped)
 
     def count_error(self, message: str) -> None:
         self.errors.append((time.time(), message[:4000]))

@@ -15,10 +15,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from batchwire.wire.frames import restamp
+from batchwire_server.ipc.jobs import BatchResult, MakeBatches
+from batchwire_server.pool.backend import Reply
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.sessions.budget import Budget
-from batchwire_server.workers.backend import Reply
-from batchwire_server.workers.jobs import Made, MakeBatches
 
 _ENTRY_BYTES = 400  # What Python spends on an entry, besides the frame.
 
@@ -61,11 +61,11 @@ class SharedWork:
     def _settle(self, keys: list[bytes], batches: list[Draws], claim: _Claim, future: asyncio.Future[Reply]) -> None:
         entries = {}
         if not future.cancelled() and future.exception() is None and not (reply := future.result()).released:
-            made: Made = reply.result
-            for key, draws, start, end in zip(keys, batches, [0, *made.ends], made.ends, strict=False):
-                if draws.step not in made.shortened:
+            result: BatchResult = reply.result
+            for key, draws, start, end in zip(keys, batches, [0, *result.ends], result.ends, strict=False):
+                if draws.step not in result.shortened:
                     frame = bytes(reply.payload[start:end])
-                    entries[key] = _Entry(frame, (draws.step, draws.consumed), made.seconds / made.count)
+                    entries[key] = _Entry(frame, (draws.step, draws.consumed), result.seconds / result.count)
         for key in keys:
             del self._claims[key]
         claim.set_result(entries)
@@ -81,7 +81,7 @@ class SharedWork:
 
 
 async def _gather(keys: list[bytes], batches: list[Draws], sources: list[_Entry | _Claim]) -> Reply:
-    made = Made(shared=True)
+    result = BatchResult(shared=True)
     pieces: list[bytes | memoryview] = []
     for key, draws, source in zip(keys, batches, sources, strict=True):
         entry = source if isinstance(source, _Entry) else (await asyncio.shield(source)).get(key)
@@ -89,10 +89,10 @@ async def _gather(keys: list[bytes], batches: list[Draws], sources: list[_Entry 
             break
         place = draws.step, draws.consumed
         pieces += [entry.frame] if place == entry.place else restamp(entry.frame, entry.place, place)
-        made.count += 1
-        made.samples += len(draws.indices)
-        made.seconds += entry.seconds
-    return Reply(made, memoryview(b"".join(pieces)))
+        result.count += 1
+        result.samples += len(draws.indices)
+        result.seconds += entry.seconds
+    return Reply(result, memoryview(b"".join(pieces)))
 
 
 def _key(job: MakeBatches, draws: Draws) -> bytes:

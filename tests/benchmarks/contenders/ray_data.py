@@ -47,7 +47,7 @@ class RayData(Contender):
     package = "ray"
 
     def __init__(self, name, workers):
-        from batchwire_server.workers.on_ray.cluster import private_instance
+        from batchwire_server.pool.ray.cluster import private_instance
 
         os.environ.update(private_instance(scratch()))
         self.ray = ray = peer("ray")

@@ -1,0 +1,44 @@
+"""One pass of a training loop over an epoch: frames in, batches out."""
+
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire.delivery.devices import Delivery, Staged
+from batchwire.stats import Meter
+from batchwire.streams.prefetch import Prefetcher
+from batchwire.wire.codec.decode import build_batch
+from batchwire.wire.reader import Frame
+
+
+@dataclass(slots=True)
+class BatchInfo:
+    """About the batch that was just yielded."""
+
+    epoch: int
+    step: int
+    indices: list[int]  # Of the samples in it, in order.
+    skipped: list[int]  # Of the bad samples that were left out of it.
+    repeated: int  # How many of its samples are extra draws, there to keep the ranks in step.
+
+
+def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[tuple[dict[str, Any], Any]]:
+    """Each batch with its frame's header. The `EpochLayout` must already have been taken from `source`."""
+    ahead: tuple[Frame, Staged] | None = None
+    while True:
+        asked = time.perf_counter()
+        current = ahead or _stage_next(source, delivery)
+        if current is None:
+            meter.waited += time.perf_counter() - asked
+            return
+        frame, staged = current
+        ahead = _stage_next(source, delivery) if delivery.ahead and source.ready() else None
+        batch = build_batch(frame, delivery.claim(staged))
+        meter.count(frame, time.perf_counter() - asked)
+        yield frame.header, batch
+
+
+def _stage_next(source: Prefetcher, delivery: Delivery) -> tuple[Frame, Staged] | None:
+    frame = source.get()
+    return (frame, delivery.stage(frame)) if isinstance(frame, Frame) else None

@@ -1,0 +1,98 @@
+"""What Accelerate learns from its own loaders, told by ours. Does nothing until the user has made an `Accelerator`.
+
+`accumulate` and `gather_for_metrics` find the running loader through `GradientState`. Accelerate's loaders repeat
+samples until all ranks' batches have one size, and its `gather` rests on that. Ours do not, so `gather` is wrapped to
+take tensors of unequal length while one of our loops is the running one. At all other times it is untouched.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from batchwire.errors import SettingsError
+from batchwire.streams.stream import EpochLayout
+
+
+def _accelerator_state() -> dict[str, Any]:
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return getattr(state, "_shared_state", {})
+
+
+def ranks_per_model() -> int:
+    """How many processes must see the same batch, under tensor or context parallelism."""
+    return getattr(_accelerator_state().get("parallelism_config"), "non_data_parallel_size", 1)
+
+
+class AccelerateLoop:
+    """One running loop, as `GradientState` sees it. `fewest_steps` asks the server, so it is called only at need."""
+
+    def __init__(self, start: EpochLayout, fewest_steps: Callable[[], int]) -> None:
+        self.end_of_dataloader = False
+        self.remainder = 0  # The rows that `gather_for_metrics` keeps of the last step. 0 stands for all.
+        self._start, self._fewest_steps = start, fewest_steps
+        self._consumed = start.cursor.consumed
+        self._step = start.cursor.step
+        self._processes: int = _accelerator_state().get("num_processes", 1)
+        self._gradients = sys.modules["accelerate.state"].GradientState()
+        self._gradients._add_dataloader(self)
+        if self._processes > 1:
+            _wrap_gather()
+
+    @classmethod
+    def join(cls, start: EpochLayout, fewest_steps: Callable[[], int]) -> "AccelerateLoop | None":
+        return cls(start, fewest_steps) if _accelerator_state() else None
+
+    def advance(self, step: int, consumed: int) -> None:
+        self._step, self.end_of_dataloader = step, step == self._start.steps - 1
+        draws, self._consumed = consumed - self._consumed, consumed
+        cut = self._start.cursor.cut
+        if self.end_of_dataloader and cut is not None and cut.world_size == self._processes and not cut.drop_last:
+            # Only the highest ranks repeat samples, so the repeats are the last rows of what is gathered.
+            self.remainder = 0 if draws == (cut.batch_size or 0) * cut.world_size else draws
+
+    def leave(self) -> None:
+        if self._gradients.initialized:  # The Trainer resets Accelerate's state whenever it makes its arguments.
+            self._gradients._remove_dataloader(self)
+
+    def check_all_ranks_are_here(self) -> None:
+        if self._step == self._start.epoch_steps - 1 and self._fewest_steps() <= self._step:
+            raise SettingsError(
+                f"With even_batches=False some ranks have no step {self._step}, so gathering would wait for ever. "
+                "Leave even_batches on: gather_for_metrics drops the repeated samples."
+            )
+
+
+@functools.cache
+def _wrap_gather() -> None:
+    # This name, rather than the method, since the Trainer binds the methods before any loop begins.
+    module: Any = sys.modules["accelerate.accelerator"]
+    plain = module.gather
+
+    @functools.wraps(plain)
+    def gather(tensor: Any) -> Any:
+        loop = module.GradientState().active_dataloader
+        if not isinstance(loop, AccelerateLoop):
+            return plain(tensor)
+        loop.check_all_ranks_are_here()
+        return module.recursively_apply(functools.partial(_gather_rows, plain), tensor, error_on_other_type=True)
+
+    module.gather = gather
+
+
+def _gather_rows(gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.ndim:
+        return gather(tensor)
+    shapes = gather(torch.tensor([tensor.shape], device=tensor.device)).tolist()
+    if any(shape[1:] != shapes[0][1:] for shape in shapes):
+        raise SettingsError(
+            f"The ranks' tensors have the shapes {shapes}, and may differ only in their first dimension. "
+            "Call accelerator.pad_across_processes(tensor, dim=1) before gathering."
+        )
+    rows = [shape[0] for shape in shapes]
+    if min(rows) == (most := max(rows)):
+        return gather(tensor)
+    padded = torch.cat([tensor, tensor.new_zeros(most - len(tensor), *tensor.shape[1:])])
+    return torch.cat([part[:count] for part, count in zip(gather(padded).chunk(len(rows)), rows, strict=True)])

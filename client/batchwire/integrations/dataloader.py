@@ -1,0 +1,143 @@
+"""The `DataLoader` attributes that training frameworks reach for.
+
+A `RemoteLoader` is no `DataLoader` subclass, since Accelerate would shard one a second time.
+
+Accelerate's `skip_first_batches`, which the Hugging Face `Trainer` resumes with, builds a real `DataLoader` from these
+attributes and drops the first entries of `batch_sampler`. So `batch_sampler` yields tickets, which cost nothing to
+drop, and `dataset` exchanges each ticket that is left for its batch.
+"""
+
+import sys
+from collections.abc import Generator, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from batchwire.errors import SettingsError
+from batchwire.integrations.lightning import FitLoop
+
+_NO_SAMPLES = (
+    "A RemoteLoader holds whole batches, already sharded, and no samples to index or to wrap in a DataLoader. "
+    "Loop over the loader itself, or look at a batch with peek(). To pass it to the Hugging Face Trainer as a "
+    "dataset, use batchwire.huggingface.RemoteTrainer."
+)
+
+
+class DataLoaderFace:
+    """The base class of `RemoteLoader`. Its views are made on demand, so that they form no reference cycle."""
+
+    num_workers = 0
+    prefetch_factor = None
+    _is_accelerate_prepared = True  # So `prepare_data_loader` hands it back as it is.
+
+    @property
+    def dataset(self) -> "DatasetView":
+        """Has a `len()`: the number of samples served."""
+        return DatasetView(self)
+
+    @property
+    def sampler(self) -> "SamplerView":
+        """Has `set_epoch`, as a `DistributedSampler` does."""
+        return SamplerView(self)
+
+    @property
+    def batch_sampler(self) -> "Tickets":
+        return Tickets(self)
+
+    @property
+    def generator(self) -> torch.Generator:
+        # Without one, a DataLoader draws from the global generator, and a resumed run's dropout would differ.
+        return torch.Generator()
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        """The server has collated already."""
+        return batch
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        raise SettingsError(_NO_SAMPLES)
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
+        raise NotImplementedError
+
+    def _size(self) -> int:
+        raise NotImplementedError
+
+    def _loop_from(self, step: int) -> Generator[Any]:
+        raise NotImplementedError
+
+
+class SamplerView:
+    def __init__(self, loader: DataLoaderFace) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        if fit := FitLoop.calling(sys._getframe(1)):
+            self._loader._lightning_epoch(epoch, fit)
+        else:
+            self._loader.set_epoch(epoch)
+
+
+class _Ride:
+    """One loop, which begins at the step of the first ticket that is handed in."""
+
+    def __init__(self, loader: DataLoaderFace) -> None:
+        self._loader = loader
+        self._batches: Generator[Any] | None = None
+        self._due = 0
+
+    def at(self, step: int) -> Generator[Any]:
+        if self._batches is None:
+            self._batches = self._loader._loop_from(step)
+        elif step != self._due:
+            raise SettingsError(
+                f"Step {self._due} was due, and step {step} was asked for. A RemoteLoader shards itself, so pass "
+                "neither it nor the result of skip_first_batches to anything that shards a DataLoader."
+            )
+        self._due = step + 1
+        return self._batches
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+
+
+class Tickets(SamplerView):
+    @property
+    def sampler(self) -> SamplerView:
+        return self._loader.sampler
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[tuple[_Ride, int]]]:
+        ride, steps = _Ride(self._loader), len(self)
+        try:
+            for step in range(steps):
+                yield [(ride, step)]
+            next(ride.at(steps), None)  # Ends the epoch, also where every batch was skipped.
+        finally:
+            ride.close()
+
+
+class DatasetView:
+    def __init__(self, loader: DataLoaderFace) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return self._loader._size()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise SettingsError(_NO_SAMPLES)
+
+    def __getitems__(self, tickets: list[Any]) -> Any:
+        match tickets:
+            case [(_Ride() as ride, step)]:
+                return next(ride.at(step))
+        raise SettingsError(_NO_SAMPLES)

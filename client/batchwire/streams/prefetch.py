@@ -1,0 +1,117 @@
+"""A thread that reads a stream ahead of the training loop.
+
+It only receives bytes. Building tensors gives up the GIL many times a batch, so that is left to the loop's thread.
+"""
+
+import threading
+from collections import deque
+from contextlib import closing, suppress
+
+from batchwire.errors import BatchwireError
+from batchwire.streams.replicas.striping import Striped
+from batchwire.streams.stream import EpochLayout, Stream
+from batchwire.wire.reader import Frame
+
+_AUTOMATIC_BYTES = 64 * 2**20
+_AUTOMATIC_BATCHES = (2, 256)  # The least and the most, whatever their size.
+_JOIN_SECONDS = 1.0  # A reader that is still connecting is left to notice by itself.
+
+
+class Prefetcher:
+    """With `guess`, reads only that many steps, and keeps any failure to itself, until `confirm` is called."""
+
+    def __init__(self, stream: Stream | Striped, batches: int | None, guess: int | None = None) -> None:
+        self.stream = stream
+        self._least, self._most = _AUTOMATIC_BATCHES if batches is None else (batches, batches)
+        self._guess = guess
+        self._items: deque[EpochLayout | Frame] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition(threading.Lock())
+        self._reader_waits = self._loop_waits = self._closed = self._paused = False
+        self._error: BaseException | None = None
+        self.complete = False  # The stream has ended, well or badly.
+        self._launch()
+
+    def confirm(self) -> None:
+        with self._changed:
+            self._guess, paused = None, self._paused
+        if paused:
+            self._launch()
+
+    def get(self) -> EpochLayout | Frame | None:
+        """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
+        with self._changed:
+            while not self._items and not self.complete and not self._closed:
+                self._loop_waits = True
+                self._changed.wait()
+            self._loop_waits = False
+            if self._closed:
+                raise BatchwireError("The loader was closed, or given another state, while this loop was running.")
+            if self._items:
+                return self._pop()
+        if self._error is not None:
+            raise self._error
+        return None
+
+    def ready(self) -> bool:
+        return bool(self._items)
+
+    def close(self) -> None:
+        self._closed = True
+        self.stream.close()
+        # The garbage collector may call this on the reader's own thread, which may hold the lock.
+        if self._thread is not threading.current_thread():
+            with self._changed:
+                self._items.clear()
+                self._changed.notify_all()
+            self._thread.join(_JOIN_SECONDS)
+
+    def _launch(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="batchwire-reader", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        if (guess := self._guess) is not None:
+            with suppress(Exception):  # Whatever it was comes up again if the guess is confirmed.
+                self._read(guess)
+            with self._changed:
+                if self._guess is not None:
+                    self._paused = True
+                    return
+        try:
+            self._read(None)
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self.complete = True
+            self._changed.notify_all()
+
+    def _read(self, guess: int | None) -> None:
+        with closing(self.stream.read(guess, guess=guess is not None)) as items:
+            for item in items:
+                with self._changed:
+                    if self._closed:
+                        return
+                    self._items.append(item)
+                    self._bytes += item.size if isinstance(item, Frame) else 0
+                    if self._loop_waits:
+                        self._loop_waits = False
+                        self._changed.notify_all()
+                    while self._is_full(1.0) and isinstance(item, Frame) and not self._closed:
+                        if self._guess is not None:
+                            return
+                        self._reader_waits = True
+                        self._changed.wait()
+
+    def _pop(self) -> EpochLayout | Frame:
+        item = self._items.popleft()
+        self._bytes -= item.size if isinstance(item, Frame) else 0
+        # Waking the reader for every small batch would cost more than the batch.
+        if self._reader_waits and not self._is_full(0.5):
+            self._reader_waits = False
+            self._changed.notify_all()
+        return item
+
+    def _is_full(self, share: float) -> bool:
+        count = len(self._items)
+        return count >= self._least and (count >= share * self._most or self._bytes >= share * _AUTOMATIC_BYTES)

@@ -1,0 +1,287 @@
+"""One epoch's batches from several replicas at once, in order.
+
+Each replica has threads that lease the earliest free steps, so a slow one comes back for less. A replica gets leases
+only after it has shown the same layout of the epoch as the others, and must show it again after any failure.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
+from batchwire.streams.replicas.leases import Lease, Ledger
+from batchwire.streams.replicas.replica import Replica
+from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
+from batchwire.streams.stream import EpochLayout, Identity, Request, check_same, read_span
+from batchwire.transport.socket import Interrupt
+from batchwire.wire.reader import Allocate, Frame, allocate_aligned
+
+_LANES = 2  # Per replica: one lease keeps its workers busy while the other ends and the next is asked for.
+_WINDOW_BYTES = 256 * 2**20  # Per replica, of batches leased and not yet handed over.
+_WINDOW_STEPS = 2048  # The same for small batches.
+_FIRST_WINDOW_STEPS = 16  # Until the size of a batch is known.
+_LATE = 3  # A lease that holds everything up for this many of another replica's leases is raced by that one.
+_LATE_SECONDS = 0.1  # And never sooner than this.
+
+Found = TypeVar("Found")
+
+
+class Striped:
+    """As `Stream`, for replicas."""
+
+    def __init__(
+        self,
+        replicas: list[Replica],
+        identity: Identity,
+        request: Request,
+        retry_for: float,
+        allocate: Allocate = allocate_aligned,
+        start: int | None = None,
+    ) -> None:
+        self.replicas, self.identity, self.request, self.allocate = replicas, identity, request, allocate
+        self.layout: EpochLayout | None = None
+        self.outages = 0
+        self._retry_for, self._step = retry_for, start
+        self._started = self._closed = False
+        self._crew: _Crew | None = None
+
+    def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[EpochLayout | Frame]:
+        self._crew = crew = _Crew(self, guess, 0 if guess else self._retry_for)
+        with closing(crew):
+            if self._closed:
+                return
+            crew.launch()
+            layout = crew.agree()
+            if not self._started:
+                self._started = True
+                yield layout
+            step = layout.cursor.step if self._step is None else self._step
+            for frame in crew.frames(step, layout.steps if stop is None else min(stop, layout.steps)):
+                self._step = frame.header["step"] + 1
+                yield frame
+
+    def close(self) -> None:
+        """From any thread."""
+        self._closed = True
+        if self._crew is not None:
+            self._crew.close()
+
+
+class _Crew:
+    """The threads of one `read`."""
+
+    def __init__(self, stream: Striped, guess: bool, patience: float) -> None:
+        self._stream, self._replicas, self._guess, self._patience = stream, stream.replicas, guess, patience
+        self._lock = threading.RLock()  # Reentrant, since the garbage collector may close a loader on any thread.
+        self._arrived, self._freed = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._over = threading.Event()
+        self._ledger: Ledger[Frame | BatchwireError] = Ledger(0, 0)
+        self._answers: dict[Replica, EpochLayout | BatchwireError] = {}  # The latest of each.
+        self._fit: set[Replica] = set()
+        self._requests: dict[object, Interrupt] = {}
+        self._wake_every = 1  # Steps. Waking the lanes for every small batch would cost more than the batch.
+        self._crash: BaseException | None = None
+
+    def launch(self) -> None:
+        for replica in self._replicas:
+            for lane in range(_LANES):
+                threading.Thread(target=self._run, args=(replica, lane), name="batchwire-lane", daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._over.set()
+            for interrupt in self._requests.values():
+                interrupt.set()
+            self._notify()
+
+    def agree(self) -> EpochLayout:
+        """The epoch's layout. A loader's first waits for every replica, and refuses any that differs."""
+        stream = self._stream
+        with self._lock:
+            if not stream.identity.known:
+                self._wait(lambda: any(isinstance(answer, EpochLayout) for answer in self._answers.values()))
+                self._arrived.wait_for(lambda: len(self._answers) == len(self._replicas), FIRST_CONTACT_SECONDS)
+                answers = [(one, self._answers[one]) for one in self._replicas if one in self._answers]
+                first = next((answer for _, answer in answers if isinstance(answer, EpochLayout)), None)
+                for replica, answer in answers:
+                    if isinstance(answer, EpochLayout):
+                        check_same(first or answer, answer)
+                    elif not isinstance(answer, UnavailableError):
+                        raise _named(replica, answer)
+                if first is not None:
+                    stream.identity.check(first)
+                for replica, answer in answers:
+                    self._judge(replica, answer)
+            return self._wait(lambda: stream.layout)
+
+    def frames(self, start: int, stop: int) -> Iterator[Frame]:
+        with self._lock:
+            self._ledger = Ledger(start, stop)
+            ledger = self._ledger
+            self._notify()
+        while ledger.head < stop:
+            with self._lock:
+                if (item := ledger.take()) is None:
+                    self._freed.notify_all()
+                    item = self._wait(ledger.take)
+                elif ledger.head % self._wake_every == 0:
+                    self._freed.notify_all()
+            if isinstance(item, BatchwireError):
+                raise item
+            yield item
+
+    def _wait(self, found: Callable[[], Found | None]) -> Found:
+        """Raises when all replicas are out of use, too long after they first were. Only progress resets that time."""
+        lost_since = None
+        while not (value := found()):
+            if self._over.is_set():
+                raise self._crash or UnavailableError("The stream was closed.")
+            faults = {one: answer for one, answer in self._answers.items() if isinstance(answer, BatchwireError)}
+            if len(faults) < len(self._replicas):
+                self._arrived.wait()
+                continue
+            if not any(isinstance(fault, UnavailableError) for fault in faults.values()):
+                raise _named(self._replicas[0], faults[self._replicas[0]])
+            reached = any(one.connection.reached for one in self._replicas)
+            patience = self._patience if reached else min(self._patience, FIRST_CONTACT_SECONDS)
+            lost_since = lost_since or time.monotonic()
+            if (left := lost_since + patience - time.monotonic()) <= 0:
+                reasons = "".join(f"\n  {one.connection.url}: {faults[one]}" for one in self._replicas)
+                raise UnavailableError(f"No replica could be used for {patience:g} seconds (see retry_for):{reasons}")
+            self._arrived.wait(min(left, 60))
+        return value
+
+    def _notify(self) -> None:
+        self._arrived.notify_all()
+        self._freed.notify_all()
+
+    def _run(self, replica: Replica, lane: int) -> None:
+        try:
+            if lane == 0:
+                self._check(replica)
+            while not self._over.is_set():
+                if lease := self._lease(replica, lane):
+                    self._fetch(replica, lease)
+                elif lane == 0:
+                    replica.pause = next_pause(replica.pause)
+                    if not self._over.wait(replica.pause) and replica not in self._fit:
+                        self._check(replica)
+        except BaseException as error:
+            self._crash = error
+            self.close()
+
+    @contextmanager
+    def _span(self, replica: Replica, lease: Lease | None) -> Iterator[Generator[EpochLayout | Frame]]:
+        key, request, interrupt = lease or replica, self._stream.request, Interrupt()
+        with self._lock:
+            self._requests[key] = interrupt
+            if self._over.is_set() or (lease and lease.beaten):
+                interrupt.set()
+        if self._guess or lease is None:
+            request = replace(request, session=None)
+        start, stop = (lease.step, lease.stop) if lease else (None, 0)
+        try:
+            with closing(
+                read_span(replica.connection, request, start, stop, interrupt, self._stream.allocate)
+            ) as items:
+                yield items
+        finally:
+            with self._lock:
+                del self._requests[key]
+
+    def _check(self, replica: Replica) -> None:
+        answer: EpochLayout | Frame | BatchwireError
+        try:
+            with self._span(replica, None) as items:
+                (answer,) = items
+        except BatchwireError as error:
+            answer = error
+        assert not isinstance(answer, Frame)
+        with self._lock:
+            self._answers[replica] = answer
+            if self._stream.identity.known:
+                self._judge(replica, answer)
+            self._notify()
+
+    def _judge(self, replica: Replica, answer: EpochLayout | BatchwireError) -> None:
+        stream = self._stream
+        if isinstance(answer, EpochLayout):
+            try:
+                stream.identity.check(answer)
+                check_same(stream.layout or answer, answer)
+            except BatchwireError as error:
+                answer = error
+            else:
+                stream.layout, stream.request = answer, replace(stream.request, cursor=answer.cursor)
+                self._fit.add(replica)
+                replica.workers = answer.workers
+                return
+        self._fit.discard(replica)
+        self._answers[replica] = answer
+        if not self._over.is_set() and (self._fit or isinstance(answer, UnavailableError)):
+            stream.outages += replica.fail(answer)
+
+    def _lease(self, replica: Replica, lane: int) -> Lease | None:
+        """Waits for one. `None` once there is something else to do."""
+        with self._lock:
+            while not self._over.is_set() and (lane or replica in self._fit):
+                ledger, now, seconds = self._ledger, time.monotonic(), None
+                if replica in self._fit:
+                    size, window = self._sizes(replica)
+                    if lease := ledger.grant(replica, size, window, now):
+                        return lease
+                    self._wake_every = size
+                    if late := ledger.holdup(replica):
+                        seconds = late.since + max(_LATE * replica.lease_seconds, _LATE_SECONDS) - now
+                        if seconds <= 0:
+                            return ledger.race(replica, late, now)
+                self._freed.wait(seconds)
+        return None
+
+    def _sizes(self, replica: Replica) -> tuple[int, int]:
+        """Of this replica's next lease, and of the window, in steps."""
+        largest = max(one.batch_bytes for one in self._replicas)
+        own = max(2 * _LANES, min(_WINDOW_STEPS, int(_WINDOW_BYTES / largest))) if largest else _FIRST_WINDOW_STEPS
+        # Near the end, leases shrink so that all replicas finish together.
+        share = max(replica.workers, self._ledger.unleased // (_LANES * len(self._replicas)))
+        return min(replica.appetite, own // (2 * _LANES), share), own * len(self._replicas)
+
+    def _fetch(self, replica: Replica, lease: Lease) -> None:
+        first, size, started = lease.step, 0, False
+        fault: BatchwireError | None = None
+        try:
+            with self._span(replica, lease) as items:
+                for item in items:
+                    if isinstance(item, EpochLayout):
+                        check_same(self._stream.layout or item, item)
+                        replica.workers, started = item.workers, True
+                        continue
+                    size += item.size
+                    replica.recover()
+                    with self._lock:
+                        self._ledger.add(lease, item)
+                        if lease.step == self._ledger.head + 1:
+                            self._arrived.notify_all()
+        except BatchwireError as error:
+            fault = error
+        with self._lock:
+            replica.learn(lease.step - first, size, time.monotonic() - lease.since)
+            if lease.beaten:
+                if lease.step == first:
+                    self._fit.discard(replica)  # It may be frozen.
+            elif started and isinstance(fault, DataError | LimitError):
+                self._ledger.add_failure(lease, _named(replica, fault))  # The batch's own, and not the replica's.
+            elif fault is not None:
+                self._judge(replica, fault)
+            for twin in self._ledger.release(lease):
+                if twin in self._requests:
+                    self._requests[twin].set()
+            self._notify()
+
+
+def _named(replica: Replica, error: BatchwireError) -> BatchwireError:
+    url = replica.connection.url
+    return error if url in str(error) else type(error)(f"The replica {url} says: {error}")

@@ -1,0 +1,54 @@
+"""Backing off while a server is away."""
+
+import logging
+import secrets
+import time
+
+from batchwire.errors import UnavailableError
+from batchwire.transport.socket import Interrupt
+
+logger = logging.getLogger("batchwire")
+
+FIRST_CONTACT_SECONDS = 5.0  # A server that has never answered is more likely a wrong address than an outage.
+_PAUSE_SECONDS = (0.05, 2.0)  # The first and the longest.
+
+
+def next_pause(pause: float) -> float:
+    """After a pause of 0 comes the first."""
+    return min(max(2 * pause, _PAUSE_SECONDS[0]), _PAUSE_SECONDS[1])
+
+
+class Retry:
+    """One outage lasts from a failure until `succeeded`, and logs one line."""
+
+    def __init__(self, patience: float, interrupt: Interrupt) -> None:
+        self._patience, self._interrupt = patience, interrupt
+        self._since: float | None = None
+        self._pause = 0.0
+        self._logged = False
+        self.outages = 0
+
+    def succeeded(self) -> None:
+        self._since = None
+
+    def wait(self, error: UnavailableError, reached: bool, plan: str) -> None:
+        """Returns when it is time to try again, and raises when it is time to give up."""
+        now = time.monotonic()
+        patience = self._patience if reached else min(self._patience, FIRST_CONTACT_SECONDS)
+        if self._since is None:
+            self._since, self._pause, self._logged = now, next_pause(0), False
+        # A server that is starting refuses at first, and then says that it is loading: the long wait begins there.
+        if reached and patience and not self._logged and not self._interrupt.is_set():
+            self._logged = True
+            self.outages += 1
+            logger.warning("%s Trying for up to %g seconds to %s.", error, patience, plan)
+        left = self._since + patience - now
+        # Spread out, so that many ranks do not return at one instant. The trainer's `random` is left alone.
+        if left <= 0 or self._interrupt.wait(min(left, self._pause * (0.5 + secrets.randbelow(100) / 200))):
+            advice = (
+                f"Gave up after retry_for={patience:g} seconds."
+                if reached
+                else ("Is `batchwire serve` running there, and with --host 0.0.0.0 if that is another machine?")
+            )
+            raise UnavailableError(f"{error} {advice}") from None
+        self._pause = next_pause(self._pause)

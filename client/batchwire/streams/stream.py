@@ -1,0 +1,196 @@
+"""One epoch's batches from a cursor, over as many connections as it takes."""
+
+import reprlib
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from batchwire.errors import ProtocolError, SettingsError, StateError, UnavailableError, from_code
+from batchwire.streams.retry import Retry
+from batchwire.transport.connection import Connection
+from batchwire.transport.socket import Interrupt
+from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire.wire.reader import Allocate, Frame, FrameReader, allocate_aligned
+from batchwire.wire.settings import Batching, Cursor, Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: str
+    sampling: Sampling
+    cursor: Cursor
+    session: str | None = None
+
+    def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset,
+            **asdict(self.sampling),
+            "cursor": asdict(self.cursor),
+            "id": self.session,
+            "start": start,
+            "stop": stop,
+            "encodings": COMPACT_ENCODINGS,
+        }
+
+
+@dataclass(frozen=True)
+class EpochLayout:
+    """How the server has laid the epoch out."""
+
+    cursor: Cursor  # The one asked for, with every field filled in.
+    steps: int  # Of this rank.
+    epoch_steps: int
+    probe: Mapping[str, Any] = field(compare=False)  # Digests of one fixed batch's fields.
+    url: str = field(compare=False)
+    workers: int = field(compare=False)
+
+
+def check_same(first: EpochLayout, other: EpochLayout) -> None:
+    """Refuses a server that would send other batches for the same request."""
+    _compare(first, other, lambda one: {**vars(one.cursor), "steps": (one.steps, one.epoch_steps)})
+
+
+class Identity:
+    """The data that a loader first met. Every later server, and every replica, must have the same."""
+
+    def __init__(self, replicas: bool) -> None:
+        self._replicas = replicas
+        self._first: EpochLayout | None = None
+
+    @property
+    def known(self) -> bool:
+        return self._first is not None
+
+    def check(self, start: EpochLayout) -> None:
+        self._first = self._first or start
+        _compare(self._first, start, self._lasting)
+
+    def _lasting(self, start: EpochLayout) -> dict[str, Any]:
+        # Among replicas with other served defaults, each rank might follow another one, and so cut epochs differently.
+        cut = start.cursor.cut if self._replicas else None
+        return {"fingerprint": start.cursor.fingerprint, "cut": cut and replace(cut, world_size=1)}
+
+
+def _compare(first: EpochLayout, other: EpochLayout, facts: Callable[[EpochLayout], dict[str, Any]]) -> None:
+    was, now = facts(first), facts(other)
+    lines = [f"  {name}: {_text(now[name])}, against {_text(was[name])}" for name in was if was[name] != now[name]]
+    # A field that is missing on one side did not repeat itself there, and says nothing.
+    if fields := [
+        name for name, digest in first.probe.items() if _text(other.probe.get(name, digest)) != _text(digest)
+    ]:
+        lines.append(
+            f"  the probe batch, in {_text(fields)}: the data, the collate function or the tokenizer has changed. "
+            "If that is meant, load this loader's state into a new one."
+        )
+    elif was["cut"] != now["cut"] and other.url == first.url:
+        lines.append("To cut the rest anew, call load_state_dict(state_dict()) and loop again.")
+    if lines:
+        reference = "it did before" if other.url == first.url else first.url
+        raise StateError("\n".join([f"{other.url} serves other batches than {reference}:", *lines]))
+
+
+def read_span(
+    connection: Connection,
+    request: Request,
+    start: int | None,
+    stop: int | None,
+    interrupt: Interrupt,
+    allocate: Allocate,
+) -> Generator[EpochLayout | Frame]:
+    """One connection's worth: a `EpochLayout`, then every batch from `start` to `stop`, or else an error."""
+    with connection.stream(request.body(start, stop), interrupt) as readinto:
+        reader = FrameReader(readinto, allocate)
+        due = last = -1
+        while True:
+            frame = reader.read()
+            header = frame.header
+            kind = header["type"]
+            if kind == "batch":
+                if header.get("step") != due or not 0 <= due < last or type(header.get("consumed")) is not int:
+                    raise ProtocolError(f"Step {due} was due, and the server sent step {_text(header.get('step'))}.")
+                due += 1
+                yield frame
+            elif kind == "start" and due < 0:
+                layout = _start(header, connection.url)
+                due = layout.cursor.step if start is None else start
+                last = layout.steps if stop is None else min(stop, layout.steps)
+                yield layout
+            elif kind == "end":
+                if due < max(last, 0):
+                    raise ProtocolError(f"The server ended the stream at step {due}, and {last} were due.")
+                return
+            elif kind == "error":
+                raise from_code(header.get("code"), _text(header.get("message")))
+            # Anything else is a heartbeat, or a frame from a later release.
+
+
+def _text(value: object) -> str:
+    """Safe for whatever a server may have sent."""
+    return str(value) if isinstance(value, str | Batching) else reprlib.repr(value)
+
+
+def _start(header: dict[str, Any], url: str) -> EpochLayout:
+    try:
+        cursor, steps, epoch_steps = (
+            Cursor.from_dict(header["cursor"]),
+            int(header["steps"]),
+            int(header["epoch_steps"]),
+        )
+        return EpochLayout(
+            cursor, steps, epoch_steps, {**header.get("probe", {})}, url, max(1, int(header.get("workers", 1)))
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, SettingsError) as error:
+        raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
+
+
+class Stream:
+    """Remembers how far it has read, so each call of `read` goes on where the last one stopped."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        identity: Identity,
+        request: Request,
+        retry_for: float,
+        allocate: Allocate = allocate_aligned,
+        start: int | None = None,
+    ) -> None:
+        self._connection, self._request, self._allocate = connection, request, allocate
+        self._step = start
+        self._identity = identity
+        self._layout: EpochLayout | None = None
+        self._interrupt = Interrupt()
+        self.retry = Retry(retry_for, self._interrupt)
+
+    @property
+    def outages(self) -> int:
+        return self.retry.outages
+
+    def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[EpochLayout | Frame]:
+        """A `EpochLayout` comes once, before the first batch. A `guess` is not retried, and no session shows it."""
+        while True:
+            request = replace(self._request, session=None) if guess else self._request
+            try:
+                for item in read_span(self._connection, request, self._step, stop, self._interrupt, self._allocate):
+                    if isinstance(item, Frame):
+                        self._step = item.header["step"] + 1
+                        self.retry.succeeded()
+                        yield item
+                    elif self._layout is not None:
+                        check_same(self._layout, item)
+                    else:
+                        self._identity.check(item)
+                        # From here on, the server checks every request against this data and this order.
+                        self._layout, self._request = item, replace(self._request, cursor=item.cursor)
+                        yield item
+                return
+            except UnavailableError as error:
+                if guess:
+                    raise
+                cursor = self._request.cursor
+                plan = f"go on at step {cursor.step if self._step is None else self._step} of epoch {cursor.epoch}"
+                self.retry.wait(error, self._connection.reached, plan)
+
+    def close(self) -> None:
+        """From any thread."""
+        self._interrupt.set()

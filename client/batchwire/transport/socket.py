@@ -1,0 +1,66 @@
+"""An httpx transport whose response bodies offer `readinto`.
+
+Each request has a connection of its own, so there is no idle socket to go stale and none to share across a fork.
+Proxy variables are not read: batches are too large to send through one by accident.
+"""
+
+import socket
+import ssl
+import threading
+from contextlib import suppress
+
+import httpx
+
+from batchwire.transport.response import Body
+
+_CONNECT_SECONDS = 10.0
+
+
+class Interrupt:
+    """Lets another thread end a request at any stage. Closing a socket would not wake its reader."""
+
+    def __init__(self) -> None:
+        self._event = threading.Event()
+        self._socket: socket.socket | None = None
+        self.is_set, self.wait = self._event.is_set, self._event.wait
+
+    def watch(self, connection: socket.socket) -> None:
+        self._socket = connection
+        if self.is_set():
+            raise ConnectionAbortedError("the request was cancelled")
+
+    def set(self) -> None:
+        self._event.set()
+        if self._socket is not None:
+            with suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Beneath TLS, which the reader is using.
+
+
+class Transport(httpx.BaseTransport):
+    def __init__(self, tls: ssl.SSLContext | None, timeout: float) -> None:
+        self._tls, self._timeout = tls, timeout
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        url, interrupt = request.url, request.extensions.get("interrupt") or Interrupt()
+        host = url.raw_host.decode()
+        address = host, url.port or (443 if self._tls else 80)
+        connection = socket.create_connection(address, min(self._timeout, _CONNECT_SECONDS))
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.settimeout(self._timeout)
+            interrupt.watch(connection)
+            if self._tls is not None:
+                connection = self._tls.wrap_socket(connection, server_hostname=host)
+                interrupt.watch(connection)
+            lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
+            lines += [b"%s: %s" % header for header in request.headers.raw]
+            unsent = memoryview(b"\r\n".join([*lines, b"", request.read()]))
+            with suppress(BrokenPipeError, ConnectionResetError):  # A refusal can come before the request is out.
+                while unsent:
+                    unsent = unsent[connection.send(unsent[: 2**20]) :]
+            body = Body(connection, self._timeout)
+            status, headers = body.read_head()
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(status, headers=headers, stream=body, extensions={"readinto": body.readinto})

@@ -1,0 +1,204 @@
+"""A batch as a frame: a tree of plain values, with its arrays set aside.
+
+`None`, booleans, numbers, text, bytes and lists stand for themselves. Everything else is a map whose `t` names
+its kind.
+"""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from batchwire.errors import DataError, LimitError
+from batchwire.wire.codec.arrays import (
+    Array,
+    Mask,
+    Narrow,
+    Spec,
+    Unsupported,
+    encode_ndarray,
+    encode_stand_in,
+    encode_tensor,
+)
+from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header, pack_layout
+
+Piece = bytes | memoryview
+_Form = type | tuple[str, ...]  # `tuple`, `list`, or the keys of a dict.
+
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_TENSOR = {torch.Tensor}
+_FLAT_TENSORS = 16
+_JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.
+_MAX_DEPTH = 64
+_ACCEPTED = "tensors, NumPy arrays, numbers, text, bytes, None, and lists, tuples, dicts or dataclasses of them"
+
+
+def encode_batch(
+    batch: Any, header: dict[str, Any], encodings: Collection[str] = (), max_bytes: int = MAX_BATCH_BYTES
+) -> list[Piece]:
+    """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries."""
+    narrow, mask = "narrow" in encodings, "mask" in encodings
+    if (form := _flat_form(batch)) is not None:
+        tensors = batch.values() if type(batch) is dict else batch
+        with suppress(Unsupported):  # The walk below says which it is.
+            specs, data = zip(*[encode_tensor(one, narrow, mask) for one in tensors], strict=True)
+            return _frame(header, _flat_layout(form, specs), data, sum([one.nbytes for one in tensors]), max_bytes)
+    encoder = _Encoder(narrow, mask)
+    try:
+        tree = encoder.node(batch, 0)
+    except Unsupported as error:
+        raise DataError(f"batch{''.join(reversed(encoder.path))} is {error}.") from None
+    return _frame(header, pack_layout(tree, encoder.specs), encoder.data, encoder.size, max_bytes)
+
+
+def encode_flat(
+    keys: tuple[str, ...] | None,
+    leaves: Sequence[Narrow | Mask],
+    header: dict[str, Any],
+    encodings: Collection[str],
+    max_bytes: int,
+) -> list[Piece]:
+    """As `encode_batch` of a dict with these keys, or else a tuple, of the tensors that `leaves` stand for."""
+    narrow, mask = "narrow" in encodings, "mask" in encodings
+    specs, data, sizes = zip(*[encode_stand_in(leaf, narrow, mask) for leaf in leaves], strict=True)
+    return _frame(header, _flat_layout(tuple if keys is None else keys, specs), data, sum(sizes), max_bytes)
+
+
+def _flat_form(batch: Any) -> _Form | None:
+    """The usual batch is a few tensors side by side, which need no walk."""
+    kind = type(batch)
+    if kind not in (dict, tuple, list) or not 0 < len(batch) <= _FLAT_TENSORS:
+        return None
+    if kind is dict:
+        return tuple(batch) if {*map(type, batch)} == {str} and {*map(type, batch.values())} == _TENSOR else None
+    return kind if {*map(type, batch)} == _TENSOR else None
+
+
+@lru_cache(maxsize=4096)
+def _flat_layout(form: _Form, specs: tuple[Spec, ...]) -> bytes:
+    leaves = [{"t": "array", "i": place} for place in range(len(specs))]
+    if isinstance(form, tuple):
+        return pack_layout({"t": "dict", "k": form, "v": leaves}, specs)
+    return pack_layout(leaves if form is list else {"t": "tuple", "v": leaves}, specs)
+
+
+def _frame(header: dict[str, Any], layout: bytes, arrays: Sequence[Array], size: int, max_bytes: int) -> list[Piece]:
+    _check_size(size, max_bytes)
+    joined = pack_header({"type": "batch", **header}, layout)
+    _check_size(size + len(joined), max_bytes)
+    pieces: list[Piece] = []
+    for data in arrays:
+        head = BIN_HEAD.pack(BIN32, count := data.nbytes)
+        if count + len(joined) < _JOINED_BYTES:
+            joined += head + data.tobytes()
+        else:
+            pieces += joined + head, data.reshape(-1).view(np.uint8).data
+            joined = b""
+    return [*pieces, joined]
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise LimitError(
+            f"The batch holds {size:,} bytes, past the limit of {max_bytes:,} (the server's max_batch_mb). "
+            "Use smaller batches, or raise the limit."
+        )
+
+
+class _Encoder:
+    def __init__(self, narrow: bool, mask: bool) -> None:
+        self._narrow, self._mask = narrow, mask
+        self.specs: list[Spec] = []
+        self.data: list[Array] = []
+        self.size = 0
+        self.path: list[str] = []  # Filled innermost first, while a failure unwinds.
+
+    def node(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._array("array", encode_tensor(value, self._narrow, self._mask), value.nbytes)
+        if kind is int:
+            return value if -(2**63) <= value < 2**64 else {"t": "int", "v": hex(value)}
+        if depth >= _MAX_DEPTH:
+            raise Unsupported(f"nested more than {_MAX_DEPTH} deep, or holds itself")
+        if kind is tuple:
+            return {"t": "tuple", "v": self._children(enumerate(value), depth)}
+        if isinstance(value, list):
+            return self._children(enumerate(value), depth)
+        if isinstance(value, Mapping):
+            keys = self._children(((key, key) for key in value), depth, " key {!r}")
+            return {"t": _mapping_tag(value), "k": keys, "v": self._children(value.items(), depth)}
+        return self._rare_node(value, depth)
+
+    def _rare_node(self, value: Any, depth: int) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"t": "objects", "shape": value.shape, "v": self._children(enumerate(value.flat), depth)}
+        if isinstance(value, np.ma.MaskedArray):
+            raise Unsupported("a masked array; send its data and its mask as two arrays")
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+            encoded = encode_ndarray(np.asarray(value), self._narrow, self._mask)
+            return self._array("array" if isinstance(value, np.ndarray) else "scalar", encoded, value.nbytes)
+        if isinstance(value, PackedSequence):
+            # As a list, `batch_sizes` is left on the CPU when the tensors move, where torch needs it.
+            parts = (value.data, value.batch_sizes.tolist(), value.sorted_indices, value.unsorted_indices)
+            return {"t": "PackedSequence", "v": self._children(enumerate(parts), depth)}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return self._record("namedtuple", value, value._fields, depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._record("dataclass", value, [field.name for field in dataclasses.fields(value)], depth)
+        if isinstance(value, SimpleNamespace):
+            return self._record("namespace", value, vars(value), depth)
+        for kind in (tuple, set, frozenset):
+            if isinstance(value, kind):
+                # A set's own order changes with the process's hash seed.
+                items = value if kind is tuple else sorted(value, key=repr)
+                return {"t": kind.__name__, "v": self._children(enumerate(items), depth)}
+        if isinstance(value, complex):
+            return {"t": "complex", "v": [value.real, value.imag]}
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, int | float):
+            return self.node(int(value) if isinstance(value, int) else float(value), depth)
+        if isinstance(value, bytes | bytearray):
+            return bytes(value)
+        raise Unsupported(f"a {type(value).__module__}.{type(value).__qualname__}. A batch can hold {_ACCEPTED}")
+
+    def _array(self, tag: str, encoded: tuple[Spec, Array], size: int) -> dict[str, Any]:
+        self.specs.append(encoded[0])
+        self.data.append(encoded[1])
+        self.size += size
+        return {"t": tag, "i": len(self.specs) - 1}
+
+    def _record(self, tag: str, value: Any, names: Iterable[str], depth: int) -> dict[str, Any]:
+        fields = {name: getattr(value, name, None) for name in names}
+        values = self._children(fields.items(), depth, ".{}")
+        return {"t": tag, "name": type(value).__name__, "k": list(fields), "v": values}
+
+    def _children(self, items: Iterable[tuple[Any, Any]], depth: int, label: str = "[{!r}]") -> list[Any]:
+        nodes = []
+        for key, child in items:
+            try:
+                nodes.append(self.node(child, depth + 1))
+            except Unsupported:
+                self.path.append(label.format(key))
+                raise
+        return nodes
+
+
+def _mapping_tag(value: Mapping[Any, Any]) -> str:
+    if type(value) is not dict:
+        if isinstance(value, OrderedDict):
+            return "OrderedDict"
+        for kind in type(value).__mro__:
+            if kind.__name__ in ("BatchEncoding", "BatchFeature") and kind.__module__.startswith("transformers."):
+                return kind.__name__
+    return "dict"

@@ -1,0 +1,38 @@
+"""The inspector's files. They hold no data and need no token: the page gets everything from the public routes."""
+
+from functools import cache
+from importlib.resources import files
+
+from fastapi import APIRouter, HTTPException, Response
+
+router = APIRouter(include_in_schema=False)
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    # The page shows text that anyone may have written, so the browser is told to build no markup from strings.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+@cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    """A request picks from this table, and never names a path."""
+    kinds = {file: file.name.rpartition(".")[2] for file in files("batchwire_server.api").joinpath("static").iterdir()}
+    return {file.name: (file.read_bytes(), _TYPES[kind]) for file, kind in kinds.items() if kind in _TYPES}
+
+
+@router.get("/")
+async def page() -> Response:
+    return await static("index.html")
+
+
+@router.get("/static/{name}")
+async def static(name: str) -> Response:
+    if name not in _files():
+        raise HTTPException(404)
+    content, media_type = _files()[name]
+    return Response(content, headers=_HEADERS, media_type=media_type)

@@ -1,0 +1,87 @@
+"""`batchwire check`: its options and its report. The work is in `checking`."""
+
+import logging
+import re
+import statistics
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from batchwire.wire.settings import Sampling
+from batchwire_server.cli.flags import SamplingFlags, flags_from, given
+from batchwire_server.cli.serve import Targets, read_arguments
+from batchwire_server.cli.terminal import byte_size, counted, duration, say, say_block, text
+from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.config.logs import configure_logs
+from batchwire_server.config.server import ServerSettings
+
+if TYPE_CHECKING:
+    from batchwire_server.cli.check.trial import Findings
+
+_TIMEOUT_SECONDS = 60.0  # Someone is waiting, and each hang costs this twice: for its batch, and for its sample.
+
+
+@flags_from(DatasetConfig, "Data files", leave_out=("source",))
+@flags_from(ServerSettings, "Workers", only=("workers", "start_method", "cache_dir", "max_batch_mb"))
+@flags_from(SamplingFlags, "Sampling (default: as served)", leave_out=("rank", "world_size", "even_batches"))
+def check(
+    targets: Targets = None,
+    batches: Annotated[int | None, typer.Option(min=1, help="Stop after this many. Default: one epoch.")] = None,
+    max_faults: Annotated[int, typer.Option(min=1, help="Leave a dataset after this many faults.")] = 20,
+    batch_timeout: Annotated[
+        float | None, typer.Option(help=f"Seconds after which a batch counts as hung. Default: {_TIMEOUT_SECONDS:g}.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Load a target without serving it. Report bad samples, batches that fail or do not repeat, and cost."""
+    from batchwire_server.cli.check.trial import Limits, check_targets
+
+    found, settings = read_arguments(targets, options | {"batch_timeout": batch_timeout})
+    # The check runs on this machine, so a number of workers that is meant for a cluster does not apply.
+    own = {"ray": None, "min_workers": None, "workers": options["workers"] if settings.ray else settings.workers}
+    if "batch_timeout" not in settings.model_fields_set:
+        own["batch_timeout"] = _TIMEOUT_SECONDS
+    settings = settings.model_copy(update=own)
+    configure_logs(settings)
+    logging.getLogger("batchwire").setLevel(logging.ERROR)  # The report tells of each lost worker.
+    sampling = Sampling(**given(SamplingFlags, options))
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        results = check_targets(found, settings, sampling, Limits(batches, max_faults), progress)
+    for findings in results:
+        _report(findings)
+    faults = sum(len(findings.faults) for findings in results)
+    say(text(f"{counted(faults, 'fault')} found.", "bold red") if faults else text("No faults found.", "bold green"))
+    raise typer.Exit(1 if faults else 0)
+
+
+def _report(findings: "Findings") -> None:
+    tried = f"{findings.tried:,} of {counted(findings.steps, 'batch')} ({counted(findings.samples, 'sample')})"
+    say(text(findings.dataset, "bold"), f"  {counted(findings.size, 'sample')}; tried {tried}")
+    for note in findings.notes:
+        say("  ", text(note, "dim"))
+    if seconds := sorted(findings.seconds):
+        slow, mean = seconds[len(seconds) * 95 // 100], statistics.fmean(seconds)
+        say(
+            text("  cost     ", "dim"),
+            f"{duration(statistics.median(seconds))} a batch (95%: {duration(slow)}, slowest: {duration(seconds[-1])})"
+            f", {byte_size(findings.bytes / len(seconds))} each; about {1 / mean:,.1f} batches/s per worker",
+        )
+    if findings.compared:
+        same = f"{findings.repeated:,} of {counted(findings.compared, 'batch')} came out the same"
+        say(text("  repeats  ", "dim"), f"{same} after loading the target afresh")
+    explained = set()
+    for fault in sorted(findings.faults):
+        headline, _, details = fault.message.partition("\n")
+        say("  ", text(fault.kind, "red"), "  ", headline)
+        # One traceback for each place in the code, however many samples fail there.
+        if "most recent call first" in details:  # The server's own frames come last, and explain nothing.
+            details = re.split(r'\n +File "[^"]*batchwire_server.(?:worker|pipeline.fetcher)', details)[0]
+        where = tuple(line for line in details.split("\n") if line.lstrip().startswith("File "))
+        if details.strip() and (where or details) not in explained:
+            explained.add(where or details)
+            say_block(details.strip("\n"), "      ", "dim")
+    say()

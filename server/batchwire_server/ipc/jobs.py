@@ -1,0 +1,132 @@
+"""What the HTTP process asks of a worker, and what comes back. Each job is pure, so any worker may redo it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchwire.errors import BatchwireError
+from batchwire_server.sampling.plan import Draws
+from batchwire_server.sampling.resolve import Defaults
+
+MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means that the data is gone, not dirty.
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Gives a `Description`. Without `probe` no sample is loaded."""
+
+    dataset: str
+    probe: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    fingerprint: str
+    defaults: Defaults
+    fields: dict[str, dict[str, Any]]
+    label_names: list[str] | None
+    on_error: str
+    has_lengths: bool  # They are given, so they need no pass over the data.
+    pad_multiple: int
+    max_length: int | None
+    notes: list[str]  # For the start-up log.
+    probe: dict[str, str] = field(default_factory=dict)  # Digests of one fixed batch's fields.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MakeBatches:
+    """Gives `BatchResult`, with the frames as payload. With `preview`, the payload is one batch as JSON."""
+
+    dataset: str
+    seed: int
+    epoch: int
+    batches: list[Draws]
+    encodings: tuple[str, ...] = ()
+    preview: "Preview | None" = None
+    spares: list[int] | None = None  # In skip mode: draws that may stand in for the first batch, if all of it is bad.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "batches": list(map(tuple, self.batches))}  # Named tuples pickle several times slower.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, batches=list(map(Draws._make, state["batches"])))
+
+
+@dataclass(frozen=True)
+class Preview:
+    limit: int  # The most values shown of each field.
+    rich: bool = False  # Adds decoded tokens and thumbnails.
+
+
+@dataclass
+class BatchResult:
+    """The first `count` batches are done. A worker stops early at a failure, or when the job proves too large."""
+
+    count: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    error: BatchwireError | None = None  # Of the next batch.
+    needs_spares: bool = False  # Every sample of the next batch is bad.
+    skipped: list[tuple[int, str]] = field(default_factory=list)  # Index and reason.
+    ends: list[int] = field(default_factory=list)  # Of each batch, in the payload.
+    shortened: set[int] = field(default_factory=set)  # The steps that lost a sample.
+    shared: bool = False  # The batches were computed for another job.
+
+
+@dataclass(frozen=True)
+class ShowSample:
+    """The payload is one sample as JSON."""
+
+    dataset: str
+    index: int
+    preview: Preview
+
+
+@dataclass(frozen=True)
+class RunSampler:
+    """Gives a user's sampler's indices, and its batch bounds if it yields lists."""
+
+    dataset: str
+    served_as: str | None
+    seed: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class ReadLabels:
+    """Gives the distinct labels, and each sample's place among them."""
+
+    dataset: str
+    indices: range | None = None  # Default: all.
+
+
+@dataclass(frozen=True)
+class ReadLengths:
+    """Gives the lengths of the samples in a range."""
+
+    dataset: str
+    indices: range
+
+
+Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths
+
+
+def name_indices(indices: list[int]) -> str:
+    shown = ", ".join(map(str, indices[:128]))
+    return f"[{shown}]" if len(indices) <= 128 else f"[{shown}, and {len(indices) - 128:,} more]"
+
+
+def name_batch(dataset: str, epoch: int, draws: Draws) -> str:
+    return f"step {draws.step} of epoch {epoch} of {dataset!r} (samples {name_indices(draws.indices)})"
+
+
+def name_job(job: Job) -> str:
+    if isinstance(job, MakeBatches):
+        first = name_batch(job.dataset, job.epoch, job.batches[0])
+        return first if len(job.batches) == 1 else f"{len(job.batches)} batches from {first}"
+    if isinstance(job, ShowSample):
+        return f"sample {job.index} of {job.dataset!r}"
+    if isinstance(job, ReadLengths):
+        return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
+    subject = {Describe: "first samples", RunSampler: "sampler", ReadLabels: "labels"}[type(job)]
+    return f"the {subject} of {job.dataset!r}"

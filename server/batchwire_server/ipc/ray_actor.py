@@ -1,0 +1,62 @@
+"""What runs on a Ray node."""
+
+import faulthandler
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwire.errors import BatchwireError
+from batchwire_server.config.logs import configure_logs
+from batchwire_server.config.server import ServerSettings
+from batchwire_server.ipc import process_setup
+from batchwire_server.ipc.jobs import Job
+from batchwire_server.ipc.ray_code import Shipment
+from batchwire_server.ipc.slots import Inline, nameless_file
+from batchwire_server.worker.main import STACK_SECONDS, STACK_SIGNAL, limit_threads, load_runner
+
+
+class Whereabouts(NamedTuple):
+    node: str
+    host: str
+    pid: int
+    stack_file: int
+
+
+class BatchwireWorker:
+    def locate(self) -> Whereabouts:
+        import ray
+
+        stack_file = nameless_file()
+        faulthandler.register(STACK_SIGNAL, stack_file)
+        return Whereabouts(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
+
+    def load(self, shipment: Shipment, settings: ServerSettings) -> BatchwireError | None:
+        configure_logs(settings)
+        process_setup.reuse_freed_memory()
+        try:
+            # Ray starts an actor in the folder of shipped code.
+            self._runner = load_runner(shipment.arrive(Path.cwd()), settings)
+        except BatchwireError as error:
+            return error
+        limit_threads()
+        return None
+
+    def ping(self) -> None:
+        pass
+
+    def run(self, job: Job) -> tuple[Any, Any]:
+        output = Inline()
+        result = self._runner.run(job, output.write)
+        return result, np.frombuffer(output.data, np.uint8)  # Ray hands an array over without pickling its bytes.
+
+
+def read_stack(where: Whereabouts) -> str:
+    """Of a hung actor on this node."""
+    with open(f"/proc/{where.pid}/fd/{where.stack_file}", errors="replace") as stack:
+        os.kill(where.pid, STACK_SIGNAL)
+        time.sleep(STACK_SECONDS)
+        return stack.read(16_384).strip()

@@ -1,0 +1,76 @@
+"""Starting a worker, and making sure that it has the same data as all the others before it gets work."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+
+from batchwire.errors import BatchwireError, SettingsError
+from batchwire_server.ipc.jobs import Describe, Description
+from batchwire_server.pool.backend import Backend, Worker, WorkerLost
+
+logger = logging.getLogger("batchwire")
+
+_PROBE_ATTEMPTS = 2  # One death may be chance. After two, a dataset is described without loading samples.
+
+
+class Admission:
+    def __init__(self, backend: Backend, names: Sequence[str], timeout: float) -> None:
+        self._backend, self._names, self._timeout = backend, names, timeout
+        self.datasets: dict[str, Description] = {}
+        self._checked: Hashable = None
+        self._deaths: Counter[str] = Counter()
+        self._turn = asyncio.Lock()
+
+    async def new_worker(self) -> Worker:
+        """Raises `BatchwireError` or `WorkerLost`."""
+        while True:
+            worker = await self._backend.start_worker()
+            try:
+                async with nullcontext() if worker.load is None else self._turn:
+                    if worker.load is None or worker.load != self._checked:
+                        await self._check(worker)
+                        self._checked = worker.load
+                return worker
+            except _Died as death:
+                ending = await worker.stop(hung=death.hung)
+                if self._deaths[death.dataset] > _PROBE_ATTEMPTS or death.dataset in self.datasets:
+                    raise WorkerLost(f"{'hung. ' if death.hung else ''}{ending}") from None
+            except BaseException:
+                await worker.stop()
+                raise
+
+    async def _check(self, worker: Worker) -> None:
+        for name in self._names:
+            found = await self._describe(worker, name)
+            known = self.datasets.setdefault(name, found)
+            for what, its, first in (
+                ("fingerprint", found.fingerprint, known.fingerprint),
+                *((f"probe's {path}", its, known.probe.get(path, its)) for path, its in found.probe.items()),
+            ):
+                if its != first:
+                    raise SettingsError(
+                        f"A new worker ({worker.name}) has other data for {name!r}: its {what} is {its}, and the "
+                        f"server began with {first}. Restore the data and the code, or restart the server."
+                    )
+            if found is known:
+                for note in found.notes:
+                    logger.info("%s: %s", name, note)
+
+    async def _describe(self, worker: Worker, name: str) -> Description:
+        worker.send(Describe(name, probe=self._deaths[name] < _PROBE_ATTEMPTS), 0)
+        try:
+            result = (await asyncio.wait_for(worker.receive(), self._timeout)).result
+        except (EOFError, TimeoutError) as error:
+            self._deaths[name] += name not in self.datasets
+            raise _Died(name, hung=isinstance(error, TimeoutError)) from None
+        if isinstance(result, BatchwireError):
+            raise SettingsError(f"Cannot serve {name!r}: {result}")
+        assert isinstance(result, Description)
+        return result
+
+
+class _Died(Exception):
+    def __init__(self, dataset: str, hung: bool) -> None:
+        self.dataset, self.hung = dataset, hung

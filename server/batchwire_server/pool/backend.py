@@ -1,0 +1,54 @@
+"""What the pool needs of a place where workers run."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from batchwire_server.ipc.jobs import Job
+
+
+class WorkerLost(Exception):
+    """A worker died or hung. The message completes "the worker ..."."""
+
+
+class Bystander(EOFError):
+    """A worker died of something that its job cannot have caused, such as the loss of its machine."""
+
+
+@dataclass
+class Reply:
+    """Whoever holds a reply calls `release` once, and does not read `payload` afterwards."""
+
+    result: Any
+    payload: memoryview = field(default_factory=lambda: memoryview(b""))
+    free: Callable[[], None] = lambda: None
+    released: bool = False
+
+    def release(self) -> None:
+        self.released = True
+        self.free()
+
+
+class Worker(Protocol):
+    name: str
+    load: Hashable  # Workers with the same value share one load of the targets, and so have the same data.
+    # `None` is shared with no other.
+
+    def send(self, job: Job, expected_bytes: int) -> None:
+        """Queues a job without waiting."""
+
+    async def receive(self) -> Reply:
+        """The reply to the oldest job. Raises `EOFError` when the worker dies, with or without a job."""
+        ...
+
+    async def stop(self, *, hung: bool = False) -> str:
+        """Ends the worker if need be, frees what it held, and says how it ended."""
+        ...
+
+
+class Backend(Protocol):
+    async def start_worker(self) -> Worker:
+        """Raises `BatchwireError` where the targets cannot be loaded, and `WorkerLost` where trying again may help."""
+        ...
+
+    async def close(self) -> None: ...

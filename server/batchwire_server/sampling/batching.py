@@ -1,0 +1,67 @@
+"""Cutting a run of draws into batches, so that dealing them to ranks in turn gives every rank the same steps."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire.wire.settings import Batching
+from batchwire_server.sampling.keys import Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """`regular` batches of `size` draws, which need no memory, and then those between the bounds in `tail`."""
+
+    tail: Indices
+    regular: int = 0
+    size: int = 0
+
+    def __len__(self) -> int:
+        return self.regular + len(self.tail) - 1
+
+    def starts(self, numbers: Indices) -> Indices:
+        """The first draw of each batch. Number `len(self)` gives the end of the last."""
+        past = numbers - self.regular
+        starts: Indices = self.tail[np.maximum(past, 0)] + np.minimum(past, 0) * self.size
+        return starts
+
+
+def fixed_batches(first: int, draws: int, cut: Batching) -> Batches:
+    size, ranks = cut.batch_size or 1, cut.world_size
+    steps, rest = divmod(draws - first, size * ranks)
+    if cut.drop_last or not rest:
+        return Batches(np.array([draws - rest]), steps * ranks, size)
+    if rest < ranks and steps and size > 1:
+        # Too few draws are left for one step, so the step before shares its own.
+        steps, rest, count = steps - 1, rest + size * ranks, 2 * ranks
+    else:
+        count = min(rest, ranks)
+    if -(-rest // size) == count:
+        tail = np.minimum(np.arange(count + 1) * size, rest)
+    else:
+        tail = -(-np.arange(count + 1) * rest // count)
+    return Batches(draws - rest + tail, steps * ranks, size)
+
+
+def listed_batches(bounds: Indices, cut: Batching, *, splittable: bool) -> Batches:
+    """Batches of varying size. Halving one cannot break a token budget; a user's own batches stay whole."""
+    count, ranks = len(bounds) - 1, cut.world_size
+    if cut.drop_last:
+        return Batches(bounds[: count - count % ranks + 1])
+    missing = -count % ranks
+    if not missing or not splittable:
+        return Batches(bounds)
+    first = count - count % ranks
+    while first and bounds[-1] - bounds[first] < count - first + missing:
+        first -= ranks
+    largest = [(int(bounds[number] - bounds[number + 1]), int(bounds[number])) for number in range(first, count)]
+    heapq.heapify(largest)
+    added: list[int] = []
+    while len(added) < missing and largest[0][0] < -1:
+        negated, start = heapq.heappop(largest)
+        half = -negated // 2
+        added.append(start + half)
+        heapq.heappush(largest, (-half, start))
+        heapq.heappush(largest, (negated + half, start + half))
+    return Batches(np.sort(np.concatenate([bounds, np.array(added, dtype=np.int64)])))

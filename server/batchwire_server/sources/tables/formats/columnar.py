@@ -1,0 +1,135 @@
+"""Parquet, and Arrow's file and stream layouts."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire.errors import SettingsError
+from batchwire_server.sources.files import BLOCK_BYTES, is_compressed, open_bytes
+from batchwire_server.sources.tables.table import Row, Table
+
+# How much becomes Python objects at a time.
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 4 * 2**20
+
+_Batches = Generator[tuple[pa.RecordBatch, float], None, None]
+
+
+class ColumnarTable(Table):
+    """The fields of a struct are columns of their own, named like `meta.label`."""
+
+    unit = "row"
+
+    def __init__(self, path: Path, is_parquet: bool) -> None:
+        super().__init__(path, [])
+        self._is_parquet = is_parquet
+        with self._open() as file:
+            schema = pq.ParquetFile(file).schema_arrow if is_parquet else _arrow_reader(file).schema
+        self._metadata = schema.metadata or {}
+        self._paths = list(_paths(schema))
+        self.columns = [".".join(path) for path in self._paths]
+        if len(set(schema.names)) < len(schema.names):
+            raise SettingsError(f"{path} has several columns of the same name: {schema.names}.")
+
+    def class_names(self, column: str) -> list[str] | None:
+        """Hugging Face datasets keeps those of a `ClassLabel`, or of a list of them, in the schema."""
+        try:
+            feature = json.loads(self._metadata[b"huggingface"])["info"]["features"][column]
+            names = feature.get("feature", feature)["names"]
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+            return None
+        return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
+
+    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+        paths = [self._paths[at] for at in positions]
+        names = list(dict.fromkeys(path[0] for path in paths))
+        number = 1
+        with (
+            self._open() as file,
+            closing(_parquet_batches(file, names) if self._is_parquet else _arrow_batches(file)) as batches,
+        ):
+            for batch, share in batches:
+                yield from enumerate(zip(*(_cells(batch, path) for path in paths), strict=True), number)
+                number += batch.num_rows
+                progress(share)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with ExitStack() as stack:
+            try:
+                name = str(self.path)
+                if is_compressed(self.path):
+                    # Both formats are read from the end, which a compressed stream does not allow.
+                    copy = stack.enter_context(tempfile.NamedTemporaryFile())
+                    with open_bytes(self.path) as (stream, _):
+                        shutil.copyfileobj(stream, copy)
+                    copy.flush()
+                    name = copy.name
+                # Arrow is mapped, because one record batch may be larger than memory.
+                yield stack.enter_context(pa.OSFile(name) if self._is_parquet else pa.memory_map(name))
+            except (pa.ArrowException, OSError, UnicodeError) as error:
+                kind = "Parquet" if self._is_parquet else "Arrow"
+                raise SettingsError(f"Cannot read {self.path} as {kind}: {error}") from None
+
+
+def _parquet_batches(file: Any, names: list[str]) -> _Batches:
+    # Without threads and read-ahead, memory holds a few pages and no pool outlives the import.
+    parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=BLOCK_BYTES)
+    groups = parquet.metadata.num_row_groups
+    for at in range(groups):
+        group = parquet.metadata.row_group(at)
+        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
+        done = 0
+        for batch in parquet.iter_batches(rows, row_groups=[at], columns=names, use_threads=False):
+            done += batch.num_rows
+            yield batch, (at + done / max(group.num_rows, 1)) / groups
+
+
+def _arrow_reader(file: Any) -> Any:
+    # Given a file rather than a buffer, Arrow starts a pool of I/O threads.
+    contents = file.read_buffer()
+    open_reader = pa.ipc.open_file if contents[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
+    return open_reader(contents, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+
+def _arrow_batches(file: Any) -> _Batches:
+    reader = _arrow_reader(file)
+    is_stream = isinstance(reader, pa.RecordBatchReader)
+    done = 0
+    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1)))
+        for start in range(0, batch.num_rows, rows):
+            piece = batch.slice(start, rows)
+            done += piece.nbytes
+            yield piece, min(done / file.size(), 1)
+
+
+def _paths(fields: Any) -> Iterator[tuple[str, ...]]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from ((field.name, *path) for path in _paths(field.type))
+        else:
+            yield (field.name,)
+
+
+def _cells(batch: pa.RecordBatch, path: tuple[str, ...]) -> list[Any]:
+    array = batch.column(path[0])
+    for name in path[1:]:
+        array = array.flatten()[array.type.get_field_index(name)]
+    kind = array.type
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        array = array.cast(pa.string())  # Python's datetime has no nanoseconds.
+    elif (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_integer(kind.value_type):
+        values = array.flatten()
+        if not array.null_count and not values.null_count:
+            flat, offsets = values.to_numpy(), array.offsets.to_numpy()
+            return [flat[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]
+    return list(array.to_pylist())

@@ -1,0 +1,152 @@
+"""CSV and TSV. Every cell stays a string here, so `NA` and `007` are never retyped."""
+
+import csv
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+
+from batchwire.errors import SettingsError
+from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.sources.files import TextFile
+from batchwire_server.sources.tables.formats.dialect import detect_dialect
+from batchwire_server.sources.tables.table import MAX_ROW_SIZE, SAMPLE_SIZE, BadRow, Note, Row, Table, listed, shown
+
+_DIALECT_LINES = 300
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum|average):?\s*", re.IGNORECASE)
+
+
+class _QuoteError(SettingsError):
+    """Quotes do not enclose whole fields, so rows would be merged."""
+
+
+class DelimitedTable(Table):
+    def __init__(
+        self, file: TextFile, config: DatasetConfig, wanted: Sequence[str], usual_separator: str, note: Note
+    ) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+        self._file, self._note = file, note
+        self._trust_quotes = config.quotes is True
+        skipped = config.skip_lines or 0
+        # Blank stand-ins for the skipped lines keep the line numbers true.
+        head, size = [], 0
+        with closing(file.lines()) as lines:
+            for number, line in enumerate(islice(lines, skipped + _DIALECT_LINES)):
+                head.append("\n" if number < skipped else line)
+                size += len(head[-1])
+                if size > SAMPLE_SIZE:
+                    break
+        if head and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):
+            head[0], skipped = "\n", 1  # Excel's way of naming the separator.
+            config = config.model_copy(update={"separator": config.separator or hint[1]})
+        self._dialect = dialect = detect_dialect(file.path, head, wanted, config, usual_separator)
+        self._first_line = max(dialect.first_line, skipped)
+        self.may_group_with_points = dialect.separator == ";"
+        super().__init__(file.path, [name or str(at) for at, name in enumerate(dialect.header or [""] * dialect.width)])
+
+        name = file.path.name
+        if config.separator is None and dialect.separator != usual_separator:
+            note(f"{name} is separated by {dialect.separator!r}.")
+        if dialect.title:
+            note(f"{name}: skipped {listed(dialect.title, 3)} above the header.")
+        if dialect.width and dialect.header is None and config.header is None:
+            note(f"{name} has no header, so its columns go by position from 0. Set --header if it has one.")
+        self._quotes = config.quotes is not False
+        if config.quotes is None and dialect.separator == "\t":
+            self._quotes = self._tab_file_uses_quotes()
+
+    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+        width, header = self._dialect.width, self._dialect.header or []
+        first_name = header[0] if len(header) > 1 else None
+        blank, last = 0, ""
+        for number, cells in self._records(self._quotes, progress):
+            if not (cells and cells[0].strip()) and not "".join(cells).strip() and not (width == 1 and cells == [""]):
+                blank += 1
+            elif len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+                yield number, self._wrong_width(cells)
+            elif cells[0].lstrip("\ufeff") == first_name and [cell.strip() for cell in cells[1:width]] == header[1:]:
+                yield number, BadRow("the header is repeated here.")
+            else:
+                last = cells[0]
+                yield number, [cells[at] for at in positions]
+        if _TOTALS.fullmatch(last):
+            self._note(f"The last row of {self.path.name} begins with {last!r}. Remove it if it is not a sample.")
+        if blank:
+            self._note(f"{self.path.name}: blank rows left out: {blank:,}.")
+
+    def _wrong_width(self, cells: list[str]) -> BadRow:
+        separator, width = self._dialect.separator, self._dialect.width
+        hint = f" A field that contains {separator!r} needs quotes around it." if len(cells) > width else ""
+        return BadRow(f"the number of fields is {len(cells)}, not {width}, in {shown(separator.join(cells))}.{hint}")
+
+    def _records(self, quotes: bool, progress: Callable[[float], None]) -> Iterator[tuple[int, list[str]]]:
+        raw: list[str] = []
+
+        def remembered(lines: Iterator[str]) -> Iterator[str]:
+            size = 0
+            for line in lines:
+                size = size + len(line) if raw else len(line)
+                if size > MAX_ROW_SIZE:
+                    raise csv.Error("limit")
+                raw.append(line)
+                yield line
+
+        number = self._first_line + 1
+        with closing(self._file.lines(progress)) as lines:
+            reader = csv.reader(
+                remembered(islice(lines, self._first_line, None)),
+                delimiter=self._dialect.separator,
+                skipinitialspace=self._dialect.spaced,
+                quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+                strict=True,
+            )
+            try:
+                for cells in reader:
+                    if len(raw) > 1 and not self._trust_quotes and self._swallows_rows(raw, cells):
+                        raise _QuoteError(
+                            f"{self.place(number)}: a quote opens here and closes on line {number + len(raw) - 1}, but "
+                            "each of these lines looks like a row. Set --quotes if they are one row, else --no-quotes."
+                        )
+                    yield number, cells
+                    number += len(raw)
+                    raw.clear()
+            except csv.Error as error:
+                if "limit" in str(error):
+                    cause = f"is still open at the limit of {MAX_ROW_SIZE:,} characters a row"
+                elif "end of data" in str(error):
+                    cause = "is never closed"
+                else:
+                    cause = f"closes in the middle of a field on line {number + len(raw) - 1}"
+                raise _QuoteError(
+                    f"{self.place(number)}: a quote opens in {shown(raw[0].rstrip())} and {cause}. "
+                    'Write a quote inside a quoted field as "", or set --no-quotes if quotes are plain text here.'
+                ) from None
+
+    def _swallows_rows(self, raw: list[str], cells: list[str]) -> bool:
+        """Whether a record of several lines is more likely several rows between two stray quotes."""
+        separator, width = self._dialect.separator, self._dialect.width
+        rows = [line.rstrip("\r\n").split(separator) for line in raw if line.strip()]
+        if any(len(row) != width for row in rows):
+            return False
+        if separator == "\t":
+            return True
+        # Prose has commas by chance, so the enclosed pieces must also be values that their columns really hold.
+        column = next((at for at, cell in enumerate(cells[:width]) if "\n" in cell or "\r" in cell), 0)
+        enclosed = [(at, rows[0][at]) for at in range(column + 1, width)] + [(at, rows[-1][at]) for at in range(column)]
+        return any(piece.strip() and piece in self._dialect.seen[at] for at, piece in enclosed)
+
+    def _tab_file_uses_quotes(self) -> bool:
+        """Spreadsheets quote TSV fields and scripts do not. The reading that fits the whole file is the right one."""
+        try:
+            for _ in self._records(True, lambda _: None):
+                pass
+        except _QuoteError as fault:
+            width = self._dialect.width
+            for number, cells in self._records(False, lambda _: None):
+                if "".join(cells).strip() and (len(cells) < width or "".join(cells[width:]).strip()):
+                    raise SettingsError(
+                        f"{fault} Read as plain text, line {number} fails: {self._wrong_width(cells)}"
+                    ) from None
+            self._note(f"{self.path.name} has quotes that enclose no field, so all its quotes are read as plain text.")
+            return False
+        return True

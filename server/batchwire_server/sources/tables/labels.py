@@ -1,0 +1,148 @@
+"""Class names and their ids. Ids depend on the set of names alone, never on the order of the rows."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire.errors import SettingsError
+from batchwire_server.sources.files import TextFile
+from batchwire_server.sources.tables.discovery import named_format
+from batchwire_server.sources.tables.table import MAX_ROW_SIZE, BadRow, Note, listed, shown
+from batchwire_server.sources.tables.values import as_text, is_missing, unexpected, whole_number
+
+# Names are held in memory and sent to each trainer. A column with more is a text or an id, not a class.
+MAX_CLASSES = 1_000_000
+MAX_NAME_LENGTH = 1000
+IGNORED = -100
+
+
+class Classes:
+    """Gives each label a number as it is met. `finish` then maps those numbers to the ids that are served.
+
+    Args:
+        known: The names in the order of their ids, where another file has fixed them.
+        whole: The top of the file had only whole numbers, so anything else is a fault rather than a new class.
+        signed: Negative numbers, such as -100 for "ignore", are let through.
+    """
+
+    def __init__(self, known: Sequence[str] | None, *, whole: bool, signed: bool) -> None:
+        self._known = None if known is None else {name: at for at, name in enumerate(known)}
+        self._named_by_words = known is not None and any(whole_number(name) is None for name in known)
+        self._whole, self._signed = whole, signed
+        self._numbers: dict[str, int] = {}
+        self._spellings: dict[str | int, int] = {}
+
+    def number(self, cell: Any) -> int:
+        if type(cell) is not str and type(cell) is not int:
+            return self._add(cell)
+        if (number := self._spellings.get(cell)) is None:
+            number = self._spellings[cell] = self._add(cell)
+        return number
+
+    def finish(self, warn: Note) -> tuple[list[str], NDArray[np.int64]]:
+        """The names in the order of their ids, and the id for each number given out."""
+        met = list(self._numbers)
+        if self._known is not None:
+            return list(self._known), np.array([self._known_id(name) for name in met], np.int64)
+        wholes = [whole for name in met if (whole := whole_number(name)) is not None]
+        count = max([-1, *wholes]) + 1
+        if self._whole and count > min(max(1000, 10 * len(met)), MAX_CLASSES):
+            raise SettingsError(
+                f"the labels are {len(met):,} different whole numbers up to {count - 1:,}, which do not look like "
+                "class ids. Set --label-kind to float or class."
+            )
+        if len(wholes) == len(met) and count <= MAX_CLASSES:
+            if negative := sorted(whole for whole in wholes if whole < 0 and (whole != IGNORED or not self._signed)):
+                if not self._signed:
+                    raise SettingsError(f"a set of classes cannot hold the negative ids {listed(negative)}.")
+                warn(f"The negative labels {listed(negative)} are served as they are. Most losses refuse them.")
+            return [str(at) for at in range(count)], np.array(wholes, np.int64)
+        names = sorted(met)
+        first: dict[str, str] = {}
+        if twins := [(twin, name) for name in names if (twin := first.setdefault(_folded(name), name)) != name]:
+            warn(f"These labels look alike, but are separate classes: {listed(twins, 3)}.")
+        ranks = {name: at for at, name in enumerate(names)}
+        return names, np.array([ranks[name] for name in met], np.int64)
+
+    def _add(self, cell: Any) -> int:
+        name = class_name(cell)
+        if name not in self._numbers:
+            if self._known is not None:
+                self._known_id(name)
+            elif self._whole and whole_number(name) is None:
+                raise BadRow(
+                    f"expected a whole number, like most labels at the top of the file, but found {shown(cell)}. "
+                    "Set --label-kind to float for numbers, or to class for names."
+                )
+            if len(self._numbers) == MAX_CLASSES:
+                raise SettingsError(f"the labels have more than the limit of {MAX_CLASSES:,} different values.")
+            self._numbers[name] = len(self._numbers)
+        return self._numbers[name]
+
+    def _known_id(self, name: str) -> int:
+        assert self._known is not None
+        if name in self._known:
+            return self._known[name]
+        whole = whole_number(name)
+        if whole is not None and (self._signed if whole < 0 else self._named_by_words and whole < len(self._known)):
+            return whole
+        raise BadRow(f"the label {shown(name)} is not among those of --labels-from: {listed(list(self._known), 8)}.")
+
+
+def with_saved_names(names: list[str], saved: list[str] | None) -> list[str]:
+    """`saved` in place of `names`, if those are bare ids and it names each of them."""
+    if saved is None or not len(names) <= len(set(saved)) == len(saved) <= MAX_CLASSES:
+        return names
+    # A file that takes its ids from this one could not tell the id 1 from a class that is named "1".
+    usable = all(len(name) <= MAX_NAME_LENGTH and whole_number(name) is None for name in saved)
+    return saved if usable and names == [str(at) for at in range(len(names))] else names
+
+
+def class_name(cell: Any) -> str:
+    """One spelling for a class, so that ` café`, a decomposed `café`, `3` and `3.0` make no extra ones."""
+    if is_missing(cell) or (isinstance(cell, float) and cell != cell):
+        raise unexpected("a label", cell)
+    if (whole := whole_number(cell)) is not None:
+        if abs(whole) >= 2**63:
+            raise unexpected("a label that fits int64", cell)
+        return str(whole)
+    if isinstance(cell, list | dict | tuple | np.ndarray):
+        raise unexpected("one label", cell)
+    name = as_text(cell) if isinstance(cell, str | bytes) else str(cell)
+    if len(name) > MAX_NAME_LENGTH:
+        raise unexpected(f"a label of at most {MAX_NAME_LENGTH:,} characters", cell)
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[ _-](?=\w)", " ", unicodedata.normalize("NFKC", name)).casefold().removesuffix(".")
+
+
+def read_names(path: Path) -> list[str] | None:
+    """The names in a JSON list, or in a text file with one on each line. `None` where the file is a table instead."""
+    kind = named_format(path)
+    if kind not in ("json", "text") or not path.is_file():
+        return None
+    with TextFile(path, None, lambda _: None).open() as (file, _):
+        text = file.read(MAX_ROW_SIZE + 1)
+    if len(text) > MAX_ROW_SIZE or (kind == "text" and "\t" in text):
+        return None
+    try:
+        items = json.loads(text) if kind == "json" else [line for line in text.split("\n") if line.strip()]
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return None
+    try:
+        names = [class_name(item) for item in items]
+    except BadRow as fault:
+        raise SettingsError(f"{path}: {fault}") from None
+    if len(set(names)) < len(names) or not names:
+        raise SettingsError(f"{path} must list each label once, but has {len(names)} of {len(set(names))} different.")
+    return names

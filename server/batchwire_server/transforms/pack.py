@@ -1,0 +1,80 @@
+"""The pipeline whose samples are another's documents, packed into rows."""
+
+import logging
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from batchwire.errors import SettingsError
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.sampling.keys import digest
+from batchwire_server.transforms.defaults import with_loader_settings
+from batchwire_server.transforms.mixture import Mixture
+from batchwire_server.transforms.packed_rows import Integers, PackedRows, collate_packed, read_document
+from batchwire_server.transforms.scan import scan
+
+logger = logging.getLogger(__name__)
+
+
+def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int | None = None) -> Pipeline:
+    """A pipeline of rows of `row_length` tokens, each holding whole documents where they fit.
+
+    Args:
+        pipeline: A pipeline, `DataLoader` or dataset. Its samples are dicts with `input_ids`, and perhaps `labels`
+            per token, or bare token sequences. A loader's settings carry over, and then count rows. Collation, named
+            samplers and class labels describe documents, so they do not.
+        row_length: Tokens in a row. A longer document is split over several rows.
+        pad_value: The token that fills the end of a row.
+        separator: A token to append to each document, such as the tokenizer's end of text.
+    """
+    if not isinstance(row_length, Integral) or row_length < 2:
+        raise SettingsError(f"A packed row needs a length of at least 2 tokens, not {row_length!r}.")
+    for name, token in (("pad_value", pad_value), ("separator", 0 if separator is None else separator)):
+        if not isinstance(token, Integral):
+            raise SettingsError(f"{name} must be a token id, not {token!r}.")
+    if not isinstance(pipeline, Pipeline):
+        pipeline = Pipeline(pipeline)
+    if isinstance(pipeline.dataset, Mixture):
+        raise SettingsError("Packing a mix would lose its weights. Pack each part, then mix the packed parts.")
+    lengths = _lengths(pipeline)
+    if not lengths.any():
+        raise SettingsError(f"There is nothing to pack: none of the {len(lengths)} samples has a token.")
+    rows = PackedRows(pipeline.dataset, lengths, row_length, pad_value=pad_value, separator=separator)
+    logger.info(
+        "Packed %d documents into %d rows of %d tokens, %.1f%% full. %d longer ones were split, and %d were empty.",
+        len(lengths),
+        len(rows),
+        row_length,
+        100 * rows.fill,
+        np.count_nonzero(rows.layout.starts == row_length),
+        np.count_nonzero(lengths == 0),
+    )
+    return Pipeline(
+        with_loader_settings(rows, collate_packed, {"the documents": pipeline}),
+        collate_fn=collate_packed,
+        lengths=np.full(len(rows), row_length),
+        on_error=pipeline.on_error,
+        reseed=pipeline.reseed,
+        fingerprint=_fingerprint(pipeline.fingerprint, rows, f"{row_length}:{pad_value}:{separator}"),
+        decode=pipeline.decode,
+    )
+
+
+def _lengths(pipeline: Pipeline) -> Integers:
+    # A length function may give a cost or an estimate. Packing needs the count, which takes the same pass to find.
+    if pipeline.lengths is None or callable(pipeline.lengths):
+        counts = scan(pipeline, lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
+        return np.array(counts, np.int64)
+    lengths = np.asarray(pipeline.lengths)
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iuf" or (lengths < 0).any() or (lengths % 1).any():
+        raise SettingsError("Packing needs `lengths` to hold each sample's number of tokens. Correct or remove it.")
+    return lengths.astype(np.int64)
+
+
+def _fingerprint(source: str | None, rows: PackedRows, options: str) -> str | None:
+    if source is None:
+        return None
+    # With the layout in it, a release that packs differently cannot resume an old checkpoint on other rows.
+    layout = (array.astype("<i8").tobytes() for array in (rows.layout.documents, rows.layout.sizes, rows.layout.rows))
+    return digest(b"packed", source.encode(), options.encode(), *layout)

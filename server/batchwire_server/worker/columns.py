@@ -1,0 +1,59 @@
+"""Facts about every sample that some samplers need: its class, and its length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchwire.errors import SettingsError
+from batchwire.wire.codec.fields import flatten
+from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.sampling.keys import Indices
+
+
+def label_codes(labels: Any) -> tuple[list[Any], Indices]:
+    values = np.asarray(labels)
+    if values.ndim != 1:
+        raise SettingsError(f"labels must hold one class per sample, but has shape {values.shape}.")
+    classes, codes = np.unique(values.astype(str) if values.dtype.hasobject else values, return_inverse=True)
+    return classes.tolist(), codes.astype(np.int64)
+
+
+def read_lengths(fetcher: Fetcher, indices: range) -> Indices:
+    given = fetcher.pipeline.lengths
+    if given is not None and not callable(given):
+        lengths = np.asarray(given[indices.start : indices.stop : indices.step])
+        if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or (lengths < 0).any():
+            raise SettingsError(f"The lengths of {fetcher.name!r} must be whole numbers, none below zero.")
+        return lengths.astype(np.int64)
+    fetcher.begin(0)
+    lengths = np.zeros(len(indices), np.int64)
+    for place, index in enumerate(indices):
+        fetcher.seed(0, 0, index)
+        samples, skipped = fetcher.load([index])
+        if skipped:
+            continue
+        if given is None:
+            lengths[place] = _length(fetcher.name, samples[0])
+        else:
+            lengths[place] = fetcher.call(f"Measuring sample {index}", lambda sample: int(given(sample)), samples[0])
+    return lengths
+
+
+def _token_count(ids: Any) -> int:
+    """A tokenizer that is asked for tensors gives one text the shape (1, length)."""
+    return int(ids.shape[1]) if getattr(ids, "ndim", 1) == 2 and len(ids) == 1 else len(ids)
+
+
+def _length(dataset: str, sample: Any) -> int:
+    """That of the longest `input_ids` field, or else of the first sequence."""
+    leaves = list(flatten(sample))
+    if isinstance(sample, Mapping) and (ids := [leaf for path, leaf in leaves if path.endswith("input_ids")]):
+        return max(map(_token_count, ids))
+    for _, leaf in leaves:
+        if getattr(leaf, "ndim", 0) or (isinstance(leaf, list | tuple) and not any(isinstance(x, str) for x in leaf)):
+            return len(leaf)
+    raise SettingsError(
+        f"The samples of {dataset!r} hold no sequence of numbers to take a length from. "
+        "Serve Pipeline(..., lengths=...) with their lengths, or with a function that measures one."
+    )

@@ -1,0 +1,191 @@
+"""The process that workers fork from, and the workers' own loop.
+
+With the `fork` start method the template loads the targets once, so workers share that memory and a new one takes
+milliseconds. With `spawn` it loads nothing, and each worker loads its own. The template never loads a sample: a handle
+that a dataset opens lazily must not be shared.
+"""
+
+import faulthandler
+import gc
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from batchwire.errors import BatchwireError
+from batchwire_server.config.logs import configure_logs
+from batchwire_server.config.server import ServerSettings
+from batchwire_server.config.targets import Target
+from batchwire_server.ipc import process_setup
+from batchwire_server.ipc.channel import ChildEnd
+from batchwire_server.ipc.slots import Inline, SlotWriter
+from batchwire_server.pool.backend import WorkerLost
+
+if TYPE_CHECKING:
+    from batchwire_server.worker.runner import Runner
+
+STACK_SIGNAL = signal.SIGUSR2
+STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
+_IDLE_SECONDS = 5  # After this long without work, a worker lets go of the slots it has mapped, and their descriptors.
+_DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
+
+
+def load_runner(targets: Mapping[str, Target], settings: ServerSettings) -> "Runner":
+    from batchwire_server.worker.runner import Runner
+    from batchwire_server.worker.targets import load_targets
+
+    return Runner(load_targets(targets, Path(settings.cache_dir).expanduser()), settings)
+
+
+def limit_threads() -> None:
+    """Again, since user code may have raised the limits while it was imported."""
+    import torch
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)
+
+
+def _connect(channel: int) -> ChildEnd:
+    """A forked process that kept the socket open would hide this one's death from the server."""
+    server = ChildEnd(channel)
+    os.register_at_fork(after_in_child=server.close)
+    return server
+
+
+class _Template:
+    def __init__(self, server: ChildEnd) -> None:
+        self._server = server
+        (self._targets, self._settings, self._preload), _ = server.receive()
+        self._runner: Runner | None = None
+        self._lifelines: dict[int, int] = {}  # By each worker's process id.
+        self._dying: list[int] = []
+
+    def run(self) -> None:
+        configure_logs(self._settings)
+        try:
+            if self._preload:
+                self._runner = load_runner(self._targets, self._settings)
+        except BatchwireError as error:
+            self._server.send(error)
+            return
+        gc.freeze()  # A collection in a worker would write to, and so copy, every shared page.
+        self._server.send(None)
+        try:
+            while True:
+                (command, *arguments), fds = self._server.receive()
+                self._dying = [pid for pid in self._dying if _wait(pid, 0) is None]
+                self._server.send(self._fork(*fds) if command == "fork" else self._reap(*arguments))
+        finally:
+            for pid in self._lifelines:
+                _kill_group(pid)
+
+    def _fork(self, channel: int, stack_file: int) -> int | WorkerLost:
+        template, unneeded = os.getpid(), [channel, stack_file]
+        try:
+            lifeline, held = os.pipe()
+            unneeded += lifeline, held
+            if not (pid := os.fork()):
+                self._be_worker(template, lifeline, held, channel, stack_file)
+            self._lifelines[pid] = unneeded.pop()
+            with suppress(OSError):
+                os.setpgid(pid, pid)  # As the worker does, since either may run first.
+            return pid
+        except OSError as error:  # A limit on processes or memory. The workers that there are can go on.
+            return WorkerLost(f"could not be started: {error.strerror}.")
+        finally:
+            for fd in unneeded:
+                os.close(fd)
+
+    def _reap(self, pid: int, hung: bool) -> int:
+        """Only the parent can kill a worker with no risk that its id has passed to another process."""
+        status = None
+        if hung:
+            with suppress(ProcessLookupError):
+                os.kill(pid, STACK_SIGNAL)
+            status = _wait(pid, STACK_SECONDS, os.WUNTRACED)
+        _kill_group(pid)
+        os.close(self._lifelines.pop(pid))
+        if status is None or os.WIFSTOPPED(status):
+            status = _wait(pid, _DEATH_SECONDS)
+        if status is None:
+            self._dying.append(pid)
+            return -signal.SIGKILL
+        return os.waitstatus_to_exitcode(status)
+
+    def _be_worker(self, template: int, lifeline: int, held: int, channel: int, stack_file: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            for fd in (held, *self._lifelines.values()):
+                os.close(fd)
+            process_setup.die_with_parent(template, lifeline)
+            process_setup.reopen_inherited_files(keep=[stack_file])
+            faulthandler.enable(stack_file)
+            # Chained to the default action, so that the worker's end shows that its stack is complete.
+            signal.signal(STACK_SIGNAL, signal.SIG_DFL)
+            faulthandler.register(STACK_SIGNAL, stack_file, chain=True)
+            server = _connect(channel)
+            try:
+                runner = self._runner or load_runner(self._targets, self._settings)
+            except BatchwireError as error:
+                server.send(error)
+            else:
+                limit_threads()
+                server.send(None)
+                _work(server, channel, runner)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            os.write(stack_file, traceback.format_exc().encode(errors="replace"))
+        finally:
+            os._exit(1)  # The template's exit handlers are not this process's to run.
+
+
+def _kill_group(pid: int) -> None:
+    """A worker, and whatever user code started in it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _wait(pid: int, seconds: float, options: int = 0) -> int | None:
+    """A child's wait status, or `None` if it has none in that time."""
+    deadline = time.monotonic() + seconds
+    try:
+        while not (found := os.waitpid(pid, os.WNOHANG | options))[0]:
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(0.002)
+    except ChildProcessError:  # User code has taken it, or ignores SIGCHLD.
+        return 0
+    return found[1]
+
+
+def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
+    slot, mapped, incoming = SlotWriter(), False, select.poll()
+    incoming.register(channel, select.POLLIN)
+    while True:
+        if mapped and not incoming.poll(_IDLE_SECONDS * 1000):
+            slot, mapped = SlotWriter(), False
+        job, fds = server.receive()
+        if fds:
+            slot.open(fds[0])
+            mapped = True
+            result = runner.run(job, slot.write, slot.lend)
+            slot.close()
+            server.send((result, slot.start, slot.end))
+        else:
+            inline = Inline()
+            server.send((runner.run(job, inline.write), 0, 0), inline.data)
+
+
+if __name__ == "__main__":
+    _channel, _parent, _lifeline = map(int, sys.argv[1:])
+    process_setup.die_with_parent(_parent, _lifeline)
+    process_setup.reuse_freed_memory()
+    with suppress(EOFError, ConnectionError):
+        _Template(_connect(_channel)).run()

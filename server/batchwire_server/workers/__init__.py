@@ -1,1 +1,0 @@
-"""Everything that runs user code, and the pool through which the HTTP process asks for it."""

@@ -1,1 +1,0 @@
-"""Workers as Ray actors. Only `--ray` imports this package, so nothing else needs Ray."""
