@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from batchwire import released  # noqa: F401
 from batchwire.errors import (
     AuthError,
     BatchwireError,

@@ -1,40 +1,46 @@
-"""A cursor as a checkpoint: fixed keys and primitive values, so that any checkpointing library can hold it."""
+"""A loader's state: a cursor as fixed keys and primitive values, so that any checkpointing library can hold it.
 
+`torch.distributed.checkpoint` fails when the live state has a key that the checkpoint lacks, and the first release
+reads only format 1. So a state has format 1, and exactly its keys, unless the cursor has a field that those cannot
+hold. Format 2 adds one key, `more`, with all such fields as JSON.
+"""
+
+import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from typing import Any
 
-from batchwire.errors import SettingsError, StateError
-from batchwire.wire.settings import Batching, Cursor
+from batchwire.errors import StateError
+from batchwire.wire.settings import Cursor
 
-VERSION = 1
+VERSION = 2
 
-_CUTS = {"cut": "", "origin": "first_"}  # The prefix of each cut's keys.
+_KEYS = ("epoch", "step", "consumed", "draws", "fingerprint", "sampler", "seed", "order", "cut_step", "cut_draw")
+_BATCHING_KEYS = ("batch_size", "max_tokens", "bucket", "drop_last", "world_size")
+_PREFIXES = {"cut": "", "origin": "first_"}  # Of the keys of each `Batching` in a cursor.
 
 
 def to_state(cursor: Cursor) -> dict[str, Any]:
-    state = {"version": VERSION, **asdict(cursor)}
-    for name, prefix in _CUTS.items():
-        cut = state.pop(name) or {}
-        state.update({prefix + field.name: cut.get(field.name) for field in fields(Batching)})
-    return state
+    rest = cursor.to_dict()
+    state = {"version": 1, **{key: rest.pop(key, None) for key in _KEYS}}
+    for name, prefix in _PREFIXES.items():
+        state |= {prefix + key: rest.get(name, {}).pop(key, None) for key in _BATCHING_KEYS}
+    rest = {name: value for name, value in rest.items() if value or name not in _PREFIXES}
+    return {**state, "version": 2, "more": json.dumps(rest)} if rest else state
 
 
 def from_state(state: Mapping[str, Any]) -> Cursor:
-    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+    if not isinstance(state, Mapping) or type(version := state.get("version")) is not int:
         found = f"has the keys {list(state)[:12]}" if isinstance(state, Mapping) else f"is a {type(state).__name__}"
         raise StateError(f"This is not what RemoteLoader.state_dict() returns: it {found}.")
-    if state["version"] > VERSION:
-        raise StateError(
-            f"This state has format {state['version']}, and this batchwire reads up to {VERSION}. Upgrade it."
-        )
-    if missing := [key for key in to_state(Cursor()) if key not in state]:
+    if version > VERSION:
+        raise StateError(f"This state has format {version}, and this batchwire reads up to {VERSION}. Upgrade it.")
+    if missing := [key for key in [*to_state(Cursor()), *["more"] * (version > 1)] if key not in state]:
         raise StateError(f"This state lacks {', '.join(missing)}.")
-    values = dict(state)
-    for name, prefix in _CUTS.items():
-        cut = {field.name: state[prefix + field.name] for field in fields(Batching)}
-        values[name] = None if cut["world_size"] is None else cut
     try:
+        values = (json.loads(state["more"]) if version > 1 else {}) | {key: state[key] for key in _KEYS}
+        for name, prefix in _PREFIXES.items():
+            if state[prefix + "world_size"] is not None:
+                values[name] = values.get(name, {}) | {key: state[prefix + key] for key in _BATCHING_KEYS}
         return Cursor.from_dict(values)
-    except SettingsError as error:
+    except (ValueError, TypeError, AttributeError) as error:
         raise StateError(f"This state is damaged: {error}") from None

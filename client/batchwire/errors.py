@@ -1,5 +1,6 @@
 """Every error that batchwire raises on purpose. The server shares them, and sends each by its `code`."""
 
+import reprlib
 from typing import ClassVar
 
 
@@ -63,3 +64,8 @@ def from_code(code: object, message: str) -> BatchwireError:
         if kind.code == code:
             return kind(message)
     return BatchwireError(message)
+
+
+def quoted(value: object) -> str:
+    """A value for a message: text as it is, and anything else cut to a safe size."""
+    return value if isinstance(value, str) else reprlib.repr(value)

@@ -16,20 +16,20 @@ from batchwire.delivery.batches import BatchInfo, batches
 from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError, StateError
 from batchwire.integrations.accelerate import AccelerateLoop
-from batchwire.integrations.dataloader import DataLoaderFace
+from batchwire.integrations.dataloader import DataLoaderAttributes
 from batchwire.integrations.lightning import FitLoop
 from batchwire.progress import Progress
 from batchwire.ranks import find_ranks
 from batchwire.stats import Meter, Stats
-from batchwire.streams.session import GUESSED_STEPS, Remote
-from batchwire.streams.stream import EpochLayout
+from batchwire.streams.session import SPECULATIVE_STEPS, Session
 from batchwire.transport.connection import connect
 from batchwire.wire.codec.decode import build_batch
+from batchwire.wire.messages import EpochLayout
 from batchwire.wire.samplers import generator_seed, sampler_spec
 from batchwire.wire.settings import MAX_WORLD_SIZE, Cursor, SamplerSpec, Sampling, check_int
 
 
-class RemoteLoader(DataLoaderFace):
+class RemoteLoader(DataLoaderAttributes):
     """Batches from a `batchwire serve` server. Each loop over it takes the next epoch.
 
     Nothing is sent until it is first used. `None` stands for the served default.
@@ -99,7 +99,7 @@ class RemoteLoader(DataLoaderFace):
             even_batches=even_batches,
         )
         self._device, self._pin_memory = parse_device(device), pin_memory
-        self._remote = Remote(connect(url, token=token, ca=ca, timeout=timeout), dataset, retry_for, prefetch)
+        self._remote = Session(connect(url, token=token, ca=ca, timeout=timeout), dataset, retry_for, prefetch)
         self._progress = Progress(Cursor(seed=generator_seed(sampler) if seed is None else None))
         self._delivery: Delivery | None = None
         self._meter = Meter()
@@ -183,6 +183,7 @@ class RemoteLoader(DataLoaderFace):
         return f"RemoteLoader({self._remote.url!r}, {self._remote.dataset!r})"
 
     def __getstate__(self) -> dict[str, Any]:
+        # Pickles of every release must open: keep these attributes' names, and give a new one a class-level default.
         own = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter(), "_running": 0}
         return {**vars(self), **own, "_told": dict(self._told)}
 
@@ -203,10 +204,10 @@ class RemoteLoader(DataLoaderFace):
         size: int = self._remote.info()["size"]
         return size
 
-    def _fewest_steps(self, sampling: Sampling, start: EpochLayout) -> int:
+    def _fewest_steps(self, sampling: Sampling, layout: EpochLayout) -> int:
         if sampling.even_batches:
-            return start.epoch_steps
-        return self._remote.layout(replace(sampling, rank=sampling.world_size - 1), start.cursor).steps
+            return layout.epoch_steps
+        return self._remote.layout(replace(sampling, rank=sampling.world_size - 1), layout.cursor).steps
 
     def _deliver(self) -> Delivery:
         if self._delivery is None:
@@ -239,28 +240,27 @@ class RemoteLoader(DataLoaderFace):
         self._running += 1
         accelerate = None
         try:
-            start = source.get()
-            assert isinstance(start, EpochLayout)
+            layout = source.get()
+            assert isinstance(layout, EpochLayout)
             meter.waited += time.perf_counter() - started
-            self._check_length(start, self._told.get(sampling.world_size))
-            base, guessed = start.cursor, False
+            self._check_length(layout, self._told.get(sampling.world_size))
+            base, speculating = layout.cursor, False
             progress.begin(base)
-            self._steps = start.steps
-            accelerate = AccelerateLoop.join(start, partial(self._fewest_steps, sampling, start))
-            for header, batch in batches(source, delivery, meter):
-                step, repeated = header["step"], header.get("repeated", 0)
-                if repeated and not header.get("skipped"):
+            self._steps = layout.steps
+            accelerate = AccelerateLoop.join(layout, partial(self._fewest_steps, sampling, layout))
+            for (step, consumed, indices, skipped, repeated, _), batch in batches(source, delivery, meter):
+                if repeated and not skipped:
                     self._warn_once("repeated", _REPEATED)
-                if not guessed and (source.complete or step + GUESSED_STEPS >= start.steps):
-                    guessed = True
-                    self._remote.guess(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
-                self.last = BatchInfo(base.epoch, step, header.get("indices", []), header.get("skipped", []), repeated)
-                progress.base, progress.step, progress.consumed = base, step + 1, header["consumed"]
+                if not speculating and (source.complete or step + SPECULATIVE_STEPS >= layout.steps):
+                    speculating = True
+                    self._remote.speculate(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
+                self.last = BatchInfo(base.epoch, step, indices, skipped, repeated)
+                progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 if accelerate is not None:
-                    accelerate.advance(step, progress.consumed)
+                    accelerate.advance(step, consumed)
                 yield batch
             # A rank may have fewer steps than the others, and must still save the same state.
-            progress.base, progress.step, progress.consumed = base, start.epoch_steps, base.draws or 0
+            progress.base, progress.step, progress.consumed = base, layout.epoch_steps, base.draws or 0
         finally:
             self._running -= 1
             meter.stop(started)
@@ -269,11 +269,11 @@ class RemoteLoader(DataLoaderFace):
             if accelerate is not None:
                 accelerate.leave()
 
-    def _check_length(self, start: EpochLayout, told: int | None) -> None:
-        if told not in (None, start.steps) and not start.cursor.cut_step:
+    def _check_length(self, layout: EpochLayout, told: int | None) -> None:
+        if told not in (None, layout.steps) and not layout.cursor.cut_step:
             self._warn_once(
                 "length",
-                f"Epoch {start.cursor.epoch} has {start.steps} steps, and len() first gave {told}. "
+                f"Epoch {layout.cursor.epoch} has {layout.steps} steps, and len() first gave {told}. "
                 "Code that reads len() once, as the Hugging Face Trainer does, cuts longer epochs short. "
                 "A fixed batch_size, or a sampler without replacement, keeps it constant.",
             )

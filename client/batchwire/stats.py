@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from batchwire.wire.reader import Frame
+from batchwire.wire.messages import Batch
 
 _FED_SHARE = 0.05  # A loop that waits less than this share of its time is not held back by its data.
 
@@ -82,10 +82,10 @@ class Meter:
         self._running.remove(started)
         self._seconds += time.perf_counter() - started
 
-    def count(self, frame: Frame, waited: float) -> None:
+    def count(self, batch: Batch, waited: float) -> None:
         self.batches += 1
-        self.samples += len(frame.header.get("indices", ()))
-        self.bytes += frame.size
+        self.samples += len(batch.indices)
+        self.bytes += batch.frame.size
         self.waited += waited
 
     def read(self, sessions: list[dict[str, Any]]) -> Stats:

@@ -16,10 +16,10 @@ from typing import Any
 import cloudpickle
 
 from batchwire.errors import BatchwireError, SettingsError, UnavailableError
-from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings, validated
 from batchwire_server.config.targets import Pickled, Target, check_name, parse_targets
+from batchwire_server.sources.registry import DatasetConfig
 
 _STOP_SECONDS = 10
 

@@ -3,25 +3,25 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire.streams.replicas.leases import Ledger
+from batchwire.streams.replicas.leases import LeaseTable
 
 
 def test_a_failure_at_a_step_that_a_twin_has_sent_loses_no_step():
-    ledger = Ledger(0, 3)
+    ledger = LeaseTable(0, 3)
     late = ledger.grant("slow", 3, 3, 0)
-    twin = ledger.race("quick", late, 0)
-    ledger.add(twin, "batch")
+    rival = ledger.hedge("quick", late, 0)
+    ledger.add(rival, "batch")
     assert ledger.take() == "batch"
     ledger.add_failure(late, "error")
     assert ledger.release(late) == []
-    ledger.add_failure(twin, "error")
+    ledger.add_failure(rival, "error")
     assert ledger.take() == "error"
 
 
 @settings(max_examples=300)
 @given(st.integers(0, 5), st.integers(0, 60), st.integers(1, 12), st.integers().map(random.Random))
 def test_every_step_comes_once_and_in_order_whatever_fails(start, count, window, chance):
-    ledger, leases, taken = Ledger(start, start + count), [], []
+    ledger, leases, taken = LeaseTable(start, start + count), [], []
 
     def end(lease):
         for one in [lease, *ledger.release(lease)]:
@@ -41,8 +41,8 @@ def test_every_step_comes_once_and_in_order_whatever_fails(start, count, window,
         owner, move = chance.randrange(3), chance.choice(["grant", "race", "send", "send", "fail", "take"])
         if move == "grant" and (lease := ledger.grant(owner, chance.randint(1, window), window, 0)):
             leases.append(lease)
-        elif move == "race" and (late := ledger.holdup(owner)):
-            leases.append(ledger.race(owner, late, 0))
+        elif move == "race" and (late := ledger.straggler(owner)):
+            leases.append(ledger.hedge(owner, late, 0))
         elif move in ("send", "fail") and leases:
             (send if move == "send" else end)(chance.choice(leases))
         elif move == "take":

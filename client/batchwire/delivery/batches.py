@@ -1,4 +1,4 @@
-"""One pass of a training loop over an epoch: frames in, batches out."""
+"""The batches of one loop, built from prefetched frames and moved to their device."""
 
 import time
 from collections.abc import Generator
@@ -9,7 +9,7 @@ from batchwire.delivery.devices import Delivery, Staged
 from batchwire.stats import Meter
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.wire.codec.decode import build_batch
-from batchwire.wire.reader import Frame
+from batchwire.wire.messages import Batch
 
 
 @dataclass(slots=True)
@@ -23,22 +23,22 @@ class BatchInfo:
     repeated: int  # How many of its samples are extra draws, there to keep the ranks in step.
 
 
-def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[tuple[dict[str, Any], Any]]:
-    """Each batch with its frame's header. The `EpochLayout` must already have been taken from `source`."""
-    ahead: tuple[Frame, Staged] | None = None
+def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[tuple[Batch, Any]]:
+    """Each batch with its message. The layout must already have been taken from `source`."""
+    ahead: tuple[Batch, Staged] | None = None
     while True:
         asked = time.perf_counter()
         current = ahead or _stage_next(source, delivery)
         if current is None:
             meter.waited += time.perf_counter() - asked
             return
-        frame, staged = current
+        message, staged = current
         ahead = _stage_next(source, delivery) if delivery.ahead and source.ready() else None
-        batch = build_batch(frame, delivery.claim(staged))
-        meter.count(frame, time.perf_counter() - asked)
-        yield frame.header, batch
+        batch = build_batch(message.frame, delivery.claim(staged))
+        meter.count(message, time.perf_counter() - asked)
+        yield message, batch
 
 
-def _stage_next(source: Prefetcher, delivery: Delivery) -> tuple[Frame, Staged] | None:
-    frame = source.get()
-    return (frame, delivery.stage(frame)) if isinstance(frame, Frame) else None
+def _stage_next(source: Prefetcher, delivery: Delivery) -> tuple[Batch, Staged] | None:
+    message = source.get()
+    return (message, delivery.stage(message.frame)) if isinstance(message, Batch) else None

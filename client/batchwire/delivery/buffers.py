@@ -24,9 +24,9 @@ class Buffers:
     def take(self, size: int) -> Array:
         block = self._spare_block(size)
         # Through a memoryview, so that every view and tensor made from it keeps this very array alive.
-        lent = np.frombuffer(block.data, np.uint8, size)
-        weakref.finalize(lent, _give_back, weakref.ref(self._spare), block).atexit = False
-        return lent
+        array = np.frombuffer(block.data, np.uint8, size)
+        weakref.finalize(array, _recycle, weakref.ref(self._spare), block).atexit = False
+        return array
 
     def _spare_block(self, size: int) -> Array:
         for _ in range(len(self._spare)):
@@ -40,6 +40,6 @@ class Buffers:
         return allocate_aligned(size)
 
 
-def _give_back(spare: "weakref.ref[deque[Array]]", block: Array) -> None:
+def _recycle(spare: "weakref.ref[deque[Array]]", block: Array) -> None:
     if (blocks := spare()) is not None:
         blocks.append(block)

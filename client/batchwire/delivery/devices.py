@@ -10,7 +10,8 @@ from batchwire.delivery.buffers import Buffers
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.decode import decode_arrays
-from batchwire.wire.reader import LARGE_BYTES, Frame
+from batchwire.wire.frames import Frame
+from batchwire.wire.reader import LARGE_BYTES
 
 _ALIGNMENT = 64
 

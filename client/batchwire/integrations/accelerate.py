@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from batchwire.errors import SettingsError
-from batchwire.streams.stream import EpochLayout
+from batchwire.wire.messages import EpochLayout
 
 
 def _accelerator_state() -> dict[str, Any]:
@@ -26,15 +26,21 @@ def ranks_per_model() -> int:
     return getattr(_accelerator_state().get("parallelism_config"), "non_data_parallel_size", 1)
 
 
+class Prepared:
+    """A base class that makes Accelerate's `prepare_data_loader` hand a loader back as it is."""
+
+    _is_accelerate_prepared = True
+
+
 class AccelerateLoop:
     """One running loop, as `GradientState` sees it. `fewest_steps` asks the server, so it is called only at need."""
 
-    def __init__(self, start: EpochLayout, fewest_steps: Callable[[], int]) -> None:
+    def __init__(self, layout: EpochLayout, fewest_steps: Callable[[], int]) -> None:
         self.end_of_dataloader = False
         self.remainder = 0  # The rows that `gather_for_metrics` keeps of the last step. 0 stands for all.
-        self._start, self._fewest_steps = start, fewest_steps
-        self._consumed = start.cursor.consumed
-        self._step = start.cursor.step
+        self._layout, self._fewest_steps = layout, fewest_steps
+        self._consumed = layout.cursor.consumed
+        self._step = layout.cursor.step
         self._processes: int = _accelerator_state().get("num_processes", 1)
         self._gradients = sys.modules["accelerate.state"].GradientState()
         self._gradients._add_dataloader(self)
@@ -42,13 +48,13 @@ class AccelerateLoop:
             _wrap_gather()
 
     @classmethod
-    def join(cls, start: EpochLayout, fewest_steps: Callable[[], int]) -> "AccelerateLoop | None":
-        return cls(start, fewest_steps) if _accelerator_state() else None
+    def join(cls, layout: EpochLayout, fewest_steps: Callable[[], int]) -> "AccelerateLoop | None":
+        return cls(layout, fewest_steps) if _accelerator_state() else None
 
     def advance(self, step: int, consumed: int) -> None:
-        self._step, self.end_of_dataloader = step, step == self._start.steps - 1
+        self._step, self.end_of_dataloader = step, step == self._layout.steps - 1
         draws, self._consumed = consumed - self._consumed, consumed
-        cut = self._start.cursor.cut
+        cut = self._layout.cursor.cut
         if self.end_of_dataloader and cut is not None and cut.world_size == self._processes and not cut.drop_last:
             # Only the highest ranks repeat samples, so the repeats are the last rows of what is gathered.
             self.remainder = 0 if draws == (cut.batch_size or 0) * cut.world_size else draws
@@ -58,7 +64,7 @@ class AccelerateLoop:
             self._gradients._remove_dataloader(self)
 
     def check_all_ranks_are_here(self) -> None:
-        if self._step == self._start.epoch_steps - 1 and self._fewest_steps() <= self._step:
+        if self._step == self._layout.epoch_steps - 1 and self._fewest_steps() <= self._step:
             raise SettingsError(
                 f"With even_batches=False some ranks have no step {self._step}, so gathering would wait for ever. "
                 "Leave even_batches on: gather_for_metrics drops the repeated samples."

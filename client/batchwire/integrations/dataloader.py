@@ -7,14 +7,17 @@ attributes and drops the first entries of `batch_sampler`. So `batch_sampler` yi
 drop, and `dataset` exchanges each ticket that is left for its batch.
 """
 
-import sys
 from collections.abc import Generator, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from batchwire.errors import SettingsError
+from batchwire.integrations.accelerate import Prepared
 from batchwire.integrations.lightning import FitLoop
+
+if TYPE_CHECKING:
+    from batchwire.loader import RemoteLoader
 
 _NO_SAMPLES = (
     "A RemoteLoader holds whole batches, already sharded, and no samples to index or to wrap in a DataLoader. "
@@ -23,25 +26,24 @@ _NO_SAMPLES = (
 )
 
 
-class DataLoaderFace:
+class DataLoaderAttributes(Prepared):
     """The base class of `RemoteLoader`. Its views are made on demand, so that they form no reference cycle."""
 
     num_workers = 0
     prefetch_factor = None
-    _is_accelerate_prepared = True  # So `prepare_data_loader` hands it back as it is.
 
     @property
-    def dataset(self) -> "DatasetView":
+    def dataset(self: Any) -> "DatasetView":
         """Has a `len()`: the number of samples served."""
         return DatasetView(self)
 
     @property
-    def sampler(self) -> "SamplerView":
+    def sampler(self: Any) -> "SamplerView":
         """Has `set_epoch`, as a `DistributedSampler` does."""
         return SamplerView(self)
 
     @property
-    def batch_sampler(self) -> "Tickets":
+    def batch_sampler(self: Any) -> "Tickets":
         return Tickets(self)
 
     @property
@@ -57,37 +59,22 @@ class DataLoaderFace:
     def __getitems__(self, indices: object) -> NoReturn:
         raise SettingsError(_NO_SAMPLES)
 
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def set_epoch(self, epoch: int) -> None:
-        raise NotImplementedError
-
-    def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
-        raise NotImplementedError
-
-    def _size(self) -> int:
-        raise NotImplementedError
-
-    def _loop_from(self, step: int) -> Generator[Any]:
-        raise NotImplementedError
-
 
 class SamplerView:
-    def __init__(self, loader: DataLoaderFace) -> None:
+    def __init__(self, loader: "RemoteLoader") -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        if fit := FitLoop.calling(sys._getframe(1)):
+        if fit := FitLoop.calling():
             self._loader._lightning_epoch(epoch, fit)
         else:
             self._loader.set_epoch(epoch)
 
 
-class _Ride:
+class _Iteration:
     """One loop, which begins at the step of the first ticket that is handed in."""
 
-    def __init__(self, loader: DataLoaderFace) -> None:
+    def __init__(self, loader: "RemoteLoader") -> None:
         self._loader = loader
         self._batches: Generator[Any] | None = None
         self._due = 0
@@ -116,18 +103,18 @@ class Tickets(SamplerView):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[list[tuple[_Ride, int]]]:
-        ride, steps = _Ride(self._loader), len(self)
+    def __iter__(self) -> Iterator[list[tuple[_Iteration, int]]]:
+        iteration, steps = _Iteration(self._loader), len(self)
         try:
             for step in range(steps):
-                yield [(ride, step)]
-            next(ride.at(steps), None)  # Ends the epoch, also where every batch was skipped.
+                yield [(iteration, step)]
+            next(iteration.at(steps), None)  # Ends the epoch, also where every batch was skipped.
         finally:
-            ride.close()
+            iteration.close()
 
 
 class DatasetView:
-    def __init__(self, loader: DataLoaderFace) -> None:
+    def __init__(self, loader: "RemoteLoader") -> None:
         self._loader = loader
 
     def __len__(self) -> int:
@@ -138,6 +125,6 @@ class DatasetView:
 
     def __getitems__(self, tickets: list[Any]) -> Any:
         match tickets:
-            case [(_Ride() as ride, step)]:
-                return next(ride.at(step))
+            case [(_Iteration() as iteration, step)]:
+                return next(iteration.at(step))
         raise SettingsError(_NO_SAMPLES)

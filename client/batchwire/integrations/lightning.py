@@ -6,13 +6,13 @@ loader, and cuts longer epochs short. And it never restores a loader that was se
 loop is taken from that call's stack.
 """
 
+import sys
 import warnings
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 
 from batchwire.errors import StateError
-from batchwire.streams.stream import EpochLayout
+from batchwire.wire.messages import EpochLayout
 
 _INTERNALS = attrgetter(
     "max_batches",
@@ -30,9 +30,9 @@ class FitLoop:
         self._loop = loop
 
     @classmethod
-    def calling(cls, caller: FrameType) -> "FitLoop | None":
-        """`caller` is the frame that called `sampler.set_epoch`. Both of Lightning's package names are known."""
-        frame = caller.f_back
+    def calling(cls) -> "FitLoop | None":
+        """The loop that has called `sampler.set_epoch`, which calls this. Both of Lightning's packages are known."""
+        frame = sys._getframe(2).f_back
         if frame is None or not frame.f_globals.get("__name__", "").endswith("loops.fit_loop"):
             return None
         try:

@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 
 from batchwire.errors import BatchwireError
 from batchwire.streams.replicas.striping import Striped
-from batchwire.streams.stream import EpochLayout, Stream
-from batchwire.wire.reader import Frame
+from batchwire.streams.stream import Stream
+from batchwire.wire.messages import Batch, EpochLayout
 
 _AUTOMATIC_BYTES = 64 * 2**20
 _AUTOMATIC_BATCHES = (2, 256)  # The least and the most, whatever their size.
@@ -18,13 +18,16 @@ _JOIN_SECONDS = 1.0  # A reader that is still connecting is left to notice by it
 
 
 class Prefetcher:
-    """With `guess`, reads only that many steps, and keeps any failure to itself, until `confirm` is called."""
+    """A bounded queue of one stream's messages, and the thread that fills it.
 
-    def __init__(self, stream: Stream | Striped, batches: int | None, guess: int | None = None) -> None:
+    A prefetcher with `speculative_steps` reads only that many, and keeps any failure to itself, until it is confirmed.
+    """
+
+    def __init__(self, stream: Stream | Striped, batches: int | None, speculative_steps: int | None = None) -> None:
         self.stream = stream
         self._least, self._most = _AUTOMATIC_BATCHES if batches is None else (batches, batches)
-        self._guess = guess
-        self._items: deque[EpochLayout | Frame] = deque()
+        self._speculative_steps = speculative_steps
+        self._items: deque[EpochLayout | Batch] = deque()
         self._bytes = 0
         self._changed = threading.Condition(threading.Lock())
         self._reader_waits = self._loop_waits = self._closed = self._paused = False
@@ -34,11 +37,11 @@ class Prefetcher:
 
     def confirm(self) -> None:
         with self._changed:
-            self._guess, paused = None, self._paused
+            self._speculative_steps, paused = None, self._paused
         if paused:
             self._launch()
 
-    def get(self) -> EpochLayout | Frame | None:
+    def get(self) -> EpochLayout | Batch | None:
         """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
         with self._changed:
             while not self._items and not self.complete and not self._closed:
@@ -71,11 +74,11 @@ class Prefetcher:
         self._thread.start()
 
     def _run(self) -> None:
-        if (guess := self._guess) is not None:
-            with suppress(Exception):  # Whatever it was comes up again if the guess is confirmed.
-                self._read(guess)
+        if (stop := self._speculative_steps) is not None:
+            with suppress(Exception):  # Whatever it was comes up again if the read is confirmed.
+                self._read(stop)
             with self._changed:
-                if self._guess is not None:
+                if self._speculative_steps is not None:
                     self._paused = True
                     return
         try:
@@ -86,26 +89,26 @@ class Prefetcher:
             self.complete = True
             self._changed.notify_all()
 
-    def _read(self, guess: int | None) -> None:
-        with closing(self.stream.read(guess, guess=guess is not None)) as items:
+    def _read(self, stop: int | None) -> None:
+        with closing(self.stream.read(stop, speculative=stop is not None)) as items:
             for item in items:
                 with self._changed:
                     if self._closed:
                         return
                     self._items.append(item)
-                    self._bytes += item.size if isinstance(item, Frame) else 0
+                    self._bytes += item.frame.size if isinstance(item, Batch) else 0
                     if self._loop_waits:
                         self._loop_waits = False
                         self._changed.notify_all()
-                    while self._is_full(1.0) and isinstance(item, Frame) and not self._closed:
-                        if self._guess is not None:
+                    while self._is_full(1.0) and isinstance(item, Batch) and not self._closed:
+                        if self._speculative_steps is not None:
                             return
                         self._reader_waits = True
                         self._changed.wait()
 
-    def _pop(self) -> EpochLayout | Frame:
+    def _pop(self) -> EpochLayout | Batch:
         item = self._items.popleft()
-        self._bytes -= item.size if isinstance(item, Frame) else 0
+        self._bytes -= item.frame.size if isinstance(item, Batch) else 0
         # Waking the reader for every small batch would cost more than the batch.
         if self._reader_waits and not self._is_full(0.5):
             self._reader_waits = False

@@ -1,4 +1,4 @@
-"""A loader's dealings with its servers: the session, the open streams, and the guess at the next epoch."""
+"""A loader's session with its servers."""
 
 import os
 import secrets
@@ -13,18 +13,23 @@ from batchwire.streams.prefetch import Prefetcher
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.replicas.striping import Striped
 from batchwire.streams.retry import Retry
-from batchwire.streams.stream import EpochLayout, Identity, Request, Stream
+from batchwire.streams.stream import Identity, Request, Stream
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.reader import Allocate, Frame
+from batchwire.wire.frames import Frame
+from batchwire.wire.messages import Batch, EpochLayout
+from batchwire.wire.reader import Allocate
 from batchwire.wire.settings import Cursor, Sampling
 
-GUESSED_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
-_COURTESY_SECONDS = 2.0  # For requests whose failure does not matter.
+SPECULATIVE_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
+_OPTIONAL_SECONDS = 2.0  # For requests whose failure does not matter.
 
 
-class Remote:
-    """A copy, pickled or not, starts with no session and no stream."""
+class Session:
+    """The streams that one loader has open, and its speculative prefetch of the next epoch.
+
+    A copy, pickled or not, starts with no session on the server and no stream.
+    """
 
     def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
         self.connections, self.dataset = connections, dataset
@@ -34,13 +39,13 @@ class Remote:
         self._name = secrets.token_hex(6)
         self._has_session = False
         self._open: set[Prefetcher] = set()
-        self._guess: tuple[Request, Prefetcher] | None = None
+        self._speculation: tuple[Request, Prefetcher] | None = None
         self._layout: tuple[Request, EpochLayout] | None = None
         self._info: dict[str, Any] | None = None
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self.connections, self.dataset, self._retry_for, self._prefetch)
+        return Session, (self.connections, self.dataset, self._retry_for, self._prefetch)
 
     @property
     def url(self) -> str | list[str]:
@@ -48,7 +53,7 @@ class Remote:
         return urls if len(urls) > 1 else urls[0]
 
     @property
-    def _session(self) -> str:
+    def _id(self) -> str:
         return f"{self._name}-{os.getpid()}"  # A forked rank gets one of its own.
 
     def _stream(self, request: Request, **options: Any) -> Stream | Striped:
@@ -76,46 +81,46 @@ class Remote:
             self._layout[0],
             replace(self._layout[0], cursor=self._layout[1].cursor),
         ):
-            (start,) = self._stream(request).read(stop=0)
-            assert isinstance(start, EpochLayout)
-            self._layout = request, start
+            (layout,) = self._stream(request).read(stop=0)
+            assert isinstance(layout, EpochLayout)
+            self._layout = request, layout
         return self._layout[1]
 
     def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Frame:
         stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, start=step)
         with closing(stream.read(stop=step + 1)) as items:
-            start, frame = next(items), next(items, None)
-        assert isinstance(start, EpochLayout)
-        if not isinstance(frame, Frame):
-            raise NotFoundError(f"There is no step {step}: epoch {cursor.epoch} has {start.steps}.")
-        return frame
+            layout, batch = next(items), next(items, None)
+        assert isinstance(layout, EpochLayout)
+        if not isinstance(batch, Batch):
+            raise NotFoundError(f"There is no step {step}: epoch {cursor.epoch} has {layout.steps}.")
+        return batch.frame
 
     def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> Prefetcher:
-        request = Request(self.dataset, sampling, cursor, self._session)
+        request = Request(self.dataset, sampling, cursor, self._id)
         self._has_session = True
-        guess, self._guess = self._guess, None
-        if guess is not None and guess[0] == request:
-            guess[1].confirm()
-            return guess[1]
-        if guess is not None:
-            self.release(guess[1])
+        speculation, self._speculation = self._speculation, None
+        if speculation is not None and speculation[0] == request:
+            speculation[1].confirm()
+            return speculation[1]
+        if speculation is not None:
+            self.release(speculation[1])
         self._open.add(source := Prefetcher(self._stream(request, allocate=allocate), self._prefetch))
         return source
 
-    def guess(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> None:
+    def speculate(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> None:
         """Reads the first steps of an epoch that will probably be opened next."""
-        if self._guess is None:
-            request = Request(self.dataset, sampling, cursor, self._session)
-            source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, GUESSED_STEPS)
+        if self._speculation is None:
+            request = Request(self.dataset, sampling, cursor, self._id)
+            source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, SPECULATIVE_STEPS)
             self._open.add(source)
-            self._guess = request, source
+            self._speculation = request, source
 
     def release(self, source: Prefetcher) -> None:
         self._open.discard(source)
         source.close()
 
     def release_all(self) -> None:
-        self._guess = None
+        self._speculation = None
         _close_all(self._open, os.getpid())
 
     def sessions(self) -> list[dict[str, Any]]:
@@ -130,10 +135,10 @@ class Remote:
     def _ask_all(self, method: str) -> list[Any]:
         answers = []
         for replica in self._replicas:
-            if self._has_session and replica.fault is None:
+            if self._has_session and not replica.outage:
                 with suppress(BatchwireError):
-                    path = f"/v1/sessions/{self._session}"
-                    answers.append(replica.connection.json(method, path, timeout=_COURTESY_SECONDS))
+                    path = f"/v1/sessions/{self._id}"
+                    answers.append(replica.connection.json(method, path, timeout=_OPTIONAL_SECONDS))
         return answers
 
 

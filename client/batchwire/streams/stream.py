@@ -1,17 +1,17 @@
 """One epoch's batches from a cursor, over as many connections as it takes."""
 
-import reprlib
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from batchwire.errors import ProtocolError, SettingsError, StateError, UnavailableError, from_code
+from batchwire.errors import ProtocolError, StateError, UnavailableError, quoted
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire.wire.frames import COMPACT_ENCODINGS
-from batchwire.wire.reader import Allocate, Frame, FrameReader, allocate_aligned
-from batchwire.wire.settings import Batching, Cursor, Sampling
+from batchwire.wire.messages import Batch, End, EpochLayout, parse
+from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
+from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
 
 
 @dataclass(frozen=True)
@@ -22,27 +22,8 @@ class Request:
     session: str | None = None
 
     def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
-        return {
-            "dataset": self.dataset,
-            **asdict(self.sampling),
-            "cursor": asdict(self.cursor),
-            "id": self.session,
-            "start": start,
-            "stop": stop,
-            "encodings": COMPACT_ENCODINGS,
-        }
-
-
-@dataclass(frozen=True)
-class EpochLayout:
-    """How the server has laid the epoch out."""
-
-    cursor: Cursor  # The one asked for, with every field filled in.
-    steps: int  # Of this rank.
-    epoch_steps: int
-    probe: Mapping[str, Any] = field(compare=False)  # Digests of one fixed batch's fields.
-    url: str = field(compare=False)
-    workers: int = field(compare=False)
+        options = {"id": self.session, "start": start, "stop": stop, "encodings": COMPACT_ENCODINGS}
+        return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
 
 
 def check_same(first: EpochLayout, other: EpochLayout) -> None:
@@ -73,7 +54,8 @@ class Identity:
 
 def _compare(first: EpochLayout, other: EpochLayout, facts: Callable[[EpochLayout], dict[str, Any]]) -> None:
     was, now = facts(first), facts(other)
-    lines = [f"  {name}: {_text(now[name])}, against {_text(was[name])}" for name in was if was[name] != now[name]]
+    names = [name for name in was | now if was.get(name) != now.get(name)]
+    lines = [f"  {name}: {_text(now.get(name))}, against {_text(was.get(name))}" for name in names]
     # A field that is missing on one side did not repeat itself there, and says nothing.
     if fields := [
         name for name, digest in first.probe.items() if _text(other.probe.get(name, digest)) != _text(digest)
@@ -96,51 +78,30 @@ def read_span(
     stop: int | None,
     interrupt: Interrupt,
     allocate: Allocate,
-) -> Generator[EpochLayout | Frame]:
-    """One connection's worth: a `EpochLayout`, then every batch from `start` to `stop`, or else an error."""
+) -> Generator[EpochLayout | Batch]:
+    """One connection's worth: the layout, then every batch from `start` to `stop`, or else an error."""
     with connection.stream(request.body(start, stop), interrupt) as readinto:
         reader = FrameReader(readinto, allocate)
         due = last = -1
         while True:
-            frame = reader.read()
-            header = frame.header
-            kind = header["type"]
-            if kind == "batch":
-                if header.get("step") != due or not 0 <= due < last or type(header.get("consumed")) is not int:
-                    raise ProtocolError(f"Step {due} was due, and the server sent step {_text(header.get('step'))}.")
+            message = parse(reader.read(), connection.url)
+            if isinstance(message, Batch):
+                if message.step != due or not 0 <= due < last:
+                    raise ProtocolError(f"Step {due} was due, and the server sent step {message.step}.")
                 due += 1
-                yield frame
-            elif kind == "start" and due < 0:
-                layout = _start(header, connection.url)
-                due = layout.cursor.step if start is None else start
-                last = layout.steps if stop is None else min(stop, layout.steps)
-                yield layout
-            elif kind == "end":
+                yield message
+            elif isinstance(message, EpochLayout) and due < 0:
+                due = message.cursor.step if start is None else start
+                last = message.steps if stop is None else min(stop, message.steps)
+                yield message
+            elif isinstance(message, End):
                 if due < max(last, 0):
                     raise ProtocolError(f"The server ended the stream at step {due}, and {last} were due.")
                 return
-            elif kind == "error":
-                raise from_code(header.get("code"), _text(header.get("message")))
-            # Anything else is a heartbeat, or a frame from a later release.
 
 
 def _text(value: object) -> str:
-    """Safe for whatever a server may have sent."""
-    return str(value) if isinstance(value, str | Batching) else reprlib.repr(value)
-
-
-def _start(header: dict[str, Any], url: str) -> EpochLayout:
-    try:
-        cursor, steps, epoch_steps = (
-            Cursor.from_dict(header["cursor"]),
-            int(header["steps"]),
-            int(header["epoch_steps"]),
-        )
-        return EpochLayout(
-            cursor, steps, epoch_steps, {**header.get("probe", {})}, url, max(1, int(header.get("workers", 1)))
-        )
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, SettingsError) as error:
-        raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
+    return str(value) if isinstance(value, Batching) else quoted(value)
 
 
 class Stream:
@@ -166,14 +127,14 @@ class Stream:
     def outages(self) -> int:
         return self.retry.outages
 
-    def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[EpochLayout | Frame]:
-        """A `EpochLayout` comes once, before the first batch. A `guess` is not retried, and no session shows it."""
+    def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
+        """The layout comes once, before any batch. A `speculative` read is not retried, and no session shows it."""
         while True:
-            request = replace(self._request, session=None) if guess else self._request
+            request = replace(self._request, session=None) if speculative else self._request
             try:
                 for item in read_span(self._connection, request, self._step, stop, self._interrupt, self._allocate):
-                    if isinstance(item, Frame):
-                        self._step = item.header["step"] + 1
+                    if isinstance(item, Batch):
+                        self._step = item.step + 1
                         self.retry.succeeded()
                         yield item
                     elif self._layout is not None:
@@ -185,7 +146,7 @@ class Stream:
                         yield item
                 return
             except UnavailableError as error:
-                if guess:
+                if speculative:
                     raise
                 cursor = self._request.cursor
                 plan = f"go on at step {cursor.step if self._step is None else self._step} of epoch {cursor.epoch}"

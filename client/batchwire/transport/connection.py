@@ -3,6 +3,7 @@
 import json
 import multiprocessing.context
 import os
+import re
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -24,6 +25,8 @@ from batchwire.wire.frames import MEDIA_TYPE
 
 _MAX_JSON_BYTES = 2**28
 _MAX_PROBLEM_BYTES = 2**20
+# How every release of the server refuses a key that it does not know.
+_UNKNOWN_KEY = re.compile(r"(?:^|; )([\w.]{1,200}): (?:Extra inputs are not permitted|Unexpected keyword argument)")
 
 
 class Connection:
@@ -105,6 +108,8 @@ class Connection:
         data = b"" if response.headers.get("content-type") == MEDIA_TYPE else _read(response, _MAX_PROBLEM_BYTES)
         try:
             problem = json.loads(data)
+            if problem["code"] == "settings" and (keys := _UNKNOWN_KEY.findall(problem["message"])):
+                return SettingsError(f"The server at {self.url} is too old for {', '.join(keys)}. Upgrade it.")
             return from_code(problem["code"], str(problem["message"]))
         except (ValueError, TypeError, KeyError):
             pass

@@ -1,4 +1,4 @@
-"""Writing frames.
+"""The framing of a stream, and the writing of headers.
 
 A stream is a plain sequence of msgpack objects. A frame is one map, then one `bin` for each entry of its `arrays`.
 The map's first entry is always `size`, its own length in bytes as a uint32, and every `bin` has a 32-bit length.
@@ -7,14 +7,12 @@ So a reader knows each length before it reads, and can receive an array straight
 
 import struct
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
-from batchwire.errors import BatchwireError
-
 MEDIA_TYPE = "application/msgpack"
-COMPACT_ENCODINGS = ("mask", "narrow")  # See `arrays`.
+COMPACT_ENCODINGS = ("mask", "narrow")  # See `codec.arrays`.
 MAX_BATCH_BYTES = 2**31  # Of one frame, on the wire and once decoded.
 
 SIZE_KEY = b"\xa4size\xce"
@@ -24,12 +22,25 @@ BIN32 = 0xC6
 FIXMAP = 0x80
 UNICODE_ERRORS = "surrogatepass"  # Python text may hold lone surrogates, such as undecodable file names.
 LAYOUT_KEY = b"\xa4tree"
+OVERFLOW_KEY = "more"
+_MAX_ENTRIES = 12  # A fixmap holds 15, of which `size`, `tree` and `arrays` take three.
 
 _packers = threading.local()
 
 
+class Frame(NamedTuple):
+    """One frame as it was received. `messages.parse` says what it means."""
+
+    header: dict[str, Any]
+    payloads: list[Any]  # The bytes of each array.
+    size: int  # On the wire, in bytes.
+
+
 def pack_header(header: dict[str, Any], layout: bytes = b"") -> bytes:
-    """The map of a frame. `header` has at most 12 entries."""
+    """The map of a frame. The entries that it has no room for go into a map of their own, so put new ones last."""
+    if len(header) > _MAX_ENTRIES:
+        entries = list(header.items())
+        header = {**dict(entries[: _MAX_ENTRIES - 1]), OVERFLOW_KEY: dict(entries[_MAX_ENTRIES - 1 :])}
     body = _pack(header)
     return (
         HEAD.pack(body[0] + 1 + 2 * bool(layout), SIZE_KEY, HEAD.size + len(body) - 1 + len(layout)) + body[1:] + layout
@@ -57,10 +68,3 @@ def restamp(frame: bytes, old: tuple[int, int], new: tuple[int, int]) -> list[by
     marker, _, size = HEAD.unpack_from(frame)
     head = HEAD.pack(marker, SIZE_KEY, size + len(after) - len(before))
     return [head + after[HEAD.size :], memoryview(frame)[len(before) :]]
-
-
-def error_frame(error: BatchwireError) -> bytes:
-    return pack_header({"type": "error", "code": error.code, "message": str(error)})
-
-
-HEARTBEAT = pack_header({"type": "heartbeat"})

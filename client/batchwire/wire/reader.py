@@ -1,4 +1,4 @@
-"""Reading frames from any source of bytes.
+"""The reader of frames, from any source of bytes.
 
 - Every declared size is checked before memory is set aside for it.
 - Every array gets memory of its own, so a small one never keeps a large one alive.
@@ -7,15 +7,16 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
 import torch
 
 from batchwire.errors import LimitError, ProtocolError, UnavailableError
+from batchwire.wire import frames
 from batchwire.wire.codec.arrays import Array, Payload, measure
-from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, MAX_BATCH_BYTES, SIZE_KEY, UNICODE_ERRORS
+from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, SIZE_KEY, Frame
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
@@ -25,12 +26,6 @@ _ALIGNMENT = 64  # As torch's own allocator.
 
 Allocate = Callable[[int], Array | torch.Tensor]
 _Arrays = tuple[list[tuple[int, bytes]], int]  # The length and the head of each `bin`, and the bytes to rebuild all.
-
-
-class Frame(NamedTuple):
-    header: dict[str, Any]
-    payloads: list[Payload]
-    size: int  # On the wire, in bytes.
 
 
 def allocate_aligned(size: int) -> Array:
@@ -46,7 +41,7 @@ class FrameReader:
         self,
         readinto: Callable[[memoryview], int],
         allocate: Allocate = allocate_aligned,
-        max_bytes: int = MAX_BATCH_BYTES,
+        max_bytes: int = frames.MAX_BATCH_BYTES,
     ) -> None:
         self._readinto = readinto
         self._allocate = allocate
@@ -136,6 +131,8 @@ def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
     if header is None:
         header = _unpack(data)
         arrays = _measure_all(header)
+    if frames.OVERFLOW_KEY in header and type(more := header.pop(frames.OVERFLOW_KEY)) is dict:
+        header = more | header
     if type(header.get("type")) is not str:
         raise ProtocolError("A frame has no type.")
     return header, arrays
@@ -165,7 +162,7 @@ def _unpack(data: bytes | memoryview) -> dict[str, Any]:
             unpacker = msgpack.Unpacker(max_buffer_size=len(data))
             unpacker.feed(data)
             unpacker.skip()
-        header: dict[str, Any] = msgpack.unpackb(data, unicode_errors=UNICODE_ERRORS)
+        header: dict[str, Any] = msgpack.unpackb(data, unicode_errors=frames.UNICODE_ERRORS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"A frame's header is not valid msgpack: {error!r}") from None
     return header

@@ -1,7 +1,12 @@
-"""The settings that choose batches, and the cursor that says how far a trainer has come."""
+"""The settings that choose batches, and the cursor that says how far a trainer has come.
+
+A field that is added to any of these defaults to `None`. It is then left out of requests and checkpoints until it is
+used, so earlier servers and earlier checkpoints keep working.
+"""
 
 import base64
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -145,15 +150,43 @@ class Cursor:
         """The start of another epoch over the same data."""
         return Cursor(epoch=epoch, fingerprint=self.fingerprint, sampler=self.sampler, seed=self.seed)
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Cursor":
-        """The inverse of `dataclasses.asdict`. Keys added by a later release are ignored."""
-        known = _known(cls, values)
-        for name in ("origin", "cut"):
-            if known.get(name) is not None:
-                known[name] = Batching(**_known(Batching, known[name]))
-        return cls(**known)
+    def to_dict(self) -> dict[str, Any]:
+        return fields_in_use(self)
+
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "Cursor":
+        """The inverse of `to_dict`. Fields of a later release are kept, to be sent back."""
+        known, unknown = _split(Cursor, values)
+        for name in known.keys() & ("origin", "cut"):
+            batching, unknown[name] = _split(Batching, known[name])
+            known[name] = Batching(**batching)
+        unknown = {name: value for name, value in unknown.items() if value or name not in known}
+        return _LaterCursor(**known, unknown=json.dumps(unknown, sort_keys=True)) if unknown else Cursor(**known)
 
 
-def _known(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
+@dataclass(frozen=True, kw_only=True)
+class _LaterCursor(Cursor):
+    """A cursor from a later server, with the fields that this release does not know as JSON."""
+
+    unknown: str
+
+    def to_dict(self) -> dict[str, Any]:
+        values = fields_in_use(self)
+        for name, value in json.loads(values.pop("unknown")).items():
+            values[name] = values[name] | value if name in values else value
+        return values
+
+
+def fields_in_use(settings: Any) -> dict[str, Any]:
+    """As `asdict`, without the fields that are `None`. A server refuses a key that it does not know, even as null."""
+    return asdict(settings, dict_factory=lambda items: {name: value for name, value in items if value is not None})
+
+
+def _split(kind: Any, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that are fields of this dataclass, and the others. Null stands for absent, where a field may be."""
+    fields = kind.__dataclass_fields__
+    known = {key: one for key, one in values.items() if key in fields and (one, fields[key].default) != (None, None)}
+    return known, {key: one for key, one in values.items() if key not in fields and one is not None}
+
+
+Cut = Batching  # Its name in pickles of the first release.

@@ -2,13 +2,14 @@
 
 import dataclasses
 import time
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.wire.frames import COMPACT_ENCODINGS, MEDIA_TYPE
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import Session
@@ -36,15 +37,6 @@ class _Strict(BaseModel):
         return Sampling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)})
 
 
-def _sampling_model(name: str, **types: Any) -> Any:
-    hints = {**get_type_hints(Sampling), **types}
-    fields: dict[str, Any] = {
-        field.name: (hints[field.name], Field(field.default, description=field.metadata["description"]))
-        for field in dataclasses.fields(Sampling)
-    }
-    return create_model(name, __base__=_Strict, **fields)
-
-
 class StreamOptions(_Strict):
     start: Count | None = Field(None, description="The first step to send. Default: the cursor's, or 0.")
     stop: Count | None = Field(None, description="The step to stop before. Default: the end of the epoch.")
@@ -55,7 +47,7 @@ class StreamOptions(_Strict):
         return sorted({name for names in self.encodings for name in names.split(",")} & set(COMPACT_ENCODINGS))
 
 
-class SessionRequest(_sampling_model("SamplingBody"), StreamOptions):  # type: ignore[misc]
+class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  # type: ignore[misc]
     dataset: str
     id: str | None = Field(
         None,
@@ -70,7 +62,7 @@ class PreviewQuery(_Strict):
     rich: bool = Field(False, description="Adds decoded tokens and thumbnails, in JSON.")
 
 
-class BatchQuery(_sampling_model("SamplingQuery", sampler=str | None), PreviewQuery):  # type: ignore[misc]
+class BatchQuery(sampling_model("SamplingQuery", _Strict, sampler_by_name=True), PreviewQuery):  # type: ignore[misc]
     epoch: Count | None = Field(None, description="Default: the session's, or 0.")
     session: str | None = Field(None, description="Takes the sampling settings of this session.")
 

@@ -19,8 +19,7 @@ from pydantic import SecretStr
 
 from batchwire.errors import SettingsError
 from batchwire_server.api.app import create_app
-from batchwire_server.api.direct import DirectHttp
-from batchwire_server.api.heads import bounded_http
+from batchwire_server.api.uvicorn_internals import Server, http_protocol
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
 from batchwire_server.ipc.jobs import Description
@@ -36,14 +35,6 @@ class Ready:
     workers: int
     has_token: bool
     generated_token: SecretStr | None
-
-
-class _Server(uvicorn.Server):
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # A stream may last for hours, and its trainer goes on from its cursor anyway, so none is waited for.
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        await super().shutdown(sockets)
 
 
 def run_server(targets: Mapping[str, Target], settings: ServerSettings, on_ready: Callable[[Ready], None]) -> None:
@@ -70,10 +61,10 @@ async def _serve(
 
 async def _serve_pool(listener: socket.socket, service: Service, on_ready: Callable[[], None]) -> None:
     settings = service.settings
-    server = _Server(
+    server = Server(
         uvicorn.Config(
             create_app(service),
-            http=type("Http", (DirectHttp, bounded_http(settings)), {}),
+            http=http_protocol(settings.session_timeout),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -88,7 +79,7 @@ async def _serve_pool(listener: socket.socket, service: Service, on_ready: Calla
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped.
 
-    async def load_and_tend() -> None:
+    async def load_and_expire() -> None:
         try:
             await service.pool.start()
             on_ready()
@@ -97,14 +88,14 @@ async def _serve_pool(listener: socket.socket, service: Service, on_ready: Calla
             server.should_exit = True
 
     # The health routes answer while the data loads.
-    tending = asyncio.create_task(load_and_tend())
+    background = asyncio.create_task(load_and_expire())
     try:
         await server.serve([listener])
     finally:
-        tending.cancel()
-        await asyncio.wait([tending])
-    if not tending.cancelled():
-        tending.result()
+        background.cancel()
+        await asyncio.wait([background])
+    if not background.cancelled():
+        background.result()
 
 
 def _listen(settings: ServerSettings) -> socket.socket:

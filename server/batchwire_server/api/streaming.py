@@ -8,8 +8,9 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from batchwire.wire.frames import HEARTBEAT, MEDIA_TYPE
-from batchwire_server.api.direct import SendDirect, direct_sender
+from batchwire.wire.frames import MEDIA_TYPE
+from batchwire.wire.messages import HEARTBEAT
+from batchwire_server.api.uvicorn_internals import SendDirect, direct_sender
 from batchwire_server.sessions.service import Chunk
 
 # A chunk's memory is reused once it is sent. With no Content-Length the body is chunked, and uvicorn copies each chunk

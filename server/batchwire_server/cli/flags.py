@@ -1,16 +1,15 @@
 """Flags from the settings models, so that each setting is defined once."""
 
-import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import typer
-from pydantic import BaseModel, Field, SecretStr, create_model
+from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
-from batchwire.wire.settings import Sampling
+from batchwire_server.config.sampling import sampling_model
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -23,18 +22,7 @@ Authority = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 
-def _sampling_flags() -> type[BaseModel]:
-    hints = {**get_type_hints(Sampling), "sampler": str | None}
-    meanings = {field.name: field.metadata["description"] for field in dataclasses.fields(Sampling)}
-    meanings["sampler"] = '"balanced", or one of the served names.'
-    fields: dict[str, Any] = {
-        field.name: (hints[field.name], Field(field.default, description=meanings[field.name]))
-        for field in dataclasses.fields(Sampling)
-    }
-    return create_model("SamplingFlags", **fields)
-
-
-SamplingFlags = _sampling_flags()
+SamplingFlags = sampling_model("SamplingFlags", sampler_by_name=True)
 
 
 def flags_from(

@@ -12,10 +12,10 @@ import typer
 from batchwire.errors import BatchwireError, SettingsError
 from batchwire_server.cli.flags import flags_from, given
 from batchwire_server.cli.terminal import counted
-from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.config.logs import configure_logs, escape_controls
 from batchwire_server.config.server import ServerSettings, from_environment, validated
 from batchwire_server.config.targets import Target, parse_targets
+from batchwire_server.sources.registry import DatasetConfig
 
 if TYPE_CHECKING:
     from batchwire_server.api.server import Ready

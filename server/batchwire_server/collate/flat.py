@@ -13,6 +13,7 @@ import numpy as np
 from batchwire.wire.codec.arrays import Mask, Narrow, mask_rows
 from batchwire_server.collate import columns
 from batchwire_server.collate.columns import Array
+from batchwire_server.collate.conventions import companion, is_token_ids
 from batchwire_server.collate.padding import PadCollate
 
 _FLATTENED_AT_ONCE = 4096  # Samples. Their ids are int64 until they are narrowed.
@@ -96,10 +97,10 @@ def from_columns(stored: Mapping[str, tuple[Array, Array | None]], collate: Any)
         return None
     fields, keys = [], []
     for name, (values, offsets) in stored.items():
-        is_ids = name.endswith("input_ids")
+        is_ids = is_token_ids(name)
         if name.endswith("mask") or (offsets is None and (is_ids or (values.ndim > 1 and name not in collate.stack))):
             return None
         fields.append(Field(values, offsets, int(collate.pad_value_of(name)), is_ids))
-        keys += [name, name.removesuffix("input_ids") + "attention_mask"] if is_ids else [name]
+        keys += [name, companion(name, "attention_mask")] if is_ids else [name]
     is_all_fixed = len(fixed) == len(stored)
     return FlatBatches(fields, tuple(keys)) if is_all_fixed or any(field.has_mask for field in fields) else None

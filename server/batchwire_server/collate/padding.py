@@ -9,23 +9,11 @@ import torch
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate import columns
+from batchwire_server.collate.conventions import COMPANION_ENDINGS, COMPANIONS, companion, is_token_ids
 
 # A key of dict samples, or a position in tuple samples.
 Field = str | int
 FieldChoice = bool | Collection[Field] | Mapping[Any, str]
-
-IGNORED_LABEL = -100
-
-# Fields that describe the tokens, by the end of their names. A tokenizer's pad id would be wrong in each of them.
-_COMPANIONS = {
-    "labels": IGNORED_LABEL,
-    "special_tokens_mask": 1,
-    "mask": 0,
-    "token_type_ids": 0,
-    "position_ids": 0,
-    "offset_mapping": 0,
-}
-_COMPANION_ENDINGS = tuple(_COMPANIONS)
 
 
 def pad_collate(batch: Sequence[Any], pad_value: int = 0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -146,8 +134,8 @@ class PadCollate:
                 found = list(sample) if isinstance(sample, Mapping) else f"is a {type(sample).__name__}"
                 raise SettingsError(f"Samples must have the same fields, but one has {list(keys)} and another {found}.")
         fields, real = self._collate_fields({key: [sample[key] for sample in batch] for key in keys})
-        main = [key for key in real if str(key).endswith("input_ids")]
-        main = main or [key for key in real if not str(key).endswith(_COMPANION_ENDINGS)]
+        main = [key for key in real if is_token_ids(key)]
+        main = main or [key for key in real if not str(key).endswith(COMPANION_ENDINGS)]
         masks, lengths = _chosen(self.masks, main, fields, real), _chosen(self.lengths, main, fields, real)
         result = {}
         for key, value in fields.items():
@@ -213,8 +201,8 @@ class PadCollate:
     def pad_value_of(self, field: Field) -> float:
         if isinstance(self.pad_value, dict) and field in self.pad_value:
             return self.pad_value[field]
-        if isinstance(field, str) and field.endswith(_COMPANION_ENDINGS):
-            return next(value for ending, value in _COMPANIONS.items() if field.endswith(ending))
+        if isinstance(field, str) and field.endswith(COMPANION_ENDINGS):  # A tokenizer's pad id would be wrong here.
+            return next(value for ending, value in COMPANIONS.items() if field.endswith(ending))
         if isinstance(self.pad_value, dict) or (isinstance(self.masks, dict) and field in self.masks.values()):
             return 0
         return self.pad_value
@@ -275,8 +263,7 @@ def _chosen(
 
 
 def _derived_name(field: Field, for_input_ids: str, suffix: str) -> str:
-    name = str(field)
-    return name.removesuffix("input_ids") + for_input_ids if name.endswith("input_ids") else f"{name}_{suffix}"
+    return companion(str(field), for_input_ids) if is_token_ids(field) else f"{field}_{suffix}"
 
 
 def _all_keys(sample: Mapping[Any, Any]) -> Iterator[Any]:

@@ -11,11 +11,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import COMPRESSED_ENDING, DatasetConfig
 from batchwire_server.config.server import PATH_SETTINGS, validated
+from batchwire_server.sources.options import COMPRESSED_ENDING, SourceOptions, split_python_target
+from batchwire_server.sources.python.options import PythonOptions
+from batchwire_server.sources.registry import DatasetConfig, as_flags
 
 _NAME = re.compile(r"\w[\w.-]*")
-_PYTHON_OPTIONS = {"source", "on_error", "fingerprint", "pack"}
+_PYTHON_OPTIONS = set(PythonOptions.model_fields)
 
 
 class MixConfig(BaseModel):
@@ -33,17 +35,7 @@ class Pickled:
     sys_path: list[str]
 
 
-Target = DatasetConfig | MixConfig | Pickled
-
-
-def split_python_target(source: str) -> tuple[str, str] | None:
-    """(file or module, attribute), or `None` where `source` names data."""
-    where, colon, attribute = source.rpartition(":")
-    if colon and (where.endswith(".py") or all(part.isidentifier() for part in f"{where}.{attribute}".split("."))):
-        return where, attribute
-    if source.endswith(".py"):
-        return source, ""
-    return None
+Target = SourceOptions | MixConfig | Pickled
 
 
 def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple[dict[str, Target], dict[str, Any]]:
@@ -70,8 +62,7 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
             raise SettingsError(f"Two datasets are named {name!r}. Name one yourself: NAME={source}")
         targets.update(found)
     if unused:
-        flags = ", ".join(f"--{option.replace('_', '-')}" for option in sorted(unused))
-        raise SettingsError(f"{flags} can only be used with a data file named on the command line.")
+        raise SettingsError(f"{as_flags(unused)} can only be used with a data file named on the command line.")
     return targets, settings
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwire.errors import BatchwireError
-from batchwire_server.sampling.plan import Draws
+from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sampling.resolve import Defaults
 
 MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means that the data is gone, not dirty.
@@ -43,7 +43,7 @@ class MakeBatches:
     batches: list[Draws]
     encodings: tuple[str, ...] = ()
     preview: "Preview | None" = None
-    spares: list[int] | None = None  # In skip mode: draws that may stand in for the first batch, if all of it is bad.
+    substitutes: list[int] | None = None  # In skip mode: draws that may replace the first batch, if all of it is bad.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "batches": list(map(tuple, self.batches))}  # Named tuples pickle several times slower.
@@ -66,7 +66,7 @@ class BatchResult:
     samples: int = 0
     seconds: float = 0.0
     error: BatchwireError | None = None  # Of the next batch.
-    needs_spares: bool = False  # Every sample of the next batch is bad.
+    needs_substitutes: bool = False  # Every sample of the next batch is bad.
     skipped: list[tuple[int, str]] = field(default_factory=list)  # Index and reason.
     ends: list[int] = field(default_factory=list)  # Of each batch, in the payload.
     shortened: set[int] = field(default_factory=set)  # The steps that lost a sample.
@@ -109,11 +109,6 @@ class ReadLengths:
 
 
 Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths
-
-
-def name_indices(indices: list[int]) -> str:
-    shown = ", ".join(map(str, indices[:128]))
-    return f"[{shown}]" if len(indices) <= 128 else f"[{shown}, and {len(indices) - 128:,} more]"
 
 
 def name_batch(dataset: str, epoch: int, draws: Draws) -> str:

@@ -19,6 +19,9 @@ WORKER_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
 }
 
+STACK_SIGNAL = signal.SIGUSR2
+STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

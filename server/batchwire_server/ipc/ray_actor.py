@@ -4,6 +4,7 @@ import faulthandler
 import os
 import socket
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +13,13 @@ import numpy as np
 from batchwire.errors import BatchwireError
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
-from batchwire_server.ipc import process_setup
 from batchwire_server.ipc.jobs import Job
-from batchwire_server.ipc.ray_code import Shipment
+from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL, reuse_freed_memory
+from batchwire_server.ipc.ray_code import CodeBundle
 from batchwire_server.ipc.slots import Inline, nameless_file
-from batchwire_server.worker.main import STACK_SECONDS, STACK_SIGNAL, limit_threads, load_runner
 
 
-class Whereabouts(NamedTuple):
+class ActorAddress(NamedTuple):
     node: str
     host: str
     pid: int
@@ -27,22 +27,23 @@ class Whereabouts(NamedTuple):
 
 
 class BatchwireWorker:
-    def locate(self) -> Whereabouts:
+    def locate(self) -> ActorAddress:
         import ray
 
         stack_file = nameless_file()
         faulthandler.register(STACK_SIGNAL, stack_file)
-        return Whereabouts(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
+        return ActorAddress(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
 
-    def load(self, shipment: Shipment, settings: ServerSettings) -> BatchwireError | None:
+    def load(self, bundle: CodeBundle, settings: ServerSettings) -> BatchwireError | None:
         configure_logs(settings)
-        process_setup.reuse_freed_memory()
+        reuse_freed_memory()
+        worker = import_module("batchwire_server.worker.main")  # On the node only.
         try:
             # Ray starts an actor in the folder of shipped code.
-            self._runner = load_runner(shipment.arrive(Path.cwd()), settings)
+            self._runner = worker.load_runner(bundle.install(Path.cwd()), settings)
         except BatchwireError as error:
             return error
-        limit_threads()
+        worker.limit_threads()
         return None
 
     def ping(self) -> None:
@@ -54,7 +55,7 @@ class BatchwireWorker:
         return result, np.frombuffer(output.data, np.uint8)  # Ray hands an array over without pickling its bytes.
 
 
-def read_stack(where: Whereabouts) -> str:
+def read_stack(where: ActorAddress) -> str:
     """Of a hung actor on this node."""
     with open(f"/proc/{where.pid}/fd/{where.stack_file}", errors="replace") as stack:
         os.kill(where.pid, STACK_SIGNAL)

@@ -11,17 +11,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.config.targets import Pickled, Target, split_python_target
+from batchwire_server.config.targets import Pickled, Target
+from batchwire_server.sources.options import SourceOptions, split_python_target
 
 
 @dataclass(frozen=True)
-class Shipment:
+class CodeBundle:
     targets: Mapping[str, Target]
     cwd: Path
     roots: dict[Path, list[Path]]  # The files below each folder. The copy of the nth folder is named n.
 
-    def arrive(self, copies: Path) -> dict[str, Target]:
+    def install(self, copies: Path) -> dict[str, Target]:
         """Makes the code importable in this process, and returns the targets as it must load them."""
         places = {}
         for number, (root, files) in enumerate(self.roots.items()):
@@ -33,7 +33,7 @@ class Shipment:
         return {name: _moved(target, self.cwd, places) for name, target in self.targets.items()}
 
 
-def pack(targets: Mapping[str, Target], copies: Path) -> Shipment:
+def pack(targets: Mapping[str, Target], copies: Path) -> CodeBundle:
     """Copies the code into a folder for Ray to distribute."""
     cwd = Path.cwd()
     roots: dict[Path, list[Path]] = {}
@@ -46,14 +46,18 @@ def pack(targets: Mapping[str, Target], copies: Path) -> Shipment:
             (copy := copies / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(root / name, copy)
     (copies / "README").write_text("Code for batchwire's workers.\n")  # Ray refuses an empty folder.
-    return Shipment(targets, cwd, roots)
+    return CodeBundle(targets, cwd, roots)
+
+
+def _python(target: Target) -> tuple[str, str] | None:
+    return split_python_target(target.source) if isinstance(target, SourceOptions) else None
 
 
 def _root(target: Target, cwd: Path) -> Path | None:
     """`None` for data, and for a module that is installed and must be so on every node."""
     if isinstance(target, Pickled):
         return Path(target.path).parent
-    if not isinstance(target, DatasetConfig) or not (python := split_python_target(target.source)):
+    if not (python := _python(target)):
         return None
     if python[0].endswith(".py"):
         return (cwd / python[0]).parent
@@ -84,11 +88,7 @@ def _moved(target: Target, cwd: Path, places: Mapping[Path, Path]) -> Target:
     if isinstance(target, Pickled):
         path = Path(target.path)
         return replace(target, path=str(places[path.parent] / path.name))
-    if (
-        isinstance(target, DatasetConfig)
-        and (python := split_python_target(target.source))
-        and python[0].endswith(".py")
-    ):
+    if isinstance(target, SourceOptions) and (python := _python(target)) and python[0].endswith(".py"):
         path = cwd / python[0]
         return target.model_copy(update={"source": f"{places[path.parent] / path.name}:{python[1]}"})
     return target

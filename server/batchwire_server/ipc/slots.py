@@ -1,7 +1,7 @@
 """Reusable shared memory for large results.
 
 A slot is a file with no name: it does not count against /dev/shm, and it goes with the last process that holds it.
-The HTTP process owns every slot, and lends one to a worker for one job.
+The HTTP process owns every slot, and assigns one to a worker for one job.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import numpy as np
 _IDLE_SECONDS = 5  # Spare slots are given back to the system after this long without work.
 _MAPPED_SLOTS = 256  # A worker keeps this many mapped, since touching fresh pages costs more than the copy.
 _MIN_BYTES = 4 * 2**20
-_LEAD_BYTES = 256 * 1024  # In front of lent memory, for the frame's header and any small arrays.
+_LEAD_BYTES = 256 * 1024  # In front of reserved memory, for the frame's header and any small arrays.
 
 
 def nameless_file() -> int:
@@ -53,7 +53,7 @@ class Slots:
         self._used = True
         return self._spare.pop() if self._spare else Slot()
 
-    def give_back(self, slot: Slot) -> None:
+    def release(self, slot: Slot) -> None:
         if len(self._spare) >= self._most_spare:
             slot.close()
             return
@@ -95,7 +95,7 @@ class SlotWriter:
         self._mapped: OrderedDict[int, memoryview] = OrderedDict()
         self._fd = self._inode = -1
         self._memory = memoryview(b"")
-        self._lent = memoryview(b"")
+        self._reserved = memoryview(b"")
         self.start = self.end = 0  # Of the output, in the slot.
 
     def open(self, fd: int) -> None:
@@ -103,33 +103,35 @@ class SlotWriter:
         self._fd, self._inode, self.start, self.end = fd, status.st_ino, 0, 0
         self._memory = self._mapped.pop(self._inode, memoryview(b""))
 
-    def lend(self, size: int) -> memoryview | None:
+    def reserve(self, size: int) -> memoryview | None:
         """Memory for one piece of the first write, which then needs no copy."""
-        if self.end or self._lent:
+        if self.end or self._reserved:
             return None
         self._grow(_LEAD_BYTES + size)
-        self._lent = self._memory[_LEAD_BYTES : _LEAD_BYTES + size]
-        return self._lent
+        self._reserved = self._memory[_LEAD_BYTES : _LEAD_BYTES + size]
+        return self._reserved
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> int:
-        if self._lent:
-            pieces = self._around_lent(pieces)
+        if self._reserved:
+            pieces = self._around_reserved(pieces)
         for piece in pieces:
             self._grow(end := self.end + len(piece))
             self._memory[self.end : end] = piece
             self.end = end
         return self.end - self.start
 
-    def _around_lent(self, pieces: Sequence[bytes | memoryview]) -> Sequence[bytes | memoryview]:
-        """Writes what comes before the lent piece right in front of it, and returns what is left to write."""
-        lent, self._lent = np.frombuffer(self._lent, np.uint8), memoryview(b"")
-        inside = [place for place, one in enumerate(pieces) if np.may_share_memory(lent, np.frombuffer(one, np.uint8))]
+    def _around_reserved(self, pieces: Sequence[bytes | memoryview]) -> Sequence[bytes | memoryview]:
+        """Writes what comes before the reserved piece right in front of it, and returns what is left to write."""
+        reserved, self._reserved = np.frombuffer(self._reserved, np.uint8), memoryview(b"")
+        inside = [
+            place for place, one in enumerate(pieces) if np.may_share_memory(reserved, np.frombuffer(one, np.uint8))
+        ]
         lead = sum(map(len, pieces[: inside[0]])) if inside else 0
-        if len(inside) != 1 or len(pieces[inside[0]]) != len(lent) or lead > _LEAD_BYTES:
+        if len(inside) != 1 or len(pieces[inside[0]]) != len(reserved) or lead > _LEAD_BYTES:
             return [bytes(one) if place in inside else one for place, one in enumerate(pieces)]
         self.start = self.end = _LEAD_BYTES - lead
         self.write(pieces[: inside[0]])
-        self.end += len(lent)
+        self.end += len(reserved)
         return pieces[inside[0] + 1 :]
 
     def _grow(self, size: int) -> None:
@@ -141,7 +143,7 @@ class SlotWriter:
 
     def close(self) -> None:
         os.close(self._fd)
-        self._lent = memoryview(b"")
+        self._reserved = memoryview(b"")
         self._mapped[self._inode] = self._memory
         if len(self._mapped) > _MAPPED_SLOTS:
             self._mapped.popitem(last=False)

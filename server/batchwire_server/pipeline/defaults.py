@@ -1,64 +1,67 @@
-"""The sampling defaults that a pipeline, and a `DataLoader` within it, lend to trainers."""
+"""The settings that a pipeline takes from a `DataLoader`, and which trainers get unless they ask for others."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from batchwire.errors import SettingsError
 from batchwire.wire.samplers import generator_seed, sampler_spec
 from batchwire.wire.settings import SamplerSpec
-from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler, checked_sampler, plain_sampler
-from batchwire_server.transforms.mixture import Mixture
 
 
-def sampling_defaults(pipeline: Pipeline, batched_names: frozenset[str], list_keys: bool) -> Defaults:
-    """`batched_names` are those of the pipeline's own samplers that yield lists; `list_keys`, its loader's."""
-    dataset, loader = pipeline.dataset, pipeline.loader
-    size = len(dataset)
-    named = {name: _as_sampler(value, size, name, name in batched_names) for name, value in pipeline.samplers.items()}
-    if pipeline.labels is not None:
-        named["balanced"] = Sampler("balanced", f"balanced(size={size})", size)
-    mix = (tuple(dataset.sizes), tuple(dataset.weights), dataset.epoch_size) if isinstance(dataset, Mixture) else None
-    if loader is None:
-        return Defaults(size=size, samplers=named, mix=mix)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoaderSettings:
+    """A pipeline's order, batching and worker set-up."""
 
-    if loader.batch_sampler is None and batched_names and not list_keys:
-        raise SettingsError(
-            f"The sampler {min(batched_names)!r} yields batches, and a DataLoader with batch_size=None makes none."
+    sampler: Any = None  # A sampler or batch sampler. Without one, `shuffle` decides the order.
+    shuffle: bool = False
+    batch_size: int | None = 1  # None with a batch sampler, and where unbatched.
+    drop_last: bool = False
+    unbatched: bool = False  # A DataLoader with batch_size=None.
+    generator: Any = None
+    seed: int = 0  # Where neither the sampler nor a generator has one.
+    init_hooks: tuple[tuple[Callable[[int], None], Any], ...] = ()  # Each `worker_init_fn`, and its own dataset.
+    has_local_options: bool = False  # num_workers or pin_memory, which mean nothing on a server.
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> Self:
+        batches = loader.batch_sampler
+        stock = batches if type(batches) is BatchSampler else None
+        return cls(
+            sampler=loader.sampler if batches is None else batches if stock is None else stock.sampler,
+            batch_size=None if stock is None else stock.batch_size,
+            drop_last=stock is not None and stock.drop_last,
+            unbatched=batches is None,
+            generator=loader.generator,
+            init_hooks=() if loader.worker_init_fn is None else ((loader.worker_init_fn, loader.dataset),),
+            has_local_options=bool(loader.num_workers or loader.pin_memory),
         )
-    source, batch_size, drop_last = loader_sampling(pipeline)
-    sampler = _as_sampler(source, size, None, batched=list_keys or source is loader.batch_sampler)
-    seeds = [generator_seed(source), generator_seed(loader)]
-    if isinstance(source, DistributedSampler):
-        seeds.insert(0, source.seed)
-    plain = {plain_sampler(size, shuffle).name: shuffle for shuffle in (False, True)}
-    return Defaults(
-        size=size,
-        batch_size=batch_size,
-        unbatched=loader.batch_sampler is None,
-        drop_last=drop_last,
-        shuffle=plain.get(sampler.name, False),
-        seed=next((seed for seed in seeds if seed is not None), 0),
-        sampler=None if sampler.name in plain else sampler,
-        samplers=named,
-        mix=mix,
-    )
+
+    def as_data(self, size: int, list_keys: bool = False) -> Defaults:
+        """For a dataset of this size. `list_keys` says that an unbatched loader's sampler yields lists."""
+        sampler = plain_sampler(size, self.shuffle)
+        if self.sampler is not None:
+            sampler = as_sampler(self.sampler, size, None, list_keys if self.unbatched else self.batch_size is None)
+        own_seed = self.sampler.seed if isinstance(self.sampler, DistributedSampler) else generator_seed(self.sampler)
+        plain = {plain_sampler(size, shuffle).name: shuffle for shuffle in (False, True)}
+        return Defaults(
+            size=size,
+            batch_size=self.batch_size,
+            unbatched=self.unbatched,
+            drop_last=self.drop_last,
+            shuffle=plain.get(sampler.name, False),
+            seed=next(seed for seed in (own_seed, generator_seed(self), self.seed) if seed is not None),
+            sampler=None if sampler.name in plain else sampler,
+        )
 
 
-def loader_sampling(pipeline: Pipeline) -> tuple[Any, int | None, bool]:
-    """What decides the served `DataLoader`'s order, its batch size, and its `drop_last`."""
-    assert pipeline.loader is not None
-    batch_sampler = pipeline.loader.batch_sampler
-    if batch_sampler is None:
-        return pipeline.loader.sampler, None, False
-    if type(batch_sampler) is BatchSampler:
-        return batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last
-    return batch_sampler, None, False
+NO_LOADER = LoaderSettings()  # Those of a bare dataset.
 
 
-def _as_sampler(source: Any, size: int, served_as: str | None, batched: bool) -> Sampler:
+def as_sampler(source: Any, size: int, served_as: str | None, batched: bool) -> Sampler:
     if type(source) is DistributedSampler:
         # Ranks are dealt their batches later. Keeping this sampler's share too would shard the data twice.
         covered = len(source.dataset)  # type: ignore[arg-type]

@@ -6,14 +6,15 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.hugging_face import lent_by
+from batchwire_server.pipeline.defaults import NO_LOADER, LoaderSettings
+from batchwire_server.pipeline.hugging_face import infer_from
 
 
 class Pipeline:
     """A map-style dataset with its collation, and the facts that some samplers need.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, or a `DataLoader`, which also lends its settings.
+        dataset: Anything with `__len__` and `__getitem__`, or a `DataLoader`, whose settings become the defaults.
         collate_fn: Turns a list of samples into a batch. Defaults to the `DataLoader`'s, else to torch's.
         lengths: For batching by length: one length per sample, or a function from a sample to its length.
         labels: For `sampler="balanced"`: one class per sample.
@@ -39,14 +40,15 @@ class Pipeline:
         fingerprint: str | None = None,
         decode: Callable[[list[int]], list[str]] | None = None,
     ) -> None:
-        self.loader: DataLoader[Any] | None = None
+        self.defaults = NO_LOADER
         if isinstance(dataset, DataLoader):
-            self.loader, dataset = dataset, dataset.dataset
-        lent = lent_by(dataset)
+            collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
+            self.defaults, dataset = LoaderSettings.of(dataset), dataset.dataset
+        inferred = infer_from(dataset)
         _check_map_style(dataset)
-        lengths = lent.lengths if lengths is None else lengths
+        lengths = inferred.lengths if lengths is None else lengths
         if labels is None:
-            labels, label_names = lent.labels, lent.label_names if label_names is None else label_names
+            labels, label_names = inferred.labels, inferred.label_names if label_names is None else label_names
         if on_error not in ("raise", "skip"):
             raise SettingsError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         _check_column("lengths", None if callable(lengths) else lengths, len(dataset))
@@ -58,10 +60,8 @@ class Pipeline:
             raise SettingsError('samplers must be a dict by name, such as {"mine": sampler}.')
         if samplers and "balanced" in samplers:
             raise SettingsError('The sampler name "balanced" is built in. Give yours another name.')
-        if collate_fn is None:
-            collate_fn = lent.collate_fn if self.loader is None else self.loader.collate_fn
         self.dataset = dataset
-        self.collate_fn: Callable[[Any], Any] = collate_fn
+        self.collate_fn: Callable[[Any], Any] = inferred.collate_fn if collate_fn is None else collate_fn
         self.lengths = lengths
         self.labels = labels
         self.label_names = None if label_names is None else [str(name) for name in label_names]

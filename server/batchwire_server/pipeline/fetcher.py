@@ -1,35 +1,35 @@
-"""Loading and collating one pipeline's samples, the same way in any worker."""
+"""The one way to fetch samples, skip bad ones, set the epoch and collate, for batches and for scans alike."""
 
 import hashlib
 import random
 import struct
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from batchwire.errors import DataError
-from batchwire_server.collate.flat import FlatBatches
-from batchwire_server.ipc.jobs import name_indices
+from batchwire_server.faults import CollationError
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.worker.stacking import Lend, collate_into
-from batchwire_server.worker.targets import user_traceback
+from batchwire_server.pipeline.torch_internals import Reserve, collate_into, set_worker_info
+from batchwire_server.sampling.plan import name_indices
 
 USER_FAILURES = (Exception, SystemExit)
 
-
-class Skip(NamedTuple):
-    place: int  # In the batch. A sample that is drawn twice may fail only once.
-    sample: int
-    reason: str
-
-
-Skipped = list[Skip]
-
+_PACKAGE = str(Path(__file__).parent.parent)
 _SEEDS = struct.Struct("<QIQI")
+
+
+class Fetched(NamedTuple):
+    """The samples that loaded, with their indices, and in skip mode the index and the fault of each that did not."""
+
+    samples: Any
+    indices: list[int]
+    skipped: list[tuple[int, str]]
 
 
 def seed_generators(purpose: str, seed: int, epoch: int, position: int) -> int:
@@ -42,39 +42,51 @@ def seed_generators(purpose: str, seed: int, epoch: int, position: int) -> int:
     return int(for_user)
 
 
+def get_items(dataset: Any, indices: list[int]) -> list[Any]:
+    """For a dataset that wraps others: their samples, in one call where they offer that. A fetcher handles faults."""
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return list(fetch_many(indices)) if fetch_many else [dataset[index] for index in indices]
+
+
+def set_epoch(dataset: Any, epoch: int) -> None:
+    if getattr(dataset, "set_epoch", None) is not None:
+        dataset.set_epoch(epoch)
+
+
 class Fetcher:
-    def __init__(self, name: str, pipeline: Pipeline, flat: FlatBatches | None = None) -> None:
-        self.name, self.pipeline, self.flat = name, pipeline, flat
-        self.dataset = pipeline.dataset
-        self.skips = pipeline.on_error == "skip"
-        loader = pipeline.loader
-        self.unbatched = loader is not None and loader.batch_sampler is None
+    """The runner of one pipeline's user code. It turns whatever that raises into a `DataError` that names the place.
+
+    A worker calls `begin` for each job and `seed` for each batch. A scan at start-up calls neither: it must not run
+    `worker_init_fn` before the fork, nor move the generators that the rest of the user's module draws from.
+    """
+
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self.name, self.pipeline, self.dataset = name, pipeline, pipeline.dataset
+        self.skips, self.unbatched = pipeline.on_error == "skip", pipeline.defaults.unbatched
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
-        self._init_fn = None if loader is None else loader.worker_init_fn
+        self._init_hooks = pipeline.defaults.init_hooks
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
-        self._set_epoch = getattr(self.dataset, "set_epoch", None)
-        self._seeds: tuple[int, int, int] = (0, 0, 0)
+        self._seeds: tuple[int, int, int] | None = None
 
     def begin(self, epoch: int) -> None:
-        """Before each job. Pipelines may share a dataset, so its epoch is never assumed."""
-        if self._init_fn is not None:
-            self._announce(seed_generators("init", 0, 0, 0))
-            self.call("worker_init_fn", self._init_fn, 0)
-            self._init_fn = None
-        if self._set_epoch is not None:
+        """Pipelines may share a dataset, so its epoch is never assumed."""
+        if self._init_hooks:
+            seed = seed_generators("init", 0, 0, 0)
+            for hook, dataset in self._init_hooks:
+                set_worker_info(dataset, seed)
+                self.call("worker_init_fn", hook, 0)
+            set_worker_info(self.dataset, seed)
+            self._init_hooks = ()
+        if hasattr(self.dataset, "set_epoch"):
             seed_generators("set_epoch", 0, epoch, 0)
-            self.call("The dataset's set_epoch", self._set_epoch, epoch)
+            self.call("The dataset's set_epoch", set_epoch, self.dataset, epoch)
 
     def seed(self, seed: int, epoch: int, position: int) -> None:
         self._seeds = seed, epoch, position
-        own_seed = seed_generators("batch", seed, epoch, position)
-        self._announce(own_seed)
+        set_worker_info(self.dataset, own_seed := seed_generators("batch", seed, epoch, position))
         if self.pipeline.reseed is not None:
             self.call("reseed", self.pipeline.reseed, own_seed)
-
-    def _announce(self, seed: int) -> None:
-        torch_worker._worker_info = torch_worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=self.dataset)
 
     def call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -82,54 +94,69 @@ class Fetcher:
         except USER_FAILURES as error:
             raise self.failure(what, error) from None
 
-    def failure(self, what: str, error: BaseException) -> DataError:
-        return DataError(f"{what} of {self.name!r} raised {_summary(error)}\n\nIn the worker:\n{user_traceback(error)}")
+    def failure(self, what: str, error: BaseException, kind: type[DataError] = DataError) -> DataError:
+        return kind(f"{what} of {self.name!r} raised {_summary(error)}\n\nIn the worker:\n{user_traceback(error)}")
 
-    def load(self, indices: list[int]) -> tuple[Any, Skipped]:
-        """The samples, and in skip mode those left out. Call `seed` first."""
+    def sample(self, index: int) -> Any:
+        """One sample under a seed of its own, as it is previewed and fingerprinted. It is never skipped."""
+        self.seed(0, 0, index)
+        return self.call(f"Sample {index}", self.dataset.__getitem__, [index] if self.list_keys else index)
+
+    def fetch(self, indices: list[int]) -> Fetched:
         if self.list_keys:
-            return [self.call(f"Loading samples {name_indices(indices)}", self.dataset.__getitem__, indices)], []
+            sample = self.call(f"Loading samples {name_indices(indices)}", self.dataset.__getitem__, indices)
+            return Fetched([sample], indices, [])
         if self._fetch_many is None:
-            return self._load_each(indices)
+            return self._fetch_each(indices)
         try:
             samples = self._fetch_many(indices)
         except USER_FAILURES as error:
             # One by one, from the same seeds, to learn which sample it was.
-            self.seed(*self._seeds)
-            loaded = self._load_each(indices)
+            if self._seeds is not None:
+                self.seed(*self._seeds)
+            fetched = self._fetch_each(indices)
             if not self.skips:
                 raise self.failure(f"Loading samples {name_indices(indices)}", error) from None
-            return loaded
+            return fetched
         if self.skips and isinstance(samples, list | tuple) and any(sample is None for sample in samples):
-            skipped = [Skip(place, indices[place], "is None") for place, sample in enumerate(samples) if sample is None]
-            return [sample for sample in samples if sample is not None], skipped
-        return samples, []
+            kept = [place for place, sample in enumerate(samples) if sample is not None]
+            skipped = [(indices[place], "is None") for place, sample in enumerate(samples) if sample is None]
+            return Fetched([samples[place] for place in kept], [indices[place] for place in kept], skipped)
+        return Fetched(samples, indices, [])
 
-    def _load_each(self, indices: list[int]) -> tuple[list[Any], Skipped]:
+    def _fetch_each(self, indices: list[int]) -> Fetched:
         dataset = self.dataset
-        samples: list[Any] = []
-        skipped: Skipped = []
+        samples, kept, skipped = fetched = Fetched([], [], [])
         for index in indices:
             try:
                 sample = dataset[index]
             except USER_FAILURES as error:
                 if not self.skips:
                     raise self.failure(f"Sample {index}", error) from None
-                skipped.append(Skip(len(samples) + len(skipped), index, f"raised {_summary(error):.300}"))
+                skipped.append((index, f"raised {_summary(error):.300}"))
+                continue
+            if sample is None and self.skips:
+                skipped.append((index, "is None"))
             else:
-                if sample is None and self.skips:
-                    skipped.append(Skip(len(samples) + len(skipped), index, "is None"))
-                else:
-                    samples.append(sample)
-        return samples, skipped
+                samples.append(sample)
+                kept.append(index)
+        return fetched
 
-    def collate(self, samples: Any, indices: list[int], lend: Lend | None = None) -> Any:
+    def collate(self, samples: Any, indices: list[int], reserve: Reserve | None = None) -> Any:
         try:
-            if lend is not None and self.pipeline.collate_fn is default_collate:
-                return collate_into(lend, samples[0] if self.unbatched else samples)
+            if reserve is not None and self.pipeline.collate_fn is default_collate:
+                return collate_into(reserve, samples[0] if self.unbatched else samples)
             return self.pipeline.collate_fn(samples[0] if self.unbatched else samples)
         except USER_FAILURES as error:
-            raise self.failure(f"Collating samples {name_indices(indices)}", error) from None
+            raise self.failure(f"Collating samples {name_indices(indices)}", error, CollationError) from None
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not the server's own."""
+    frame = error.__traceback__
+    while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
 
 
 def _summary(error: BaseException) -> str:

@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from batchwire.errors import SettingsError
-from batchwire_server.collate.padding import IGNORED_LABEL, PadCollate
+from batchwire_server.collate.conventions import HUGGING_FACE_LABEL_COLUMNS, IGNORED_LABEL, is_token_ids
+from batchwire_server.collate.padding import PadCollate
 
-_LABEL_COLUMNS = ("labels", "label")
 _ROW_FORMATS = (None, "torch", "numpy", "custom")
 
 
 @dataclass(frozen=True)
-class Lent:
+class Inferred:
     """The defaults for a pipeline's arguments of these names."""
 
     collate_fn: Callable[[Any], Any] = default_collate
@@ -26,11 +26,11 @@ class Lent:
     label_names: list[str] | None = None
 
 
-def lent_by(dataset: Any) -> Lent:
-    """Loads no sample. Any other kind of dataset lends nothing but torch's collate."""
+def infer_from(dataset: Any) -> Inferred:
+    """Loads no sample. Any other kind of dataset gets nothing but torch's collate."""
     # Whoever made one has imported the library, which takes seconds that nobody else should pay.
     if (datasets := sys.modules.get("datasets")) is None or not hasattr(datasets, "DatasetDict"):
-        return Lent()
+        return Inferred()
     selections = []
     while type(dataset) is Subset:
         selections.append(dataset.indices)
@@ -38,7 +38,7 @@ def lent_by(dataset: Any) -> Lent:
     if isinstance(dataset, datasets.DatasetDict):
         raise SettingsError(f"This DatasetDict holds the splits {list(dataset)}. Serve each under a name of its own.")
     if not isinstance(dataset, datasets.Dataset):
-        return Lent()
+        return Inferred()
     form = dataset.format
     if form["type"] not in _ROW_FORMATS:
         raise SettingsError(f'A Dataset in the format {form["type"]!r} cannot be served. Call with_format("torch").')
@@ -56,11 +56,11 @@ def lent_by(dataset: Any) -> Lent:
     columns = {name: dataset.data.column(name) for name in shown}
     labels, names = _classes(features, columns)
     if form["type"] == "custom":  # A transform may return anything, so the columns say nothing of shapes.
-        return Lent(collate_transformed, None, served(labels), names)
+        return Inferred(collate_transformed, None, served(labels), names)
     sizes = {name: size for name, column in columns.items() if (size := _list_sizes(column)) is not None}
-    tokens = [size for name, size in sizes.items() if name.endswith("input_ids")]
+    tokens = [size for name, size in sizes.items() if is_token_ids(name)]
     lengths = np.max(tokens, axis=0) if tokens else None
-    return Lent(_collate(features, columns, sizes), served(lengths), served(labels), names)
+    return Inferred(_collate(features, columns, sizes), served(lengths), served(labels), names)
 
 
 def _classes(features: Mapping[str, Any], columns: Mapping[str, Any]) -> tuple[Any, list[str] | None]:
@@ -68,7 +68,7 @@ def _classes(features: Mapping[str, Any], columns: Mapping[str, Any]) -> tuple[A
     import pyarrow as pa
 
     named = [name for name, feature in features.items() if _class_names(feature) is not None]
-    usual = [name for name in (*_LABEL_COLUMNS, "ner_tags") if name in features]
+    usual = [name for name in HUGGING_FACE_LABEL_COLUMNS if name in features]
     if not usual and len(named) != 1:
         return None, None
     name = (usual or named)[0]
@@ -108,7 +108,7 @@ def _collate(features: Mapping[str, Any], columns: Mapping[str, Any], sizes: Map
     keep = [name for name, column in columns.items() if not _is_numeric(column.type) and name not in images]
     stack = list(images)
     # Beside token ids no other field gets a mask, so there padding a field of one shape is stacking it.
-    if not any(name.endswith("input_ids") for name in sizes):
+    if not any(map(is_token_ids, sizes)):
         stack += [name for name, size in sizes.items() if name not in keep and not np.diff(size).any()]
         stack += [name for name, feature in features.items() if None not in getattr(feature, "shape", [None])]
     # 0 is a real class.
@@ -146,5 +146,4 @@ def _pixels(image: Any) -> Any:
 
 
 def collate_transformed(rows: Sequence[Mapping[str, Any]]) -> Any:
-    has_tokens = any(str(name).endswith("input_ids") for name in rows[0])
-    return PadCollate()(rows) if has_tokens else default_collate(list(rows))
+    return PadCollate()(rows) if any(map(is_token_ids, rows[0])) else default_collate(list(rows))

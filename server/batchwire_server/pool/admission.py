@@ -7,8 +7,9 @@ from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 
 from batchwire.errors import BatchwireError, SettingsError
+from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description
-from batchwire_server.pool.backend import Backend, Worker, WorkerLost
+from batchwire_server.pool.backend import Backend, Worker
 
 logger = logging.getLogger("batchwire")
 

@@ -7,14 +7,6 @@ from typing import Any, Protocol
 from batchwire_server.ipc.jobs import Job
 
 
-class WorkerLost(Exception):
-    """A worker died or hung. The message completes "the worker ..."."""
-
-
-class Bystander(EOFError):
-    """A worker died of something that its job cannot have caused, such as the loss of its machine."""
-
-
 @dataclass
 class Reply:
     """Whoever holds a reply calls `release` once, and does not read `payload` afterwards."""

@@ -43,11 +43,11 @@ def _on_ray(
 
     assert settings.ray is not None
     copies = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwire-code-"))
-    shipment = pack(targets, Path(copies))
+    bundle = pack(targets, Path(copies))
     # batchwire travels too, so that every node runs the server's own release.
     own_code = [str(Path(str(sys.modules[name].__file__)).parent) for name in ("batchwire", "batchwire_server")]
     runtime_env = {"working_dir": copies, "py_modules": own_code, "env_vars": WORKER_ENVIRONMENT}
     cpus = stack.enter_context(joined(settings.ray, local_cpus, runtime_env))
     from batchwire_server.pool.ray.actors import Actors
 
-    return Actors(shipment, settings), cpus
+    return Actors(bundle, settings), cpus

@@ -16,11 +16,12 @@ from typing import Any
 
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
+from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.channel import ServerEnd
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
 from batchwire_server.ipc.slots import Slot, Slots, nameless_file
-from batchwire_server.pool.backend import Reply, WorkerLost
+from batchwire_server.pool.backend import Reply
 
 _SLOT_BYTES = 128 * 1024  # A smaller result fits the socket's buffer, and needs no slot.
 _ANSWER_SECONDS = 30  # For the template to fork or reap; a fork copies the page tables of all the data.
@@ -94,7 +95,7 @@ class _ProcessWorker:
         self._template, self._slots = template, slots
         self._channel = ServerEnd(own)
         self._stack_file = nameless_file()
-        self._lent: deque[Slot | None] = deque()
+        self._assigned: deque[Slot | None] = deque()
         self._pid = 0
         self._died = False
         template.workers += 1
@@ -113,16 +114,16 @@ class _ProcessWorker:
         slot = None
         with suppress(OSError):  # Out of descriptors. The socket will do.
             slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
-        self._lent.append(slot)
+        self._assigned.append(slot)
         self._channel.send(job, () if slot is None else [slot.fd])
 
     async def receive(self) -> Reply:
         (result, start, end), payload = await self._receive()
-        slot = self._lent.popleft()
+        slot = self._assigned.popleft()
         if slot is None:
             return Reply(result, payload)
         # A worker that has run out of descriptors never gets the slot, and answers through the socket.
-        return Reply(result, slot.view(start, end) if end else payload, partial(self._slots.give_back, slot))
+        return Reply(result, slot.view(start, end) if end else payload, partial(self._slots.release, slot))
 
     async def _receive(self) -> tuple[Any, memoryview]:
         try:
@@ -146,7 +147,7 @@ class _ProcessWorker:
             stack = _readable(os.pread(self._stack_file, _STACK_BYTES, 0))
             os.close(self._stack_file)
             self._channel.close()
-            for slot in filter(None, self._lent):
+            for slot in filter(None, self._assigned):
                 slot.close()
         if dismissed and self._pid and not self._template.workers:
             await self._template.close()  # The next worker loads anew, and so finds data that has been restored.

@@ -1,7 +1,7 @@
-"""Handing jobs to workers, first come first served, and replacing any worker that dies or hangs.
+"""The worker pool: a first-come, first-served queue of jobs, and the workers that take them.
 
-A seat is a place for one worker, and its keeper fills it again and again. Between its bounds, the pool adds seats while
-jobs wait, and gives up those that stay idle.
+Each worker has a supervisor, a task that starts it and replaces it whenever it dies or hangs. Between its bounds, the
+pool adds supervisors while jobs wait, and ends those whose workers stay idle.
 """
 
 import asyncio
@@ -11,40 +11,37 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwire.errors import BatchwireError, DataError, SettingsError, UnavailableError
+from batchwire.errors import BatchwireError, SettingsError, UnavailableError
+from batchwire_server.faults import KilledWorkers, NodeLost, WorkerLost
 from batchwire_server.ipc.jobs import Job, name_job
 from batchwire_server.pool.admission import Admission
-from batchwire_server.pool.backend import Bystander, Reply, Worker, WorkerLost
+from batchwire_server.pool.backend import Reply, Worker
 
 logger = logging.getLogger("batchwire")
 
 ATTEMPTS = 3  # Workers that one job may cost. One or two deaths can be chance; three are the job's doing.
 _RESTART_SECONDS = (0.1, 10)  # The first and the longest pause after a worker fails to start.
-_LOOK_SECONDS = 0.1  # Between looks at the queue.
-_BACKLOG_LOOKS = 5  # Jobs must wait at this many looks in a row for the pool to grow.
-
-
-class KilledWorkers(DataError):
-    """A job used up its attempts."""
+_CHECK_SECONDS = 0.1  # Between checks of the queue.
+_BACKLOG_CHECKS = 5  # Jobs must wait at this many checks in a row for the pool to grow.
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _Request:
     job: Job
     future: asyncio.Future[Reply]
     expected_bytes: int
     attempts: int
-    convoy: object
+    affinity: object
     deaths: int = 0
 
 
 @dataclass(eq=False)
-class _Seat:
+class _LiveWorker:
     worker: Worker
     deadline: asyncio.Timeout
-    running: deque[_Ticket] = field(default_factory=deque)
+    running: deque[_Request] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)  # When the first of `running` began, or the last job ended.
-    keeper: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
+    supervisor: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
 
 
 class Pool:
@@ -53,11 +50,11 @@ class Pool:
     ) -> None:
         self._admission, self._timeout, self._idle_timeout = admission, timeout, idle_timeout
         self.least, self.most = least or most, most
-        self.size = self.least  # Seats, filled or not.
-        self._sizer: asyncio.Task[None] | None = None
-        self._queue: deque[_Ticket] = deque()
-        self._seats: list[_Seat] = []
-        self._keepers: set[asyncio.Task[None]] = set()
+        self.size = self.least  # Supervisors, with or without a worker.
+        self._autoscaler: asyncio.Task[None] | None = None
+        self._queue: deque[_Request] = deque()
+        self._live: list[_LiveWorker] = []
+        self._supervisors: set[asyncio.Task[None]] = set()
         self.datasets = admission.datasets
         self.started = False
         self.restarts = 0
@@ -65,15 +62,15 @@ class Pool:
 
     @property
     def alive(self) -> int:
-        return len(self._seats)
+        return len(self._live)
 
     @property
     def busy(self) -> int:
-        return sum(bool(seat.running) for seat in self._seats)
+        return sum(bool(live.running) for live in self._live)
 
     @property
     def queued(self) -> int:
-        return sum(not ticket.future.done() for ticket in self._queue)
+        return sum(not request.future.done() for request in self._queue)
 
     @property
     def depth(self) -> int:
@@ -90,94 +87,94 @@ class Pool:
             first = await self._admission.new_worker()
         except WorkerLost as error:
             raise SettingsError(f"While it loaded the data, the first worker {error}") from None
-        self._add_seats([first, *[None] * (self.least - 1)])
+        self._add_supervisors([first, *[None] * (self.least - 1)])
         if self.least < self.most:
-            self._sizer = asyncio.create_task(self._follow_demand())
+            self._autoscaler = asyncio.create_task(self._autoscale())
         await asyncio.sleep(0)
         self.started = True
 
     async def close(self) -> None:
-        tasks = [*self._keepers, *filter(None, [self._sizer])]
+        tasks = [*self._supervisors, *filter(None, [self._autoscaler])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._fail_queue("The server is shutting down.")
 
     def submit(
-        self, job: Job, *, expected_bytes: int = 0, attempts: int = ATTEMPTS, convoy: object = None
+        self, job: Job, *, expected_bytes: int = 0, attempts: int = ATTEMPTS, affinity: object = None
     ) -> asyncio.Future[Reply]:
-        """Cancel the future to drop the job. A job may wait in a busy worker behind one of the same `convoy`."""
-        ticket = _Ticket(job, asyncio.get_running_loop().create_future(), expected_bytes, attempts, convoy)
-        self._queue.append(ticket)
+        """Cancel the future to drop the job. A job may wait in a busy worker behind one of the same `affinity`."""
+        request = _Request(job, asyncio.get_running_loop().create_future(), expected_bytes, attempts, affinity)
+        self._queue.append(request)
         self._dispatch()
-        return ticket.future
+        return request.future
 
-    async def run(self, job: Job) -> tuple[Any, bytes]:
+    async def run(self, job: Job, attempts: int = ATTEMPTS) -> tuple[Any, bytes]:
         """A job's result and payload. Raises the error that it ended in."""
-        reply = await self.submit(job)
+        reply = await self.submit(job, attempts=attempts)
         payload = bytes(reply.payload)
         reply.release()
         return reply.result, payload
 
-    def _add_seats(self, workers: list[Worker | None]) -> None:
+    def _add_supervisors(self, workers: list[Worker | None]) -> None:
         for worker in workers:
-            self._keepers.add(keeper := asyncio.create_task(self._keep_seat(worker)))
-            keeper.add_done_callback(self._keepers.discard)
+            self._supervisors.add(supervisor := asyncio.create_task(self._supervise(worker)))
+            supervisor.add_done_callback(self._supervisors.discard)
 
-    async def _follow_demand(self) -> None:
-        looks, last_backlog = 0, time.monotonic()
+    async def _autoscale(self) -> None:
+        checks, last_backlog = 0, time.monotonic()
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_CHECK_SECONDS)
             now, size = time.monotonic(), self.size
-            looks, last_backlog = (looks + 1, now) if self.queued else (0, last_backlog)
-            # Doubling waits for the seats before to fill, so a full cluster is not asked for ever more.
-            if looks >= _BACKLOG_LOOKS and self.alive == size < self.most:
-                looks, self.size = 0, min(2 * size, self.most)
-                self._add_seats([None] * (self.size - size))
+            checks, last_backlog = (checks + 1, now) if self.queued else (0, last_backlog)
+            # Doubling waits for the workers before to start, so a full cluster is not asked for ever more.
+            if checks >= _BACKLOG_CHECKS and self.alive == size < self.most:
+                checks, self.size = 0, min(2 * size, self.most)
+                self._add_supervisors([None] * (self.size - size))
             else:
-                self._give_up_seats(now - self._idle_timeout, last_backlog)
+                self._scale_down(now - self._idle_timeout, last_backlog)
             if self.size != size:
                 logger.info("The pool goes from %d to %d workers.", size, self.size)
 
-    def _give_up_seats(self, idle_before: float, last_backlog: float) -> None:
-        """Jobs go to the first idle seat, so the last ones stay idle when there are too many."""
-        empty = self._keepers - {seat.keeper for seat in self._seats} if last_backlog < idle_before else ()
-        idle = [seat.keeper for seat in reversed(self._seats) if not seat.running and seat.since < idle_before]
-        for keeper in [*empty, *idle]:
-            if keeper is not None and not keeper.cancelling() and self.size > self.least:
+    def _scale_down(self, idle_before: float, last_backlog: float) -> None:
+        """Jobs go to the first idle worker, so the last ones stay idle when there are too many."""
+        empty = self._supervisors - {live.supervisor for live in self._live} if last_backlog < idle_before else ()
+        idle = [live.supervisor for live in reversed(self._live) if not live.running and live.since < idle_before]
+        for supervisor in [*empty, *idle]:
+            if supervisor is not None and not supervisor.cancelling() and self.size > self.least:
                 self.size -= 1
-                keeper.cancel()
+                supervisor.cancel()
 
     def _dispatch(self) -> None:
         while self._queue:
-            ticket = self._queue[0]
-            if not ticket.future.done():
-                seat = self._seat_for(ticket)
-                if seat is None:
+            request = self._queue[0]
+            if not request.future.done():
+                live = self._worker_for(request)
+                if live is None:
                     return
-                seat.running.append(ticket)
-                seat.worker.send(ticket.job, ticket.expected_bytes)
-                if len(seat.running) == 1:
-                    self._start_clock(seat)
+                live.running.append(request)
+                live.worker.send(request.job, request.expected_bytes)
+                if len(live.running) == 1:
+                    self._start_clock(live)
             self._queue.popleft()
 
-    def _seat_for(self, ticket: _Ticket) -> _Seat | None:
+    def _worker_for(self, request: _Request) -> _LiveWorker | None:
         behind = None
-        for seat in self._seats:
-            if seat.deadline.expired() or (seat.keeper is not None and seat.keeper.cancelling()):
+        for live in self._live:
+            if live.deadline.expired() or (live.supervisor is not None and live.supervisor.cancelling()):
                 continue
-            if not seat.running:
-                return seat
-            if ticket.convoy is not None and len(seat.running) == 1 and seat.running[0].convoy is ticket.convoy:
-                behind = seat if behind is None or seat.since < behind.since else behind
+            if not live.running:
+                return live
+            if request.affinity is not None and len(live.running) == 1 and live.running[0].affinity is request.affinity:
+                behind = live if behind is None or live.since < behind.since else behind
         return behind
 
-    def _start_clock(self, seat: _Seat) -> None:
-        seat.since = time.monotonic()
-        if not seat.deadline.expired():
-            seat.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout if seat.running else None)
+    def _start_clock(self, live: _LiveWorker) -> None:
+        live.since = time.monotonic()
+        if not live.deadline.expired():
+            live.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout if live.running else None)
 
-    async def _keep_seat(self, worker: Worker | None) -> None:
+    async def _supervise(self, worker: Worker | None) -> None:
         pause = _RESTART_SECONDS[0]
         while True:
             try:
@@ -185,7 +182,7 @@ class Pool:
             except (BatchwireError, WorkerLost, OSError) as error:
                 reason = f"A new worker {error}" if isinstance(error, WorkerLost) else str(error)
                 logger.error("%s", reason)
-                if not self._seats:
+                if not self._live:
                     self._fail_queue(f"The server has no workers. {reason}")
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _RESTART_SECONDS[1])
@@ -195,51 +192,51 @@ class Pool:
 
     async def _use(self, worker: Worker) -> None:
         """Until it is lost."""
-        seat = _Seat(worker, asyncio.timeout(None))
+        live = _LiveWorker(worker, asyncio.timeout(None))
         try:
-            async with seat.deadline:
-                self._seats.append(seat)
+            async with live.deadline:
+                self._live.append(live)
                 try:
                     while True:
                         self._dispatch()
-                        self._settle(seat, await worker.receive())
+                        self._settle(live, await worker.receive())
                 finally:
-                    self._seats.remove(seat)
+                    self._live.remove(live)
         except Exception as error:
             if not isinstance(error, EOFError | TimeoutError):  # Its jobs must not be left waiting for ever.
                 logger.exception("Cannot deal with a worker (%s).", worker.name)
-            await self._replace(seat, hung=isinstance(error, TimeoutError), blame=not isinstance(error, Bystander))
+            await self._replace(live, hung=isinstance(error, TimeoutError), blame=not isinstance(error, NodeLost))
         except asyncio.CancelledError:
-            self._queue.extend(seat.running)
+            self._queue.extend(live.running)
             await worker.stop()
             raise
 
-    def _settle(self, seat: _Seat, reply: Reply) -> None:
-        ticket = seat.running.popleft()
-        self.busy_seconds += time.monotonic() - seat.since
-        self._start_clock(seat)
-        if ticket.future.done() or isinstance(reply.result, BatchwireError):
+    def _settle(self, live: _LiveWorker, reply: Reply) -> None:
+        request = live.running.popleft()
+        self.busy_seconds += time.monotonic() - live.since
+        self._start_clock(live)
+        if request.future.done() or isinstance(reply.result, BatchwireError):
             reply.release()
-            if not ticket.future.done():
-                ticket.future.set_exception(reply.result)
+            if not request.future.done():
+                request.future.set_exception(reply.result)
         else:
-            ticket.future.set_result(reply)
+            request.future.set_result(reply)
 
-    async def _replace(self, seat: _Seat, hung: bool, blame: bool) -> None:
+    async def _replace(self, live: _LiveWorker, hung: bool, blame: bool) -> None:
         self.restarts += 1
-        suspect = seat.running.popleft() if seat.running and blame else None
-        self._queue.extendleft(reversed(seat.running))
+        suspect = live.running.popleft() if live.running and blame else None
+        self._queue.extendleft(reversed(live.running))
         self._dispatch()
         try:
-            ending = await seat.worker.stop(hung=hung)
-        except asyncio.CancelledError:  # The seat was given up meanwhile, and its job must not go with it.
+            ending = await live.worker.stop(hung=hung)
+        except asyncio.CancelledError:  # The pool shrank meanwhile, and its job must not go with it.
             self._queue.extendleft(filter(None, [suspect]))
             self._dispatch()
             raise
         if hung:
             ending = f"was still at it after batch_timeout={self._timeout:g} seconds. {ending}"
         doing = f", on {name_job(suspect.job)}" if suspect else ""
-        logger.warning("Replacing a worker (%s%s), which %s", seat.worker.name, doing, ending)
+        logger.warning("Replacing a worker (%s%s), which %s", live.worker.name, doing, ending)
         if suspect is None or suspect.future.done():
             return
         suspect.deaths += 1
@@ -247,8 +244,7 @@ class Pool:
             self._queue.appendleft(suspect)
             self._dispatch()
         else:
-            message = f"{suspect.deaths} workers in a row were lost on {name_job(suspect.job)}. The last one {ending}"
-            suspect.future.set_exception(KilledWorkers(message))
+            suspect.future.set_exception(KilledWorkers(name_job(suspect.job), suspect.deaths, ending))
 
     def _fail_queue(self, reason: str) -> None:
         while self._queue:

@@ -31,6 +31,11 @@ class Draws(NamedTuple):
     repeated: int = 0
 
 
+def name_indices(indices: list[int]) -> str:
+    shown = ", ".join(map(str, indices[:128]))
+    return f"[{shown}]" if len(indices) <= 128 else f"[{shown}, and {len(indices) - 128:,} more]"
+
+
 @dataclass(frozen=True, eq=False)
 class Epoch:
     """An epoch's frozen order, which all ranks share."""

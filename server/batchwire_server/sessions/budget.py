@@ -14,7 +14,7 @@ class Budget:
     total: int
     per_stream: int
     used: int = 0
-    streams: int = 0  # That are reading ahead.
+    streams: int = 0  # That are open.
     cached: int = 0  # The part of `used` that is kept for other jobs to share.
 
     def allows(self, held: int, more: int) -> bool:

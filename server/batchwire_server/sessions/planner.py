@@ -141,12 +141,12 @@ class Planner:
                 lengths[start : start + len(indices)] = (await self._pool.run(job))[0]
 
         # One job per worker at a time, so that other trainers' batches get their turns in between.
-        lanes = [asyncio.create_task(measure()) for _ in range(self._pool.size)]
+        tasks = [asyncio.create_task(measure()) for _ in range(self._pool.size)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*tasks)
         finally:
-            for lane in lanes:
-                lane.cancel()
+            for task in tasks:
+                task.cancel()
         return lengths
 
     def _forget_old_epochs(self) -> None:

@@ -6,9 +6,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from batchwire_server.faults import KilledWorkers
 from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches
 from batchwire_server.pool.backend import Reply
-from batchwire_server.pool.scheduler import ATTEMPTS, KilledWorkers, Pool
+from batchwire_server.pool.scheduler import ATTEMPTS, Pool
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.budget import Budget, Cost
 from batchwire_server.sessions.sharing import SharedWork
@@ -24,7 +25,10 @@ class _Pending:
 
 
 class ReadAhead:
-    """`blank` is the job to send, but for its batches."""
+    """The outstanding jobs of one stream, for the steps from `start` to `stop`.
+
+    Each job is a copy of `prototype`, with batches of its own.
+    """
 
     def __init__(
         self,
@@ -33,12 +37,12 @@ class ReadAhead:
         budget: Budget,
         cost: Cost,
         plan: Plan,
-        blank: MakeBatches,
+        prototype: MakeBatches,
         start: int,
         stop: int,
     ) -> None:
         self._shared = shared
-        self._pool, self._budget, self._cost, self._plan, self._blank = pool, budget, cost, plan, blank
+        self._pool, self._budget, self._cost, self._plan, self._prototype = pool, budget, cost, plan, prototype
         self._source = plan.batches(start, stop)
         self._left = max(0, min(stop, plan.rank_steps) - start)
         self._window: deque[_Pending] = deque()
@@ -47,7 +51,6 @@ class ReadAhead:
 
     async def results(self) -> AsyncGenerator[tuple[BatchResult, memoryview]]:
         """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
-        self._budget.streams += 1
         try:
             self._fill()
             while self._window:
@@ -72,7 +75,6 @@ class ReadAhead:
                 self._redo_rest(head.job.batches[result.count :], result)
                 self._fill()
         finally:
-            self._budget.streams -= 1
             while self._window:
                 self._drop_head()
 
@@ -91,8 +93,8 @@ class ReadAhead:
         return int(count * self._cost.bytes)
 
     def _redo_rest(self, rest: list[Draws], result: BatchResult) -> None:
-        if result.needs_spares:
-            job = replace(self._blank, batches=rest, spares=self._plan.following(rest[0], MAX_BAD_RUN))
+        if result.needs_substitutes:
+            job = replace(self._prototype, batches=rest, substitutes=self._plan.following(rest[0], MAX_BAD_RUN))
             self._window.appendleft(self._track(job, self._submit(job)))
         elif rest:
             # Where the batches proved slow, the other workers share them; where large, memory comes first.
@@ -104,7 +106,7 @@ class ReadAhead:
         self._window.extendleft(reversed([pending for part in parts for pending in self._request(part)]))
 
     def _request(self, batches: list[Draws]) -> list[_Pending]:
-        job = replace(self._blank, batches=batches)
+        job = replace(self._prototype, batches=batches)
         parts = [(job, self._submit(job))] if self._shared is None else self._shared.request(job, self._submit)
         return [self._track(*part) for part in parts]
 
@@ -113,7 +115,7 @@ class ReadAhead:
             job,
             expected_bytes=self._expected_of(job),
             attempts=ATTEMPTS if len(job.batches) == 1 else 1,
-            convoy=self if self._cost.quick else None,
+            affinity=self if self._cost.quick else None,
         )
 
     def _expected_of(self, job: MakeBatches) -> int:

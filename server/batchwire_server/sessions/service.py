@@ -7,12 +7,12 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, UnavailableError
-from batchwire.wire.frames import error_frame, pack_header
+from batchwire.wire.messages import End, EpochLayout, error_frame
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
@@ -39,7 +39,6 @@ class Service:
         self._shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
-        self.streams = 0
         self._samplers: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
         # Remembered across streams, so that an epoch starts at full speed.
         self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
@@ -85,7 +84,7 @@ class Service:
         return self._samplers.setdefault(sampler.name, sampler)
 
     def new_session(self, dataset: Description, settings: Resolved, client: str, session_id: str | None) -> Session:
-        """A session that is not yet listed. One that is listed under this id lends its counters."""
+        """The session that is listed under this id, with its counters; or else a new one, not yet listed."""
         known = self.sessions.get(session_id or "")
         if known is not None and known.dataset is dataset:
             known.settings, known.client = settings, client
@@ -104,8 +103,8 @@ class Service:
             raise UnavailableError(f"The server's buffers are at their limit of memory_mb={self.settings.memory_mb:g}.")
 
     def check_room_for_stream(self) -> None:
-        if self.streams >= self.settings.max_sessions:
-            raise UnavailableError(f"The server is at its limit of max_sessions={self.streams:,} streams.")
+        if self.budget.streams >= self.settings.max_sessions:
+            raise UnavailableError(f"The server is at its limit of max_sessions={self.budget.streams:,} streams.")
         self._check_memory()
 
     async def expire_sessions(self) -> None:
@@ -131,7 +130,7 @@ class Service:
                 f"These settings put {plan.largest_batch:,} samples in one batch, which is past the server's "
                 f"max_batch_size={self.settings.max_batch_size:,}."
             )
-        blank = MakeBatches(
+        prototype = MakeBatches(
             dataset=dataset.name,
             seed=plan.settings.seed,
             epoch=plan.cursor.epoch,
@@ -139,8 +138,8 @@ class Service:
             encodings=tuple(encodings),
             preview=preview,
         )
-        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, blank.encodings)
-        return ReadAhead(self.pool, None if preview else self._shared, self.budget, cost, plan, blank, start, stop)
+        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings)
+        return ReadAhead(self.pool, None if preview else self._shared, self.budget, cost, plan, prototype, start, stop)
 
     async def one_batch(self, dataset: Description, plan: Plan, step: int, preview: Preview | None) -> bytes:
         """As a frame, or as JSON. No session sees it."""
@@ -154,14 +153,15 @@ class Service:
     ) -> AsyncGenerator[Chunk]:
         """Whole frames: `start`, batches, and then `end` or `error`. Each chunk is good until the next is asked for."""
         session.streams += 1
-        self.streams += 1
+        self.budget.streams += 1
         try:
             session.wait_for("workers")
             plan = await self.planner.plan(session.dataset, session.settings, cursor)
             step = cursor.step if start is None else start
             ahead = self.read_ahead(session.dataset, plan, step, MAX_COUNT if stop is None else stop, encodings)
             session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
-            yield _start_frame(session, plan, self.pool.size)
+            layout = EpochLayout(plan.cursor, plan.rank_steps, plan.steps, session.dataset.probe, self.pool.size)
+            yield layout.pack(session.id)
             async with aclosing(ahead.results()) as results:
                 async for result, payload in results:
                     step += result.count
@@ -172,27 +172,13 @@ class Service:
                     session.wait_for("trainer")
                     yield payload
                     session.wait_for("workers")
-            yield pack_header({"type": "end", "step": step})
+            yield End(step).pack()
         except BatchwireError as error:
             session.count_error(str(error))
             logger.error("Session %s: %s", session.id, error)
             yield error_frame(error)
         finally:
-            self.streams -= 1
+            self.budget.streams -= 1
             session.streams -= 1
             session.last_used = time.monotonic()
             session.wait_for(session.waiting_for if session.streams else None)
-
-
-def _start_frame(session: Session, plan: Plan, workers: int) -> bytes:
-    return pack_header(
-        {
-            "type": "start",
-            "session": session.id,
-            "cursor": asdict(plan.cursor),
-            "steps": plan.rank_steps,
-            "epoch_steps": plan.steps,
-            "probe": session.dataset.probe,
-            "workers": workers,
-        }
-    )

@@ -15,9 +15,22 @@ from typing import IO, Any
 import pyarrow as pa
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.tables.table import MAX_ROW_SIZE, Note, too_long
+from batchwire_server.sources.options import COMPRESSED_ENDING
 
+Note = Callable[[str], None]
+
+# Characters or values. Far above any training sample, and low enough that a file with no line ends fails at once.
+MAX_ROW_SIZE = 16 * 2**20
 BLOCK_BYTES = 2**20
+_ENDINGS = {
+    "csv": ("csv",),
+    "tsv": ("tsv", "tab"),
+    "jsonl": ("jsonl", "ndjson"),
+    "json": ("json",),
+    "parquet": ("parquet", "pq"),
+    "arrow": ("arrow", "arrows", "feather", "ipc"),
+    "text": ("txt", "text"),
+}
 _DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[[Any], Any]]] = [
     (re.compile(rb"\x1f\x8b"), gzip.open),
     (re.compile(rb"\x28\xb5\x2f\xfd"), lambda raw: pa.CompressedInputStream(raw, "zstd")),
@@ -35,6 +48,15 @@ _MARKS = [
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _FOREIGN_RUN = re.compile(rb"[\x80-\xff]{3,}")
 _ASCII = bytes(range(128))
+
+
+def named_format(path: Path) -> str | None:
+    ending = COMPRESSED_ENDING.sub("", path.name.lower()).rpartition(".")[2]
+    return next((name for name, endings in _ENDINGS.items() if ending in endings), None)
+
+
+def too_long(place: str) -> SettingsError:
+    return SettingsError(f"{place}: the row is longer than the limit of {MAX_ROW_SIZE:,} characters.")
 
 
 def is_compressed(path: Path) -> bool:

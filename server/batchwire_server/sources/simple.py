@@ -1,7 +1,7 @@
-"""A dataset over samples that are already in memory, and the way to read several samples from any dataset."""
+"""A dataset over samples that are already in memory."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.utils.data import Dataset
 
@@ -24,10 +24,3 @@ class SimpleDataset(Dataset[Sample]):
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         samples = self._samples
         return [samples[index] for index in indices]
-
-
-def fetch(dataset: Any, indices: list[int]) -> list[Any]:
-    """The samples at `indices`, in one call where the dataset offers that."""
-    if read_many := getattr(dataset, "__getitems__", None):
-        return list(read_many(indices))
-    return [dataset[index] for index in indices]

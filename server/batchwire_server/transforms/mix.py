@@ -3,8 +3,10 @@
 import json
 import math
 import pickle
-from collections.abc import Callable, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from numbers import Integral, Real
 from operator import eq
 from typing import Any, TypeVar
@@ -12,17 +14,53 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire.errors import SettingsError
+from batchwire.wire.codec.fields import flatten
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
 from batchwire_server.sampling.keys import derive_key, digest
-from batchwire_server.transforms.defaults import with_loader_settings
-from batchwire_server.transforms.mixture import Mixture
+from batchwire_server.transforms.defaults import inherit_defaults
 from batchwire_server.transforms.packed_rows import PackedRows
-from batchwire_server.transforms.scan import read_samples, scan
+from batchwire_server.transforms.scan import scan
 
 Value = TypeVar("Value")
 
 # Samples tried in each part for one that loads, to compare its fields with the other parts'.
 _SAMPLES_TRIED = 8
+
+
+class Mixture:
+    """Index `i` is sample `i` of the parts joined in order. The weights act through the order of draws alone."""
+
+    def __init__(self, parts: Sequence[Any], weights: Sequence[float], epoch_size: int | None = None) -> None:
+        self.parts = list(parts)
+        self.sizes: list[int] = [len(part) for part in self.parts]
+        self.weights: list[float] = [float(weight) for weight in weights]
+        self.epoch_size: int = sum(self.sizes) if epoch_size is None else int(epoch_size)
+        self._starts = [0, *accumulate(self.sizes)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        part, inner = self._locate(index)
+        return self.parts[part][inner]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        located = [self._locate(index) for index in indices]
+        wanted: dict[int, list[int]] = {}
+        for part, inner in located:
+            wanted.setdefault(part, []).append(inner)
+        samples = {part: iter(get_items(self.parts[part], inners)) for part, inners in wanted.items()}
+        return [next(samples[part]) for part, _ in located]
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self.parts:
+            set_epoch(part, epoch)
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        index = range(len(self))[index]
+        part = bisect_right(self._starts, index) - 1
+        return part, index - self._starts[part]
 
 
 def mix(
@@ -36,7 +74,7 @@ def mix(
 
     Args:
         parts: Pipelines, `DataLoader`s or datasets, by name. They must share fields, label ids and one collate.
-            The first loader lends its settings. A bare dataset takes its collate and `on_error` from the others.
+            The first loader's settings are kept. A bare dataset takes its collate and `on_error` from the others.
         weights: Each part's share of the draws, in any unit. A part of weight 0 is never drawn.
         epoch_size: Draws in an epoch. Defaults to the sum of the parts' sizes.
         collate_fn: Replaces the parts' own.
@@ -57,8 +95,8 @@ def mix(
     policies = {name: pipeline.on_error for name, pipeline in configured.items()}
     dataset = Mixture([part.dataset for part in pipelines.values()], [weights[name] for name in parts], epoch_size)
     hooks = [pipeline.reseed for pipeline in pipelines.values() if pipeline.reseed is not None]
-    return Pipeline(
-        with_loader_settings(dataset, collate_fn, {repr(name): part for name, part in pipelines.items()}),
+    result = Pipeline(
+        dataset,
         collate_fn=collate_fn,
         lengths=_joined(pipelines, "lengths"),
         labels=_joined(pipelines, "labels"),
@@ -68,6 +106,7 @@ def mix(
         fingerprint=_fingerprint(pipelines, dataset),
         decode=next((pipeline.decode for pipeline in pipelines.values() if pipeline.decode is not None), None),
     )
+    return inherit_defaults(result, {repr(name): part for name, part in pipelines.items()})
 
 
 def _check_settings(parts: Mapping[str, Any], weights: Mapping[str, float], epoch_size: int | None) -> None:
@@ -104,7 +143,7 @@ def _check_samples(pipelines: Mapping[str, Pipeline]) -> None:
     samples = {}
     for name, pipeline in pipelines.items():
         for index in range(min(_SAMPLES_TRIED, len(pipeline.dataset))):
-            if (sample := read_samples(pipeline, [index])[0]) is not None:
+            if (sample := next(iter(Fetcher(name, pipeline).fetch([index]).samples), None)) is not None:
                 samples[name] = sample
                 break
     _shared({name: _fields(sample) for name, sample in samples.items()}, "fields", "Make their samples alike.")
@@ -126,17 +165,14 @@ def _reading(decode: Callable[[list[int]], list[str]], ids: list[int]) -> list[s
         return "no such tokens"
 
 
-def _fields(sample: Any) -> Any:
+def _fields(sample: Any) -> dict[str, str]:
     """What must agree for samples to share a batch: names or positions, and whether each is a sequence."""
-    if isinstance(sample, Mapping):
-        return {key: _fields(value) for key, value in sample.items()}
-    if isinstance(sample, tuple):
-        return tuple(map(_fields, sample))
-    if isinstance(sample, str):
-        return "text"
-    if isinstance(sample, list) or getattr(sample, "ndim", 0) > 0:
-        return "sequence"
-    return "value"
+    return {path: _kind(leaf) for path, leaf in flatten(sample, lambda one: not isinstance(one, Mapping | tuple))}
+
+
+def _kind(leaf: Any) -> str:
+    is_sequence = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+    return "text" if isinstance(leaf, str) else "sequence" if is_sequence else "value"
 
 
 def _same_collate(first: Any, second: Any) -> bool:
@@ -167,8 +203,8 @@ def _joined(pipelines: Mapping[str, Pipeline], fact: str) -> Any:
         return given[0]
     # A joined function could not tell which part a sample came from, so these are worked out now.
     arrays = [
-        scan(pipeline, partial(_apply, values), f"Finding the {fact} of {name}") if callable(values) else values
-        for (name, pipeline), values in zip(pipelines.items(), given, strict=True)
+        scan(Fetcher(name, part), partial(_apply, own), f"Finding the {fact} of {name}") if callable(own) else own
+        for (name, part), own in zip(pipelines.items(), given, strict=True)
     ]
     return np.concatenate([np.asarray(array) for array in arrays if len(array)])
 

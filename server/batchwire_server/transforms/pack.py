@@ -8,9 +8,10 @@ import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
-from batchwire_server.transforms.defaults import with_loader_settings
-from batchwire_server.transforms.mixture import Mixture
+from batchwire_server.transforms.defaults import inherit_defaults
+from batchwire_server.transforms.mix import Mixture
 from batchwire_server.transforms.packed_rows import Integers, PackedRows, collate_packed, read_document
 from batchwire_server.transforms.scan import scan
 
@@ -50,8 +51,8 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
         np.count_nonzero(rows.layout.starts == row_length),
         np.count_nonzero(lengths == 0),
     )
-    return Pipeline(
-        with_loader_settings(rows, collate_packed, {"the documents": pipeline}),
+    result = Pipeline(
+        rows,
         collate_fn=collate_packed,
         lengths=np.full(len(rows), row_length),
         on_error=pipeline.on_error,
@@ -59,12 +60,14 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
         fingerprint=_fingerprint(pipeline.fingerprint, rows, f"{row_length}:{pad_value}:{separator}"),
         decode=pipeline.decode,
     )
+    return inherit_defaults(result, {"the documents": pipeline})
 
 
 def _lengths(pipeline: Pipeline) -> Integers:
     # A length function may give a cost or an estimate. Packing needs the count, which takes the same pass to find.
     if pipeline.lengths is None or callable(pipeline.lengths):
-        counts = scan(pipeline, lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
+        documents = Fetcher("documents", pipeline)
+        counts = scan(documents, lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
         return np.array(counts, np.int64)
     lengths = np.asarray(pipeline.lengths)
     if lengths.ndim != 1 or lengths.dtype.kind not in "iuf" or (lengths < 0).any() or (lengths % 1).any():

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.simple import fetch
+from batchwire_server.collate.conventions import IGNORED_LABEL
+from batchwire_server.pipeline.fetcher import get_items, set_epoch
 
 Integers = NDArray[np.int64]
 
-_IGNORED_LABEL = -100
 # The search for a pair stops at a gap of 1/256 of the row, or after 128 tries. Searching on gained nothing on gsm8k.
 _TIGHT = 256
 _PAIRS_TRIED = 128
@@ -153,13 +153,12 @@ class PackedRows:
         layout, every_row = self.layout, range(len(self))
         spans = [slice(layout.rows[row], layout.rows[row + 1]) for row in map(every_row.__getitem__, indices)]
         wanted = list(dict.fromkeys(document for span in spans for document in layout.documents[span].tolist()))
-        samples = fetch(self.documents, wanted)
+        samples = get_items(self.documents, wanted)
         read = {index: self._read(sample, index) for index, sample in zip(wanted, samples, strict=True)}
         return [self._row(span, read) for span in spans]
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.documents, "set_epoch"):
-            self.documents.set_epoch(epoch)
+        set_epoch(self.documents, epoch)
 
     def _read(self, sample: Any, index: int) -> tuple[Integers, Integers]:
         tokens, labels = read_document(sample, index)
@@ -174,7 +173,7 @@ class PackedRows:
 
     def _row(self, span: slice, read: Mapping[int, tuple[Integers, Integers]]) -> dict[str, Integers]:
         input_ids = np.full(self.row_length, self._pad_value, np.int64)
-        labels = np.full(self.row_length, _IGNORED_LABEL, np.int64)
+        labels = np.full(self.row_length, IGNORED_LABEL, np.int64)
         position_ids = np.empty(self.row_length, np.int64)
         counting = np.arange(self.row_length)
         layout = self.layout

@@ -6,12 +6,18 @@ from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.encode import Piece, encode_batch, encode_flat
-from batchwire_server.collate.flat import FlatBatches
-from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches, name_batch, name_indices
-from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher, Skip, Skipped
-from batchwire_server.sampling.plan import Draws
+from batchwire.wire.messages import batch_entries
+from batchwire_server.collate.flat import FlatBatches, from_columns, from_pairs
+from batchwire_server.collate.padding import pad_collate
+from batchwire_server.faults import CollationError
+from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches, name_batch
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.torch_internals import Reserve
+from batchwire_server.sampling.plan import Draws, name_indices
+from batchwire_server.sources.simple import SimpleDataset
+from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.worker.preview.document import preview_json
-from batchwire_server.worker.stacking import Lend
 
 # A job is sized to some milliseconds from past cost. Where it turns out far larger, the rest is handed back.
 _JOB_SECONDS = 0.1
@@ -21,15 +27,35 @@ Write = Callable[[Sequence[Piece]], int]  # Copies the pieces at once, and retur
 _Frames = Iterator[tuple[Sequence[Piece], int]]  # Each batch, and the samples in it.
 
 
+def flat_batches(pipeline: Pipeline) -> FlatBatches | None:
+    """For a pipeline that runs no user code: its batches as gathers, with no seeding and no sample objects.
+
+    Call it before workers fork, so that they share any copy that it makes.
+    """
+    dataset, defaults = pipeline.dataset, pipeline.defaults
+    if pipeline.reseed or defaults.init_hooks or defaults.unbatched:
+        return None
+    if type(dataset) is SimpleDataset and pipeline.collate_fn is pad_collate:
+        return from_pairs(dataset.__getitems__(range(len(dataset))))
+    if type(dataset) is CachedDataset and (stored := dataset.stored_columns()) is not None:
+        return from_columns(stored, pipeline.collate_fn)
+    return None
+
+
 def make_batches(
-    fetcher: Fetcher, job: MakeBatches, write: Write, max_bytes: int, lend: Lend | None = None
+    fetcher: Fetcher,
+    flat: FlatBatches | None,
+    job: MakeBatches,
+    write: Write,
+    max_bytes: int,
+    reserve: Reserve | None = None,
 ) -> BatchResult:
     result = BatchResult()
     started = time.perf_counter()
-    if fetcher.flat is None or job.preview is not None:
-        frames = _collated(fetcher, job, result, max_bytes, lend)
+    if flat is None or job.preview is not None:
+        frames = _collated(fetcher, job, result, max_bytes, reserve)
     else:
-        frames = _gathered(fetcher.flat, job, max_bytes)
+        frames = _gathered(flat, job, max_bytes)
     try:
         for pieces, samples in frames:
             result.ends.append(written := write(pieces))
@@ -43,52 +69,42 @@ def make_batches(
     return result
 
 
-def _header(draws: Draws, indices: list[int], repeated: int, skipped: Sequence[Skip] = ()) -> dict[str, Any]:
-    header: dict[str, Any] = {"step": draws.step, "consumed": draws.consumed, "indices": indices}
-    if skipped or repeated:
-        header.update(skipped=[one.sample for one in skipped], repeated=repeated)
-    return header
-
-
 def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int) -> _Frames:
     for draws, leaves in zip(job.batches, flat.gather([draws.indices for draws in job.batches]), strict=True):
+        header = batch_entries(draws.step, draws.consumed, draws.indices, (), draws.repeated)
         try:
-            pieces = encode_flat(
-                flat.keys, leaves, _header(draws, draws.indices, draws.repeated), job.encodings, max_bytes
-            )
+            pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes)
         except BatchwireError as error:
             raise _unsendable(job, draws, error) from None
         yield pieces, len(draws.indices)
 
 
-def _collated(fetcher: Fetcher, job: MakeBatches, result: BatchResult, max_bytes: int, lend: Lend | None) -> _Frames:
+def _collated(
+    fetcher: Fetcher, job: MakeBatches, result: BatchResult, max_bytes: int, reserve: Reserve | None
+) -> _Frames:
     fetcher.begin(job.epoch)
     for draws in job.batches:
         fetcher.seed(job.seed, job.epoch, draws.position)
-        samples, skipped = fetcher.load(draws.indices)
-        indices, repeated = draws.indices, draws.repeated
-        if skipped:
-            bad = {one.place for one in skipped}
-            indices = [index for place, index in enumerate(indices) if place not in bad]
-            repeated = min(repeated, len(indices))
+        samples, indices, skipped = fetcher.fetch(draws.indices)
+        repeated = min(draws.repeated, len(indices))
         if skipped and not samples:
-            if result.count or job.spares is None:
-                result.needs_spares = True
+            if result.count or job.substitutes is None:
+                result.needs_substitutes = True
                 return
-            samples, indices = _first_loadable(fetcher, job, draws, skipped)
+            samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
             repeated = 1
-        header = _header(draws, indices, repeated, skipped)
-        pieces = _encode(
-            fetcher, job, draws, header, fetcher.collate(samples, indices, None if job.preview else lend), max_bytes
-        )
+        header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
+        into = None if job.preview else reserve
+        pieces = _encode(fetcher, job, draws, header, fetcher.collate(samples, indices, into), max_bytes)
         if skipped:
-            result.skipped += [(one.sample, one.reason) for one in skipped]
+            result.skipped += skipped
             result.shortened.add(draws.step)
         yield pieces, len(indices)
 
 
 def _unsendable(job: MakeBatches, draws: Draws, error: BatchwireError) -> BatchwireError:
-    return type(error)(f"Cannot send {name_batch(job.dataset, job.epoch, draws)}: {error}")
+    kind = CollationError if isinstance(error, DataError) else type(error)
+    return kind(f"Cannot send {name_batch(job.dataset, job.epoch, draws)}: {error}")
 
 
 def _encode(
@@ -102,18 +118,19 @@ def _encode(
     except BatchwireError as error:
         raise _unsendable(job, draws, error) from None
     except USER_FAILURES as error:  # A container may run code of its own as it is read.
-        raise fetcher.failure(f"Reading the batch of samples {name_indices(draws.indices)}", error) from None
+        raise fetcher.failure(
+            f"Reading the batch of samples {name_indices(draws.indices)}", error, CollationError
+        ) from None
 
 
-def _first_loadable(fetcher: Fetcher, job: MakeBatches, draws: Draws, skipped: Skipped) -> tuple[Any, list[int]]:
+def _first_loadable(fetcher: Fetcher, job: MakeBatches, draws: Draws, bad: int, reason: str) -> tuple[Any, list[int]]:
     """Dropping the step instead would put this rank out of step with the others."""
-    assert job.spares is not None
-    for index in job.spares[:MAX_BAD_RUN]:
-        samples, failed = fetcher.load([index])
+    assert job.substitutes is not None
+    for index in job.substitutes[:MAX_BAD_RUN]:
+        samples, _, failed = fetcher.fetch([index])
         if not failed:
             return samples, [index]
-    _, index, reason = skipped[0]
     raise DataError(
         f"Nothing in {name_batch(job.dataset, job.epoch, draws)} can be loaded, nor any of the "
-        f"{len(job.spares):,} draws after it. Sample {index} {reason}"
+        f"{len(job.substitutes):,} draws after it. Sample {bad} {reason}"
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.fields import flatten
+from batchwire_server.collate.conventions import is_token_ids
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import Indices
 
@@ -30,7 +31,7 @@ def read_lengths(fetcher: Fetcher, indices: range) -> Indices:
     lengths = np.zeros(len(indices), np.int64)
     for place, index in enumerate(indices):
         fetcher.seed(0, 0, index)
-        samples, skipped = fetcher.load([index])
+        samples, _, skipped = fetcher.fetch([index])
         if skipped:
             continue
         if given is None:
@@ -48,7 +49,7 @@ def _token_count(ids: Any) -> int:
 def _length(dataset: str, sample: Any) -> int:
     """That of the longest `input_ids` field, or else of the first sequence."""
     leaves = list(flatten(sample))
-    if isinstance(sample, Mapping) and (ids := [leaf for path, leaf in leaves if path.endswith("input_ids")]):
+    if isinstance(sample, Mapping) and (ids := [leaf for path, leaf in leaves if is_token_ids(path)]):
         return max(map(_token_count, ids))
     for _, leaf in leaves:
         if getattr(leaf, "ndim", 0) or (isinstance(leaf, list | tuple) and not any(isinstance(x, str) for x in leaf)):

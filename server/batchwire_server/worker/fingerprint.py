@@ -1,13 +1,19 @@
-"""A name for a dataset's content that survives restarts, moved files and other machines.
+"""A dataset's fingerprint and its probe, both from the same few samples.
 
-Checkpoints store it, so what goes into it cannot change. It covers the size, any labels and lengths that are given,
-the tensors of a `TensorDataset`, and a few samples. A change in any other sample goes unnoticed.
+The fingerprint names the data, across restarts, moved files and machines. It covers the size, any labels and lengths
+that are given, the tensors of a `TensorDataset`, and those samples. A change in any other sample goes unnoticed.
+
+The probe is a digest of each field of those samples as one batch. It covers the collate function too, and tells whether
+two servers or workers would make the same batches. Only the fields that both sides have are compared.
+
+Checkpoints store the fingerprint, and servers of different releases compare probes, so neither may change.
 """
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -15,45 +21,55 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchwire.errors import DataError
 from batchwire.wire.codec.fields import as_array, flatten
+from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
 
 _PROBES = 8
-_READINGS = (3, 16)  # Of the probes: the least, and the most that are made within the time below.
+_PROBE_FIELDS = 32
+_READINGS = (3, 16)  # Of those samples: the least, and the most that are made within the time below.
 _READING_SECONDS = 0.25
 _WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
+
+Digests = dict[str, str]  # By the path of each field.
 
 
 def probe_indices(size: int) -> list[int]:
     return sorted({(size - 1) * number // (_PROBES - 1) for number in range(_PROBES)}) if size else []
 
 
-def fingerprint(fetcher: Fetcher, probe: bool) -> str:
-    pipeline, size = fetcher.pipeline, len(fetcher.dataset)
-    parts = _stored(fetcher.dataset)
+def identify(fetcher: Fetcher, load_samples: bool) -> tuple[str, Digests]:
+    """The fingerprint and the probe."""
+    given, indices = fetcher.pipeline.fingerprint, probe_indices(len(fetcher.dataset))
+    loads: list[dict[int, Any]] = []
+    samples = _repeatable(_read(fetcher, indices, loads) for _ in count()) if load_samples and not given else []
+    probe = _probe(fetcher, indices, loads) if load_samples else {}
+    return str(given or _fingerprint(fetcher.pipeline, samples)), dict(islice(probe.items(), _PROBE_FIELDS))
+
+
+def _fingerprint(pipeline: Pipeline, samples: list[Digests]) -> str:
+    parts = _stored(pipeline.dataset)
     if pipeline.labels is not None:
         parts.append(label_codes(pipeline.labels)[1].tobytes())
     if pipeline.lengths is not None and not callable(pipeline.lengths):
         parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
-    if probe:
-        samples = repeatable(lambda: [_probe(fetcher, index) for index in probe_indices(size)])
-        parts += [f"{path}={one[path]}".encode() for one in samples for path in sorted(one)]
-    return f"{size}-{digest(*parts)}"
+    parts += [f"{path}={one[path]}".encode() for one in samples for path in sorted(one)]
+    return f"{len(pipeline.dataset)}-{digest(*parts)}"
 
 
-def repeatable(read: Callable[[], list[dict[str, str]]]) -> list[dict[str, str]]:
-    """What `read` gives, less any field that has randomness of its own and so would differ after a restart.
+def _repeatable(readings: Iterator[list[Digests]]) -> list[Digests]:
+    """The first reading, less any field that has randomness of its own and so would differ after a restart.
 
     Such a field may be the same in most readings, as with a rare augmentation, so there are as many as are cheap.
     """
     deadline = time.monotonic() + _READING_SECONDS
-    first, unstable = read(), set[str]()
-    for number in range(1, _READINGS[1]):
+    first, unstable = next(readings), set[str]()
+    for number, reading in enumerate(islice(readings, _READINGS[1] - 1), 2):
+        for one, other in zip(first, reading, strict=True):
+            unstable.update(path for path in one.keys() | other.keys() if one.get(path) != other.get(path))
         if number >= _READINGS[0] and time.monotonic() > deadline:
             break
-        for one, other in zip(first, read(), strict=True):
-            unstable.update(path for path in one.keys() | other.keys() if one.get(path) != other.get(path))
     return [{path: value for path, value in one.items() if path not in unstable} for one in first]
 
 
@@ -73,17 +89,53 @@ def _keys(keys: Any) -> bytes:
         return content(list(keys)).encode(errors="replace")
 
 
-def _probe(fetcher: Fetcher, index: int) -> dict[str, str]:
-    for _ in range(2):  # One failure may be chance.
-        with suppress(DataError):
-            fetcher.seed(0, 0, index)
-            sample = fetcher.call("Probing", fetcher.dataset.__getitem__, [index] if fetcher.list_keys else index)
-            return {_safe(path): digest(content(leaf).encode(errors="replace")) for path, leaf in flatten(sample)}
-    return {"": "failed"}
+def _read(fetcher: Fetcher, indices: list[int], loads: list[dict[int, Any]]) -> list[Digests]:
+    """The digests of each sample. If all of them load, they are added to `loads`."""
+    samples, digests = {}, {index: {"": "failed"} for index in indices}
+    for index in indices:
+        for _ in range(2):  # One failure may be chance.
+            with suppress(DataError):
+                samples[index] = sample = fetcher.sample(index)
+                digests[index] = {key.encode(errors="replace").decode(): _digest(one) for key, one in flatten(sample)}
+                break
+    if len(samples) == len(indices):
+        loads.append(samples)
+    return list(digests.values())
 
 
-def _safe(path: str) -> str:
-    return path.encode(errors="replace").decode()
+def _probe(fetcher: Fetcher, indices: list[int], loads: list[dict[int, Any]]) -> Digests:
+    """Of the samples as a trainer gets them, under one seed.
+
+    The fingerprint's loads show which fields repeat themselves. If all do, two readings that agree are enough. Those
+    loads are collated only now, since a collate function may change the samples that a dataset holds.
+    """
+    if len(loads) >= _READINGS[0]:
+        (steady,) = _repeatable([_batches(fetcher, indices, loaded)] for loaded in loads)
+        found = _batches(fetcher, indices)
+        if found == steady or (found.keys() == steady.keys() and found == _batches(fetcher, indices)):
+            return found
+    return _repeatable([_batches(fetcher, indices)] for _ in count())[0]
+
+
+def _batches(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None = None) -> Digests:
+    """Of the samples as one batch or, where they make none, as a batch each."""
+    if indices and not fetcher.unbatched and (together := _batch(fetcher, indices, loaded)):
+        return together
+    return {f"{path} of {index}": one for index in indices for path, one in _batch(fetcher, [index], loaded).items()}
+
+
+def _batch(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None) -> Digests:
+    with suppress(DataError):
+        fetcher.seed(0, 0, 0)
+        samples, _, skipped = fetcher.fetch(indices) if loaded is None else ([loaded[one] for one in indices], (), ())
+        if not skipped:
+            fields = flatten(fetcher.collate(samples, indices))
+            return {path: _digest(leaf, f"{getattr(leaf, 'dtype', '')}") for path, leaf in fields}
+    return {}
+
+
+def _digest(leaf: Any, dtype: str = "") -> str:
+    return digest((dtype + content(leaf)).encode(errors="replace"))
 
 
 def content(leaf: Any) -> str:

@@ -22,16 +22,15 @@ from batchwire.errors import BatchwireError
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
+from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc import process_setup
 from batchwire_server.ipc.channel import ChildEnd
+from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL
 from batchwire_server.ipc.slots import Inline, SlotWriter
-from batchwire_server.pool.backend import WorkerLost
 
 if TYPE_CHECKING:
     from batchwire_server.worker.runner import Runner
 
-STACK_SIGNAL = signal.SIGUSR2
-STACK_SECONDS = 2.0  # The most that a hung worker gets to write its stack before it is killed.
 _IDLE_SECONDS = 5  # After this long without work, a worker lets go of the slots it has mapped, and their descriptors.
 _DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
 
@@ -175,7 +174,7 @@ def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
         if fds:
             slot.open(fds[0])
             mapped = True
-            result = runner.run(job, slot.write, slot.lend)
+            result = runner.run(job, slot.write, slot.reserve)
             slot.close()
             server.send((result, slot.start, slot.end))
         else:

@@ -1,7 +1,6 @@
 """Doing jobs. One runner lives in each worker, wherever that worker is."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
@@ -9,13 +8,11 @@ from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import jobs
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
-from batchwire_server.worker.batches import Write, make_batches
+from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
+from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import label_codes, read_lengths
 from batchwire_server.worker.describe import describe
 from batchwire_server.worker.preview.document import preview_json
-from batchwire_server.worker.probe import probe_digests
-from batchwire_server.worker.shortcuts import flat_batches
-from batchwire_server.worker.stacking import Lend, stack_in_plain_memory
 from batchwire_server.worker.user_samplers import run_sampler, yields_lists
 
 
@@ -26,10 +23,10 @@ class Runner:
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
         stack_in_plain_memory()
 
-    def run(self, job: jobs.Job, write: Write, lend: Lend | None = None) -> Any:
+    def run(self, job: jobs.Job, write: Write, reserve: Reserve | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
         try:
-            return self._run(self._fetcher(job.dataset), job, write, lend)
+            return self._run(self._fetcher(job.dataset), job, write, reserve)
         except BatchwireError as error:
             return error
         except USER_FAILURES as error:  # From an object's own __len__, __repr__, items() and the like.
@@ -38,18 +35,19 @@ class Runner:
 
     def _fetcher(self, name: str) -> Fetcher:
         if name not in self._fetchers:
-            fetcher = Fetcher(name, self._pipelines[name], self._flat[name])
-            loader = fetcher.pipeline.loader
-            fetcher.list_keys = loader is not None and fetcher.unbatched and yields_lists(fetcher, loader.sampler)
+            fetcher = Fetcher(name, self._pipelines[name])
+            sampler = fetcher.pipeline.defaults.sampler
+            fetcher.list_keys = fetcher.unbatched and sampler is not None and yields_lists(fetcher, sampler)
             self._fetchers[name] = fetcher
         return self._fetchers[name]
 
-    def _run(self, fetcher: Fetcher, job: jobs.Job, write: Write, lend: Lend | None) -> Any:
+    def _run(self, fetcher: Fetcher, job: jobs.Job, write: Write, reserve: Reserve | None) -> Any:
         match job:
             case jobs.MakeBatches():
-                return make_batches(fetcher, job, write, int(self._settings.max_batch_mb * MB), lend)
+                max_bytes = int(self._settings.max_batch_mb * MB)
+                return make_batches(fetcher, self._flat[job.dataset], job, write, max_bytes, reserve)
             case jobs.Describe():
-                return replace(describe(fetcher, job.probe), probe=probe_digests(fetcher) if job.probe else {})
+                return describe(fetcher, job.probe)
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)
@@ -60,8 +58,5 @@ class Runner:
                 return read_lengths(fetcher, job.indices)
             case jobs.ShowSample():
                 fetcher.begin(0)
-                fetcher.seed(0, 0, job.index)
-                key = [job.index] if fetcher.list_keys else job.index
-                sample = fetcher.call(f"Sample {job.index}", fetcher.dataset.__getitem__, key)
                 place = {"dataset": job.dataset, "index": job.index}
-                return write([preview_json(place, sample, fetcher.pipeline, job.preview)])
+                return write([preview_json(place, fetcher.sample(job.index), fetcher.pipeline, job.preview)])

@@ -14,7 +14,6 @@ import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 from batchwire.errors import LimitError, SettingsError
-from batchwire_server.pipeline.defaults import loader_sampling
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher, seed_generators
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
@@ -30,7 +29,7 @@ def run_sampler(
 ) -> tuple[Indices, Indices | None]:
     """The indices, and where the sampler yields lists, their bounds."""
     pipeline = fetcher.pipeline
-    original = loader_sampling(pipeline)[0] if served_as is None else pipeline.samplers[served_as]
+    original = pipeline.defaults.sampler if served_as is None else pipeline.samplers[served_as]
     owner = f"The sampler of {fetcher.name!r}"
     indices, bounds, singles = array("q"), array("q", [0]), False
     for item in _items(fetcher, original, seed, epoch):

@@ -1,4 +1,4 @@
-"""Dealing an epoch's steps out to replicas, and putting what they send back in order. No I/O, no threads, no clock.
+"""The leases that share an epoch's steps among replicas, and the reordering of what they send. No I/O and no clock.
 
 Every step from `head` on has arrived, lies in an open lease, or is free to be leased.
 """
@@ -12,16 +12,19 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False)
 class Lease:
-    """A run of steps that one replica is to send. Two leases with one `stop` are twins, racing for the same steps."""
+    """A run of steps that one replica is to send.
+
+    A late lease is hedged: another replica gets a lease on the same steps, with the same `stop`. The two are rivals.
+    """
 
     owner: object
     step: int  # The next one due.
     stop: int
     since: float
-    beaten: bool = False  # Its twin finished first.
+    superseded: bool = False  # Its rival finished first.
 
 
-class Ledger(Generic[Item]):
+class LeaseTable(Generic[Item]):
     def __init__(self, start: int, stop: int) -> None:
         self.head, self.stop = start, stop
         self._free = [(start, stop)] if start < stop else []
@@ -48,14 +51,14 @@ class Ledger(Generic[Item]):
                 return lease
         return None
 
-    def holdup(self, owner: object) -> Lease | None:
-        """The lease that everything waits for, if it is another's and has no twin."""
+    def straggler(self, owner: object) -> Lease | None:
+        """The lease that everything waits for, if it is another's and is not yet hedged."""
         due = [lease for lease in self._open if lease.step <= self.head < lease.stop]
-        if self.head in self._arrived or len(due) != 1 or due[0].owner is owner or self._twins(due[0]):
+        if self.head in self._arrived or len(due) != 1 or due[0].owner is owner or self._rivals(due[0]):
             return None
         return due[0]
 
-    def race(self, owner: object, late: Lease, now: float) -> Lease:
+    def hedge(self, owner: object, late: Lease, now: float) -> Lease:
         self._open.append(lease := Lease(owner, self.head, late.stop, now))
         return lease
 
@@ -65,24 +68,24 @@ class Ledger(Generic[Item]):
         lease.step += 1
 
     def add_failure(self, lease: Lease, item: Item) -> None:
-        """In place of the lease's next step, unless a twin has sent that. Nothing after a failure is wanted."""
+        """In place of the lease's next step, unless a rival has sent that. Nothing after a failure is wanted."""
         if self.head <= lease.step < lease.stop and lease.step not in self._arrived:
             self._arrived[lease.step], lease.step = item, lease.stop
 
     def release(self, lease: Lease) -> list[Lease]:
-        """Frees the steps that it did not send. Returns the twins that it has beaten."""
-        if lease.beaten:
+        """Frees the steps that it did not send. Returns the rivals that it supersedes."""
+        if lease.superseded:
             return []
-        twins = self._twins(lease)
+        rivals = self._rivals(lease)
         self._open.remove(lease)
         if lease.step < lease.stop:
-            if not twins:
+            if not rivals:
                 heapq.heappush(self._free, (lease.step, lease.stop))
             return []
-        for twin in twins:
-            twin.beaten = True
-            self._open.remove(twin)
-        return twins
+        for rival in rivals:
+            rival.superseded = True
+            self._open.remove(rival)
+        return rivals
 
     def take(self) -> Item | None:
         """The head's item, once it has arrived."""
@@ -90,5 +93,5 @@ class Ledger(Generic[Item]):
         self.head += item is not None
         return item
 
-    def _twins(self, lease: Lease) -> list[Lease]:
+    def _rivals(self, lease: Lease) -> list[Lease]:
         return [other for other in self._open if other is not lease and other.stop == lease.stop]

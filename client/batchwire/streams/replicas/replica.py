@@ -14,7 +14,7 @@ _LEASE_SECONDS = 0.25  # Long enough that a request costs little, and short enou
 @dataclass(eq=False)
 class Replica:
     connection: Connection
-    fault: BatchwireError | None = None  # Of an outage, which lasts until it sends a batch again.
+    outage: str = ""  # The code of the error that was last logged, until it sends a batch again.
     pause: float = 0.0  # Before it is next checked.
     workers: int = 1
     batch_bytes: float = 0.0
@@ -22,7 +22,7 @@ class Replica:
     _rate: float = 0.0  # Steps a second, in one lease.
 
     @property
-    def appetite(self) -> int:
+    def lease_steps(self) -> int:
         """The steps of its next lease: one for each of its workers at least, and more the faster it has been."""
         return max(self.workers, round(self._rate * _LEASE_SECONDS))
 
@@ -31,15 +31,14 @@ class Replica:
         if steps:
             self.batch_bytes, self.lease_seconds = size / steps, seconds
 
-    def fail(self, error: BatchwireError) -> bool:
+    def log_outage(self, error: BatchwireError) -> bool:
         """Whether this begins an outage. Each outage logs one line."""
-        is_new = type(error) is not type(self.fault)
-        if is_new:
+        if is_new := error.code != self.outage:
             logger.warning("Going on without the replica %s until it can be used again. %s", self.connection.url, error)
-        self.fault = error
+        self.outage = error.code
         return is_new
 
-    def recover(self) -> None:
-        if self.fault is not None:
+    def log_recovery(self) -> None:
+        if self.outage:
             logger.info("The replica %s is back in use.", self.connection.url)
-        self.fault, self.pause = None, 0.0
+        self.outage, self.pause = "", 0.0

@@ -12,21 +12,25 @@ from dataclasses import replace
 from typing import TypeVar
 
 from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
-from batchwire.streams.replicas.leases import Lease, Ledger
+from batchwire.streams.replicas.leases import Lease, LeaseTable
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
-from batchwire.streams.stream import EpochLayout, Identity, Request, check_same, read_span
+from batchwire.streams.stream import Identity, Request, check_same, read_span
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.reader import Allocate, Frame, allocate_aligned
+from batchwire.wire.messages import Batch, EpochLayout
+from batchwire.wire.reader import Allocate, allocate_aligned
 
-_LANES = 2  # Per replica: one lease keeps its workers busy while the other ends and the next is asked for.
+_THREADS = 2  # Per replica: one lease keeps its workers busy while the other ends and the next is asked for.
 _WINDOW_BYTES = 256 * 2**20  # Per replica, of batches leased and not yet handed over.
 _WINDOW_STEPS = 2048  # The same for small batches.
 _FIRST_WINDOW_STEPS = 16  # Until the size of a batch is known.
-_LATE = 3  # A lease that holds everything up for this many of another replica's leases is raced by that one.
+_LATE = 3  # A lease that holds everything up for this many of another replica's leases is hedged by that one.
 _LATE_SECONDS = 0.1  # And never sooner than this.
 
 Found = TypeVar("Found")
+# A replica's health: the layout that it agreed on, and so in use; the error that put it out of use; or not yet checked.
+# Each read has its own, since an error may be the request's, and must not stop the reads beside it.
+_Health = EpochLayout | BatchwireError | None
 
 
 class Striped:
@@ -46,49 +50,51 @@ class Striped:
         self.outages = 0
         self._retry_for, self._step = retry_for, start
         self._started = self._closed = False
-        self._crew: _Crew | None = None
+        self._read: _Read | None = None
 
-    def read(self, stop: int | None = None, *, guess: bool = False) -> Generator[EpochLayout | Frame]:
-        self._crew = crew = _Crew(self, guess, 0 if guess else self._retry_for)
-        with closing(crew):
+    def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
+        self._read = read = _Read(self, speculative, 0 if speculative else self._retry_for)
+        with closing(read):
             if self._closed:
                 return
-            crew.launch()
-            layout = crew.agree()
+            read.launch()
+            layout = read.agree()
             if not self._started:
                 self._started = True
                 yield layout
             step = layout.cursor.step if self._step is None else self._step
-            for frame in crew.frames(step, layout.steps if stop is None else min(stop, layout.steps)):
-                self._step = frame.header["step"] + 1
-                yield frame
+            for batch in read.batches(step, layout.steps if stop is None else min(stop, layout.steps)):
+                self._step = batch.step + 1
+                yield batch
 
     def close(self) -> None:
         """From any thread."""
         self._closed = True
-        if self._crew is not None:
-            self._crew.close()
+        if self._read is not None:
+            self._read.close()
 
 
-class _Crew:
+class _Read:
     """The threads of one `read`."""
 
-    def __init__(self, stream: Striped, guess: bool, patience: float) -> None:
-        self._stream, self._replicas, self._guess, self._patience = stream, stream.replicas, guess, patience
+    def __init__(self, stream: Striped, speculative: bool, patience: float) -> None:
+        self._stream, self._replicas, self._speculative, self._patience = stream, stream.replicas, speculative, patience
         self._lock = threading.RLock()  # Reentrant, since the garbage collector may close a loader on any thread.
         self._arrived, self._freed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._over = threading.Event()
-        self._ledger: Ledger[Frame | BatchwireError] = Ledger(0, 0)
-        self._answers: dict[Replica, EpochLayout | BatchwireError] = {}  # The latest of each.
-        self._fit: set[Replica] = set()
+        self._table: LeaseTable[Batch | BatchwireError] = LeaseTable(0, 0)
+        self._health: dict[Replica, _Health] = dict.fromkeys(self._replicas)
+        self._first_contact = not stream.identity.known  # Until all have answered, there is nothing to compare with.
         self._requests: dict[object, Interrupt] = {}
-        self._wake_every = 1  # Steps. Waking the lanes for every small batch would cost more than the batch.
+        self._wake_every = 1  # Steps. Waking the threads for every small batch would cost more than the batch.
         self._crash: BaseException | None = None
 
     def launch(self) -> None:
         for replica in self._replicas:
-            for lane in range(_LANES):
-                threading.Thread(target=self._run, args=(replica, lane), name="batchwire-lane", daemon=True).start()
+            for thread in range(_THREADS):
+                threading.Thread(
+                    target=self._run, args=(replica, thread), name="batchwire-replica", daemon=True
+                ).start()
 
     def close(self) -> None:
         with self._lock:
@@ -101,33 +107,39 @@ class _Crew:
         """The epoch's layout. A loader's first waits for every replica, and refuses any that differs."""
         stream = self._stream
         with self._lock:
-            if not stream.identity.known:
-                self._wait(lambda: any(isinstance(answer, EpochLayout) for answer in self._answers.values()))
-                self._arrived.wait_for(lambda: len(self._answers) == len(self._replicas), FIRST_CONTACT_SECONDS)
-                answers = [(one, self._answers[one]) for one in self._replicas if one in self._answers]
-                first = next((answer for _, answer in answers if isinstance(answer, EpochLayout)), None)
-                for replica, answer in answers:
+            if self._first_contact:
+                first = self._wait(self._any_layout)
+                self._arrived.wait_for(lambda: None not in self._health.values(), FIRST_CONTACT_SECONDS)
+                first = self._any_layout() or first
+                answers = {replica: answer for replica, answer in self._health.items() if answer is not None}
+                for replica, answer in answers.items():
                     if isinstance(answer, EpochLayout):
-                        check_same(first or answer, answer)
+                        check_same(first, answer)
                     elif not isinstance(answer, UnavailableError):
                         raise _named(replica, answer)
-                if first is not None:
-                    stream.identity.check(first)
-                for replica, answer in answers:
+                stream.identity.check(first)
+                self._first_contact = False
+                for replica, answer in answers.items():
                     self._judge(replica, answer)
             return self._wait(lambda: stream.layout)
 
-    def frames(self, start: int, stop: int) -> Iterator[Frame]:
+    def _any_layout(self) -> EpochLayout | None:
+        return next((health for health in self._health.values() if isinstance(health, EpochLayout)), None)
+
+    def _in_use(self, replica: Replica) -> bool:
+        return isinstance(self._health[replica], EpochLayout)
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
         with self._lock:
-            self._ledger = Ledger(start, stop)
-            ledger = self._ledger
+            self._table = LeaseTable(start, stop)
+            table = self._table
             self._notify()
-        while ledger.head < stop:
+        while table.head < stop:
             with self._lock:
-                if (item := ledger.take()) is None:
+                if (item := table.take()) is None:
                     self._freed.notify_all()
-                    item = self._wait(ledger.take)
-                elif ledger.head % self._wake_every == 0:
+                    item = self._wait(table.take)
+                elif table.head % self._wake_every == 0:
                     self._freed.notify_all()
             if isinstance(item, BatchwireError):
                 raise item
@@ -139,7 +151,7 @@ class _Crew:
         while not (value := found()):
             if self._over.is_set():
                 raise self._crash or UnavailableError("The stream was closed.")
-            faults = {one: answer for one, answer in self._answers.items() if isinstance(answer, BatchwireError)}
+            faults = {one: answer for one, answer in self._health.items() if isinstance(answer, BatchwireError)}
             if len(faults) < len(self._replicas):
                 self._arrived.wait()
                 continue
@@ -158,29 +170,29 @@ class _Crew:
         self._arrived.notify_all()
         self._freed.notify_all()
 
-    def _run(self, replica: Replica, lane: int) -> None:
+    def _run(self, replica: Replica, thread: int) -> None:
         try:
-            if lane == 0:
+            if thread == 0:
                 self._check(replica)
             while not self._over.is_set():
-                if lease := self._lease(replica, lane):
+                if lease := self._lease(replica, thread):
                     self._fetch(replica, lease)
-                elif lane == 0:
+                elif thread == 0:
                     replica.pause = next_pause(replica.pause)
-                    if not self._over.wait(replica.pause) and replica not in self._fit:
+                    if not self._over.wait(replica.pause) and not self._in_use(replica):
                         self._check(replica)
         except BaseException as error:
             self._crash = error
             self.close()
 
     @contextmanager
-    def _span(self, replica: Replica, lease: Lease | None) -> Iterator[Generator[EpochLayout | Frame]]:
+    def _span(self, replica: Replica, lease: Lease | None) -> Iterator[Generator[EpochLayout | Batch]]:
         key, request, interrupt = lease or replica, self._stream.request, Interrupt()
         with self._lock:
             self._requests[key] = interrupt
-            if self._over.is_set() or (lease and lease.beaten):
+            if self._over.is_set() or (lease and lease.superseded):
                 interrupt.set()
-        if self._guess or lease is None:
+        if self._speculative or lease is None:
             request = replace(request, session=None)
         start, stop = (lease.step, lease.stop) if lease else (None, 0)
         try:
@@ -193,16 +205,16 @@ class _Crew:
                 del self._requests[key]
 
     def _check(self, replica: Replica) -> None:
-        answer: EpochLayout | Frame | BatchwireError
+        answer: EpochLayout | Batch | BatchwireError
         try:
             with self._span(replica, None) as items:
                 (answer,) = items
         except BatchwireError as error:
             answer = error
-        assert not isinstance(answer, Frame)
+        assert not isinstance(answer, Batch)
         with self._lock:
-            self._answers[replica] = answer
-            if self._stream.identity.known:
+            self._health[replica] = answer
+            if not self._first_contact:
                 self._judge(replica, answer)
             self._notify()
 
@@ -216,38 +228,37 @@ class _Crew:
                 answer = error
             else:
                 stream.layout, stream.request = answer, replace(stream.request, cursor=answer.cursor)
-                self._fit.add(replica)
                 replica.workers = answer.workers
-                return
-        self._fit.discard(replica)
-        self._answers[replica] = answer
-        if not self._over.is_set() and (self._fit or isinstance(answer, UnavailableError)):
-            stream.outages += replica.fail(answer)
+        self._health[replica] = answer
+        if isinstance(answer, EpochLayout) or self._over.is_set():
+            return
+        if self._any_layout() or isinstance(answer, UnavailableError):
+            stream.outages += replica.log_outage(answer)
 
-    def _lease(self, replica: Replica, lane: int) -> Lease | None:
+    def _lease(self, replica: Replica, thread: int) -> Lease | None:
         """Waits for one. `None` once there is something else to do."""
         with self._lock:
-            while not self._over.is_set() and (lane or replica in self._fit):
-                ledger, now, seconds = self._ledger, time.monotonic(), None
-                if replica in self._fit:
+            while not self._over.is_set() and (thread or self._in_use(replica)):
+                table, now, seconds = self._table, time.monotonic(), None
+                if self._in_use(replica):
                     size, window = self._sizes(replica)
-                    if lease := ledger.grant(replica, size, window, now):
+                    if lease := table.grant(replica, size, window, now):
                         return lease
                     self._wake_every = size
-                    if late := ledger.holdup(replica):
+                    if late := table.straggler(replica):
                         seconds = late.since + max(_LATE * replica.lease_seconds, _LATE_SECONDS) - now
                         if seconds <= 0:
-                            return ledger.race(replica, late, now)
+                            return table.hedge(replica, late, now)
                 self._freed.wait(seconds)
         return None
 
     def _sizes(self, replica: Replica) -> tuple[int, int]:
         """Of this replica's next lease, and of the window, in steps."""
         largest = max(one.batch_bytes for one in self._replicas)
-        own = max(2 * _LANES, min(_WINDOW_STEPS, int(_WINDOW_BYTES / largest))) if largest else _FIRST_WINDOW_STEPS
+        own = max(2 * _THREADS, min(_WINDOW_STEPS, int(_WINDOW_BYTES / largest))) if largest else _FIRST_WINDOW_STEPS
         # Near the end, leases shrink so that all replicas finish together.
-        share = max(replica.workers, self._ledger.unleased // (_LANES * len(self._replicas)))
-        return min(replica.appetite, own // (2 * _LANES), share), own * len(self._replicas)
+        share = max(replica.workers, self._table.unleased // (_THREADS * len(self._replicas)))
+        return min(replica.lease_steps, own // (2 * _THREADS), share), own * len(self._replicas)
 
     def _fetch(self, replica: Replica, lease: Lease) -> None:
         first, size, started = lease.step, 0, False
@@ -259,26 +270,26 @@ class _Crew:
                         check_same(self._stream.layout or item, item)
                         replica.workers, started = item.workers, True
                         continue
-                    size += item.size
-                    replica.recover()
+                    size += item.frame.size
+                    replica.log_recovery()
                     with self._lock:
-                        self._ledger.add(lease, item)
-                        if lease.step == self._ledger.head + 1:
+                        self._table.add(lease, item)
+                        if lease.step == self._table.head + 1:
                             self._arrived.notify_all()
         except BatchwireError as error:
             fault = error
         with self._lock:
             replica.learn(lease.step - first, size, time.monotonic() - lease.since)
-            if lease.beaten:
-                if lease.step == first:
-                    self._fit.discard(replica)  # It may be frozen.
+            if lease.superseded:
+                if lease.step == first and self._in_use(replica):
+                    self._health[replica] = None  # It may be frozen.
             elif started and isinstance(fault, DataError | LimitError):
-                self._ledger.add_failure(lease, _named(replica, fault))  # The batch's own, and not the replica's.
+                self._table.add_failure(lease, _named(replica, fault))  # The batch's own, and not the replica's.
             elif fault is not None:
                 self._judge(replica, fault)
-            for twin in self._ledger.release(lease):
-                if twin in self._requests:
-                    self._requests[twin].set()
+            for rival in self._table.release(lease):
+                if rival in self._requests:
+                    self._requests[rival].set()
             self._notify()
 
 

@@ -1,4 +1,4 @@
-"""How one tensor or NumPy array is laid out in a frame: `[library, dtype, shape, encoding]`, and its bytes.
+"""The wire form of one tensor or NumPy array: `[library, dtype, shape, encoding]`, and its bytes.
 
 The encoding is `raw` (little-endian, C order) unless the reader has asked for these lossless ones:
 
@@ -39,7 +39,7 @@ _TORCH_NAMES = {
     if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
 }
 _TORCH = {name: dtype for dtype, name in _TORCH_NAMES.items()}
-# NumPy has no bfloat16, float8 or complex32, so their bits ride in an integer of the same size.
+# NumPy has no bfloat16, float8 or complex32, so their bits travel in an integer of the same size.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _NARROW = [(name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("uint8", "int8", "uint16", "int16")]
 _NARROW += [("int32", -(2**31), 2**31 - 1)]

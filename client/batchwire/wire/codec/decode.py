@@ -1,17 +1,11 @@
-"""A batch from a frame. The arrays come first, so that they can move to a device before the tree is built."""
+"""The decoder: a batch from a frame. Arrays come first, so that they can move to a device before the tree is built."""
 
-from collections import OrderedDict
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
-import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from batchwire.errors import ProtocolError
 from batchwire.wire.codec.arrays import decode_array
-from batchwire.wire.codec.containers import make_record, transformers_mappings
-from batchwire.wire.reader import Frame
+from batchwire.wire.codec.containers import BY_TAG
+from batchwire.wire.frames import Frame
 
 
 def decode_arrays(frame: Frame) -> list[Any]:
@@ -41,37 +35,7 @@ def _build(node: Any, arrays: list[Any]) -> Any:
         return arrays[node["i"]][()]
     if tag == "int":
         return int(node["v"], 16)
-    values = [_build(child, arrays) for child in node["v"]]
-    if tag == "tuple":
-        return tuple(values)
-    if "k" not in node:
-        return _build_sequence(tag, node, values)
-    keys = _build(node["k"], arrays)
-    if tag in ("namedtuple", "dataclass"):
-        return make_record(tag, node["name"], tuple(keys), values)
-    mapping = dict(zip(keys, values, strict=True))
-    if tag == "dict":
-        return mapping
-    if tag == "OrderedDict":
-        return OrderedDict(mapping)
-    if tag == "namespace":
-        return SimpleNamespace(**mapping)
-    if tag in ("BatchEncoding", "BatchFeature"):
-        return transformers_mappings()[tag](mapping)
-    raise ValueError(f"unknown container {tag!r}")
-
-
-def _build_sequence(tag: str, node: dict[str, Any], values: list[Any]) -> Any:
-    if tag == "PackedSequence":
-        data, batch_sizes, sorted_indices, unsorted_indices = values
-        sizes = torch.tensor(batch_sizes, dtype=torch.int64, device="cpu")
-        return PackedSequence(data, sizes, sorted_indices, unsorted_indices)
-    if tag == "objects":
-        return np.fromiter(values, dtype=object, count=len(values)).reshape(node["shape"])
-    if tag == "complex":
-        return complex(*values)
-    if tag == "set":
-        return set(values)
-    if tag == "frozenset":
-        return frozenset(values)
-    raise ValueError(f"unknown container {tag!r}")
+    if (container := BY_TAG.get(tag)) is None:
+        raise ValueError(f"unknown container {tag!r}")
+    keys = _build(node["k"], arrays) if container.keys else None
+    return container.build(keys, [_build(child, arrays) for child in node["v"]], node)

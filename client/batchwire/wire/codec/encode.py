@@ -1,20 +1,16 @@
-"""A batch as a frame: a tree of plain values, with its arrays set aside.
+"""The encoder: a batch as a frame, which is a tree of plain values, with its arrays set aside.
 
 `None`, booleans, numbers, text, bytes and lists stand for themselves. Everything else is a map whose `t` names
 its kind.
 """
 
-import dataclasses
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from batchwire.errors import DataError, LimitError
 from batchwire.wire.codec.arrays import (
@@ -27,6 +23,7 @@ from batchwire.wire.codec.arrays import (
     encode_stand_in,
     encode_tensor,
 )
+from batchwire.wire.codec.containers import LIST, OBJECTS, Container, Items, container_of
 from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header, pack_layout
 
 Piece = bytes | memoryview
@@ -130,40 +127,13 @@ class _Encoder:
             return value if -(2**63) <= value < 2**64 else {"t": "int", "v": hex(value)}
         if depth >= _MAX_DEPTH:
             raise Unsupported(f"nested more than {_MAX_DEPTH} deep, or holds itself")
-        if kind is tuple:
-            return {"t": "tuple", "v": self._children(enumerate(value), depth)}
-        if isinstance(value, list):
-            return self._children(enumerate(value), depth)
-        if isinstance(value, Mapping):
-            keys = self._children(((key, key) for key in value), depth, " key {!r}")
-            return {"t": _mapping_tag(value), "k": keys, "v": self._children(value.items(), depth)}
-        return self._rare_node(value, depth)
-
-    def _rare_node(self, value: Any, depth: int) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype == object:
-            return {"t": "objects", "shape": value.shape, "v": self._children(enumerate(value.flat), depth)}
+        if (container := container_of(value)) is not None:
+            return self._container(container, value, depth)
         if isinstance(value, np.ma.MaskedArray):
             raise Unsupported("a masked array; send its data and its mask as two arrays")
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
             encoded = encode_ndarray(np.asarray(value), self._narrow, self._mask)
             return self._array("array" if isinstance(value, np.ndarray) else "scalar", encoded, value.nbytes)
-        if isinstance(value, PackedSequence):
-            # As a list, `batch_sizes` is left on the CPU when the tensors move, where torch needs it.
-            parts = (value.data, value.batch_sizes.tolist(), value.sorted_indices, value.unsorted_indices)
-            return {"t": "PackedSequence", "v": self._children(enumerate(parts), depth)}
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return self._record("namedtuple", value, value._fields, depth)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._record("dataclass", value, [field.name for field in dataclasses.fields(value)], depth)
-        if isinstance(value, SimpleNamespace):
-            return self._record("namespace", value, vars(value), depth)
-        for kind in (tuple, set, frozenset):
-            if isinstance(value, kind):
-                # A set's own order changes with the process's hash seed.
-                items = value if kind is tuple else sorted(value, key=repr)
-                return {"t": kind.__name__, "v": self._children(enumerate(items), depth)}
-        if isinstance(value, complex):
-            return {"t": "complex", "v": [value.real, value.imag]}
         if isinstance(value, str):
             return str.__str__(value)
         if isinstance(value, int | float):
@@ -178,12 +148,19 @@ class _Encoder:
         self.size += size
         return {"t": tag, "i": len(self.specs) - 1}
 
-    def _record(self, tag: str, value: Any, names: Iterable[str], depth: int) -> dict[str, Any]:
-        fields = {name: getattr(value, name, None) for name in names}
-        values = self._children(fields.items(), depth, ".{}")
-        return {"t": tag, "name": type(value).__name__, "k": list(fields), "v": values}
+    def _container(self, container: Container, value: Any, depth: int) -> Any:
+        items = list(container.items(value if container.sent_as is None else container.sent_as(value)))
+        node: dict[str, Any] = {"t": container.tag}
+        if container is OBJECTS:
+            node["shape"] = value.shape
+        if container.keys == "record":
+            node["name"] = type(value).__name__
+        if container.keys:
+            node["k"] = self._children([(key, key) for key, _ in items], depth, " key {!r}")
+        node["v"] = self._children(items, depth, ".{}" if container.keys == "record" else "[{!r}]")
+        return node["v"] if container is LIST else node
 
-    def _children(self, items: Iterable[tuple[Any, Any]], depth: int, label: str = "[{!r}]") -> list[Any]:
+    def _children(self, items: Items, depth: int, label: str) -> list[Any]:
         nodes = []
         for key, child in items:
             try:
@@ -192,13 +169,3 @@ class _Encoder:
                 self.path.append(label.format(key))
                 raise
         return nodes
-
-
-def _mapping_tag(value: Mapping[Any, Any]) -> str:
-    if type(value) is not dict:
-        if isinstance(value, OrderedDict):
-            return "OrderedDict"
-        for kind in type(value).__mro__:
-            if kind.__name__ in ("BatchEncoding", "BatchFeature") and kind.__module__.startswith("transformers."):
-                return kind.__name__
-    return "dict"

@@ -1,39 +1,35 @@
-"""A sample or batch as a flat list of named fields."""
+"""The fields of a sample or batch: its leaves, each named by its path."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchwire.wire.codec.containers import container_of
+
 _SCALARS = (bool, int, float, str, bytes, type(None), np.generic)
 _MAX_DEPTH = 16
 
 
-def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """(path, leaf) pairs, such as ("targets.0.boxes", tensor). A list of plain values is one leaf."""
-    children = _children(value) if depth < _MAX_DEPTH else None
+def _is_one_field(value: Any) -> bool:
+    """Whether a container counts as a leaf, as a list of plain values does. Fingerprints rest on this."""
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        mixed = isinstance(value, tuple) and len({type(item) for item in value}) > 1
+        return not mixed and all(isinstance(item, _SCALARS) for item in value)
+    return isinstance(value, set | frozenset | complex | np.ndarray)
+
+
+def flatten(
+    value: Any, is_leaf: Callable[[Any], bool] = _is_one_field, path: str = "", depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    """(path, leaf) pairs, such as ("targets.0.boxes", tensor)."""
+    container = container_of(value) if depth < _MAX_DEPTH and not is_leaf(value) else None
+    children = [] if container is None else list(container.items(value))
     if not children:
         yield path or "value", value
-        return
     for key, child in children:
-        yield from flatten(child, f"{path}.{key}" if path else str(key), depth + 1)
-
-
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return list(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple):
-        plain = all(isinstance(item, _SCALARS) for item in value)
-        mixed = isinstance(value, tuple) and len({type(item) for item in value}) > 1
-        return None if plain and not mixed else list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return list(vars(value).items()) if isinstance(value, SimpleNamespace) else None
+        yield from flatten(child, is_leaf, f"{path}.{key}" if path else str(key), depth + 1)
 
 
 def outline(leaf: Any) -> dict[str, Any]:

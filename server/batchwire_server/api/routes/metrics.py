@@ -59,7 +59,7 @@ class ServerState(BaseModel):
             buffer_limit_bytes=budget.total,
             cache_bytes=budget.cached,
             sessions=len(service.sessions),
-            streams=service.streams,
+            streams=budget.streams,
         )
 
 

@@ -13,9 +13,9 @@ from batchwire.wire.settings import Sampling
 from batchwire_server.cli.flags import SamplingFlags, flags_from, given
 from batchwire_server.cli.serve import Targets, read_arguments
 from batchwire_server.cli.terminal import byte_size, counted, duration, say, say_block, text
-from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.sources.registry import DatasetConfig
 
 if TYPE_CHECKING:
     from batchwire_server.cli.check.trial import Findings

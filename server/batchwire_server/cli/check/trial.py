@@ -7,19 +7,20 @@ from array import array
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import uvloop
 from rich.progress import Progress
 
-from batchwire.errors import BatchwireError, DataError, SettingsError, UnavailableError
+from batchwire.errors import BatchwireError, DataError, LimitError, SettingsError, UnavailableError
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server.cli.serve import has_no_batching
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
+from batchwire_server.faults import CollationError, KilledWorkers
 from batchwire_server.ipc.jobs import BatchResult, Description, Job, MakeBatches, Preview, ShowSample, name_batch
 from batchwire_server.pool.launch import worker_pool
-from batchwire_server.pool.scheduler import KilledWorkers, Pool
+from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.service import Service
 
@@ -36,8 +37,11 @@ class Limits(NamedTuple):
     faults: int
 
 
+FaultKind = Literal["no epoch", "bad sample", "bad batch", "collation", "not repeatable"]
+
+
 class Fault(NamedTuple):
-    kind: str
+    kind: FaultKind
     place: int  # The sample's index, or the batch's step.
     message: str
 
@@ -84,14 +88,12 @@ async def _loaded(targets: Mapping[str, Target], settings: ServerSettings) -> As
 async def _attempt(pool: Pool, job: Job) -> tuple[Any, bytes]:
     """A job's result, or the error that it ended in, and its payload. It may cost one worker."""
     try:
-        reply = await pool.submit(job, attempts=1)
+        result, payload = await pool.run(job, attempts=1)
     except UnavailableError:
         raise
     except BatchwireError as error:
         return error, b""
-    payload = bytes(reply.payload)
-    reply.release()
-    return getattr(reply.result, "error", None) or reply.result, payload
+    return getattr(result, "error", None) or result, payload
 
 
 class _Check:
@@ -107,7 +109,7 @@ class _Check:
             self._sampling = replace(sampling, batch_size=32)
             self.findings.notes.append("Tried in batches of 32. Pass --batch-size if trainers will use another.")
 
-    def _fault(self, kind: str, place: int, message: object) -> None:
+    def _fault(self, kind: FaultKind, place: int, message: object) -> None:
         self.findings.faults.add(Fault(kind, place, str(message)))
 
     @property
@@ -139,14 +141,14 @@ class _Check:
         batches, bar = plan.batches(0, total), progress.add_task(findings.dataset, total=total)
         every = max(1, -(-total // _COMPARED_BATCHES))
 
-        async def lane() -> None:
+        async def task() -> None:
             while not self._enough and (draws := next(batches, None)):
                 await self._try_batch(pool, draws, keep=draws.step % every == 0)
                 findings.tried += 1
                 findings.samples += len(draws.indices)
                 progress.advance(bar)
 
-        await asyncio.gather(*(lane() for _ in range(2 * pool.most)))
+        await asyncio.gather(*(task() for _ in range(2 * pool.most)))
         if self._enough:
             findings.notes.append(f"Stopped at --max-faults {self._limits.faults}. There may be more.")
 
@@ -165,13 +167,9 @@ class _Check:
             if good and not self._enough:  # The rest may have a fault of their own.
                 await self._try_batch(pool, draws._replace(indices=good), keep=False)
         elif not self._enough:
-            collating = str(outcome).startswith(("Collating", "Cannot send", "Reading the batch"))
-            reason = (
-                f"Nothing in {self._name(draws)} could be loaded."
-                if isinstance(outcome, BatchResult)
-                else _told(outcome)
-            )
-            self._fault("collation" if collating else "bad batch", draws.step, reason)
+            empty = f"Nothing in {name_batch(self._dataset.name, 0, draws)} could be loaded."
+            kind: FaultKind = "collation" if isinstance(outcome, CollationError | LimitError) else "bad batch"
+            self._fault(kind, draws.step, empty if isinstance(outcome, BatchResult) else _told(outcome))
 
     async def _try_sample(self, pool: Pool, index: int) -> bool:
         outcome, document = await _attempt(pool, ShowSample(self._dataset.name, index, Preview(1)))
@@ -182,9 +180,6 @@ class _Check:
         else:
             return True
         return False
-
-    def _name(self, draws: Draws) -> str:
-        return name_batch(self._dataset.name, 0, draws)
 
     async def try_again(self, service: Service) -> None:
         if self._plan is None:
@@ -215,12 +210,8 @@ class _Check:
 
 
 def _told(error: BatchwireError) -> str:
-    """The pool words a death for a server, which tries several workers."""
-    if isinstance(error, KilledWorkers):
-        where, found, ending = str(error).partition(" lost on ")[2].partition(". The last one ")
-        if found:
-            return f"On {where}, the worker {ending}"
-    return str(error)
+    """The error's message. That of `KilledWorkers` is meant for a server, which tries several workers."""
+    return f"On {error.job}, the worker {error.ending}" if isinstance(error, KilledWorkers) else str(error)
 
 
 def _differences(first: bytes, second: bytes) -> list[str]:

@@ -16,10 +16,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.faults import NodeLost, WorkerLost
 from batchwire_server.ipc.jobs import Job
-from batchwire_server.ipc.ray_actor import BatchwireWorker, Whereabouts, read_stack
-from batchwire_server.ipc.ray_code import Shipment
-from batchwire_server.pool.backend import Bystander, Reply, WorkerLost
+from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, read_stack
+from batchwire_server.ipc.ray_code import CodeBundle
+from batchwire_server.pool.backend import Reply
 
 logger = logging.getLogger("batchwire")
 
@@ -33,13 +34,13 @@ class _ActorWorker:
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
-        self._where: Whereabouts | None = None
+        self._where: ActorAddress | None = None
         self._calls: deque[tuple[Any, Any]] = deque()  # For each job: a ping before it if the actor was idle, and it.
         self._sent = asyncio.Event()
         self._ending = "was stopped."
         self.name = "a Ray actor"
 
-    async def start(self, shipment: Shipment, settings: ServerSettings) -> None:
+    async def start(self, bundle: CodeBundle, settings: ServerSettings) -> None:
         notice = "A worker is waiting for a free CPU in the Ray cluster."
         reminder = asyncio.get_running_loop().call_later(_PLACEMENT_SECONDS, logger.info, notice)
         try:
@@ -47,7 +48,7 @@ class _ActorWorker:
         finally:
             reminder.cancel()
         self.name = f"Ray actor {where.pid} on {where.host}"
-        if (error := await self._actor.load.remote(shipment, settings)) is not None:
+        if (error := await self._actor.load.remote(bundle, settings)) is not None:
             raise SettingsError(f"On the Ray node {where.host}: {error}")
 
     def send(self, job: Job, expected_bytes: int) -> None:
@@ -73,7 +74,7 @@ class _ActorWorker:
                 raise
         except RayError as error:
             self._ending = f"was lost. Ray says: {_last_line(error)}"
-            raise (EOFError if began and _is_own_death(error) else Bystander) from None
+            raise (EOFError if began and _is_own_death(error) else NodeLost) from None
         self._calls.popleft()
         return Reply(result, payload.data)
 
@@ -104,8 +105,8 @@ def _last_line(error: RayError) -> str:
 
 
 class Actors:
-    def __init__(self, shipment: Shipment, settings: ServerSettings) -> None:
-        self._launch = shipment, settings.model_copy(update={"token": None})
+    def __init__(self, bundle: CodeBundle, settings: ServerSettings) -> None:
+        self._launch = bundle, settings.model_copy(update={"token": None})
         self._kind = ray.remote(BatchwireWorker).options(num_cpus=1, scheduling_strategy="SPREAD")
 
     async def start_worker(self) -> _ActorWorker:

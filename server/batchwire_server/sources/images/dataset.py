@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from PIL import ExifTags, Image
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.images.listing import Listing, mostly_images
+from batchwire_server.sources.images.listing import Listing
 
 # Pixels in one image, before or after resizing: 320 MB once decoded. Checked from the header, before any decoding.
 MAX_PIXELS = 80_000_000
@@ -30,11 +29,6 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _ONE_SIZE = "A batch needs one size: set resize, such as resize=224, and leave out keep_shape."
-
-
-def is_image_folder(path: Path) -> bool:
-    """Whether `path` is a folder of images, and not one of table shards."""
-    return path.is_dir() and mostly_images(path)
 
 
 class ImageFolder:

@@ -75,7 +75,7 @@ def list_images(root: Path) -> Listing:
             logger.warning("%s holds no images, so it is not a class. labels_from can keep an id for it.", folder.path)
             continue
         nested = nested or paths[-1].count(os.fsencode(os.sep)) > 1
-        class_names.append(_composed(folder.name))
+        class_names.append(composed(folder.name))
         counts.append(len(paths))
         path_sizes.extend(map(len, paths))
         blocks.append(b"".join(paths))
@@ -120,7 +120,7 @@ def _walk(folder: str, ignored: list[str], above: tuple[str, ...] = ()) -> Itera
 def _entries(folder: str, ignored: list[str]) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as scan:
-            entries = sorted(scan, key=lambda entry: _composed(entry.name))
+            entries = sorted(scan, key=lambda entry: composed(entry.name))
     except OSError as error:
         raise SettingsError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
     for entry in entries:
@@ -130,7 +130,7 @@ def _entries(folder: str, ignored: list[str]) -> Iterator[os.DirEntry[str]]:
             yield entry
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """macOS stores accents as separate characters, which would give a copied folder other names and another order."""
     return unicodedata.normalize("NFC", name)
 

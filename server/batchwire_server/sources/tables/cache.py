@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,6 @@ from batchwire.errors import SettingsError
 
 _BLOCK_BYTES = 16 * 2**20
 _EDGE_BYTES = 2**16
-_METADATA_KEY = b"batchwire"
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,23 @@ class Column:
     offsets: NDArray[np.int64] | None = None
 
 
+class Facts(NamedTuple):
+    """What a conversion found out, kept with its table for later starts."""
+
+    digest: str  # Of the values and the label names.
+    label_kind: str | None
+    label_names: list[str] | None
+    has_text: bool
+    notes: list[str]
+    warnings: list[str]
+
+
 @dataclass(frozen=True)
 class CachedTable:
     rows: int
     columns: dict[str, Column]
-    facts: dict[str, Any]  # Whatever the conversion wants to know again on a later start.
+    facts: Facts
+    stamp: str  # Of the version of the files that it was made from.
 
 
 class ColumnSpool:
@@ -123,12 +134,13 @@ class CacheWriter:
                     digest.update(block)
         return digest.hexdigest()
 
-    def write(self, file: IO[bytes], facts: dict[str, Any]) -> None:
+    def write(self, file: IO[bytes], facts: Facts, stamp: str) -> None:
         for column in self.columns.values():
             column.narrow()
         sink = _ReleasingSink(file)
         arrays = [column.array([sink.map(each) for each in column.files]) for column in self.columns.values()]
-        batch = pa.record_batch(arrays, names=list(self.columns), metadata={_METADATA_KEY: json.dumps(facts)})
+        metadata = {"facts": json.dumps(facts._asdict()), "stamp": stamp}
+        batch = pa.record_batch(arrays, names=list(self.columns), metadata=metadata)
         with pa.ipc.new_file(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
             writer.write_batch(batch)
 
@@ -161,7 +173,7 @@ class _ReleasingSink:
 
 
 def cached_table(
-    cache_dir: Path, files: Sequence[Path], recipe: object, convert: Callable[[CacheWriter], dict[str, Any]]
+    cache_dir: Path, files: Sequence[Path], recipe: object, convert: Callable[[CacheWriter], Facts]
 ) -> CachedTable:
     """Maps the entry for these files and this recipe, after running `convert` if it is missing, stale or damaged."""
     key = _digest([recipe, [str(path.resolve()) for path in files]])
@@ -186,7 +198,7 @@ def cached_table(
                         raise SettingsError(f"{files[0]} or a shard beside it changed while it was read. Start again.")
                     folder.mkdir(parents=True, exist_ok=True)
                     with partial.open("wb") as file:
-                        writer.write(file, {**facts, "stamp": stamp})
+                        writer.write(file, facts, stamp)
                         file.flush()
                         os.fsync(file.fileno())
                 table = _map(partial)
@@ -205,7 +217,7 @@ def _load(path: Path, stamp: str) -> CachedTable | None:
         table = _map(path)
     except (OSError, pa.ArrowException, ValueError, KeyError, TypeError):
         return None
-    return table if table.facts.get("stamp") == stamp else None
+    return table if table.stamp == stamp else None
 
 
 def _map(path: Path) -> CachedTable:
@@ -222,7 +234,8 @@ def _map(path: Path) -> CachedTable:
             columns[name] = Column(_view(array.values).reshape(len(array), array.type.list_size))
         else:
             columns[name] = Column(_view(array))
-    return CachedTable(batch.num_rows, columns, json.loads(batch.schema.metadata[_METADATA_KEY]))
+    metadata = batch.schema.metadata
+    return CachedTable(batch.num_rows, columns, Facts(**json.loads(metadata[b"facts"])), metadata[b"stamp"].decode())
 
 
 def _view(array: Any) -> NDArray[Any]:

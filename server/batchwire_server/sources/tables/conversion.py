@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,12 +16,13 @@ from rich.progress import Progress
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.tokenize import Encoder
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.tables.cache import CacheWriter
+from batchwire_server.cpus import usable_cpus
+from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.fields import Fields, build_fields
 from batchwire_server.sources.tables.labels import with_saved_names
-from batchwire_server.sources.tables.roles import Plan, make_plan
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 from batchwire_server.sources.tables.table import BadRow, Table, listed
 from batchwire_server.sources.tables.values import NumberReader
@@ -37,88 +37,81 @@ _MAX_NOTES = 20
 
 class Conversion:
     def __init__(
-        self, files: Sequence[Path], config: DatasetConfig, encoder: Encoder, known_labels: Sequence[str] | None
+        self, files: Sequence[Path], options: TableOptions, encoder: Encoder, known_labels: Sequence[str] | None
     ) -> None:
-        self._files, self._config, self._encoder, self._known_labels = files, config, encoder, known_labels
+        self._files, self._options, self._encoder, self._known_labels = files, options, encoder, known_labels
         self._notes: dict[str, None] = {}
         self._faults: list[str] = []
         self._skipped = self._cut = self._lost_labels = 0
 
-    def run(self, writer: CacheWriter) -> dict[str, Any]:
+    def run(self, writer: CacheWriter) -> Facts:
         """Fills `writer`, and returns the facts to keep with it."""
-        config = self._config
+        options = self._options
         warnings: list[str] = []
         with _progress_bar(self._files) as report:
             first, table, sample = self._first_rows()
-            plan = make_plan(table, sample, config, self._note)
+            roles = assign_roles(table, sample, options, self._note)
             del sample
-            parser = RowParser(plan, self._known_labels)
-            with closing(self._chunks(first, table, plan, parser, report)) as chunks:
-                self._store(chunks, plan, writer)
+            parser = RowParser(roles, self._known_labels)
+            with closing(self._chunks(first, table, roles, parser, report)) as chunks:
+                self._store(chunks, roles, writer)
             if not writer.columns:
-                raise SettingsError(f"{config.source} has no usable rows. {self._faults[0]}")
-            names = plan.label if plan.label_kind == "multi" else None
+                raise SettingsError(f"{options.source} has no usable rows. {self._faults[0]}")
+            names = roles.label if roles.label_kind == "multi" else None
             if parser.classes is not None:
                 try:
                     names, ids = parser.classes.finish(warnings.append)
                 except SettingsError as error:
-                    raise SettingsError(f"{config.source}, column {plan.label[0]!r}: {error}") from None
+                    raise SettingsError(f"{options.source}, column {roles.label[0]!r}: {error}") from None
                 writer.columns["labels"].translate(ids)
                 if self._known_labels is None:
-                    names = with_saved_names(names, table.class_names(plan.label[0]))
+                    names = with_saved_names(names, table.class_names(roles.label[0]))
             digest = hashlib.sha256(json.dumps([writer.digest(), names]).encode()).hexdigest()
 
         notes = list(self._notes)
         if len(notes) > _MAX_NOTES:
             notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES:,} more notes like these."]
         if self._cut:
-            notes.append(f"Sequences cut to {config.max_length} tokens: {self._cut:,}.")
+            notes.append(f"Sequences cut to {options.max_length} tokens: {self._cut:,}.")
         if self._lost_labels:
             notes.append(f"Labelled words that were cut off or gave no token: {self._lost_labels:,}.")
-        if plan.text and config.tokenizer is None:
+        if roles.text and options.tokenizer is None:
             notes.append("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
         if self._skipped:
             warnings.append(f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults))
-        return {
-            "digest": digest,
-            "label_kind": plan.label_kind,
-            "label_names": names,
-            "has_text": bool(plan.text),
-            "notes": notes,
-            "warnings": warnings,
-        }
+        return Facts(digest, roles.label_kind, names, bool(roles.text), notes, warnings)
 
     def _note(self, message: str) -> None:
         self._notes[message] = None
 
     def _first_rows(self) -> tuple[int, Table, list[list[Any]]]:
         """The first file that has any rows, since a job may write empty shards."""
-        config = self._config
-        wanted = [*config.text, *filter(None, [config.tokens]), *config.features, *config.label]
+        options = self._options
+        wanted = [*options.text, *filter(None, [options.tokens]), *options.features, *options.label]
         for at, path in enumerate(self._files):
-            table = open_table(path, config, wanted, self._note)
+            table = open_table(path, options, wanted, self._note)
             if sample := table.sample():
                 return at, table, sample
             self._note(f"{path.name} has no rows.")
-        raise SettingsError(f"{config.source} has no rows of data.")
+        raise SettingsError(f"{options.source} has no rows of data.")
 
     def _chunks(
-        self, first: int, table: Table, plan: Plan, parser: RowParser, report: Callable[[int, float], None]
+        self, first: int, table: Table, roles: ColumnRoles, parser: RowParser, report: Callable[[int, float], None]
     ) -> Generator[list[ParsedRow], None, None]:
         chunk: list[ParsedRow] = []
         size = 0
-        numeric = plan.features + (plan.label if parser.classes is None else [])
+        numeric = roles.features + (roles.label if parser.classes is None else [])
         for at in range(first, len(self._files)):
             if at > first:
-                table = open_table(self._files[at], self._config, plan.columns, self._note)
+                table = open_table(self._files[at], self._options, roles.columns, self._note)
                 if not table.columns and not table.sample():
                     self._note(f"{table.path.name} has no rows.")
                     continue
-            positions = [table.position(name) for name in plan.columns]
+            positions = [table.position(name) for name in roles.columns]
             if numeric and (sample := table.sample()):
                 cells = chain.from_iterable(sample[table.position(name)] for name in numeric)
-                parser.numbers = NumberReader(self._config.decimal, table.may_group_with_points, cells)
-                if parser.numbers.mark == "comma" and self._config.decimal is None:
+                parser.numbers = NumberReader(self._options.decimal, table.may_group_with_points, cells)
+                if parser.numbers.mark == "comma" and self._options.decimal is None:
                     self._note(f"{table.path.name} has decimal commas.")
             with closing(table.rows(positions, partial(report, at))) as rows:
                 for number, row in rows:
@@ -130,7 +123,7 @@ class Conversion:
                         self._bad_row(f"{table.place(number)}: {fault}")
                         continue
                     except SettingsError as error:
-                        raise SettingsError(f"{table.place(number)}, column {listed(plan.label)}: {error}") from None
+                        raise SettingsError(f"{table.place(number)}, column {listed(roles.label)}: {error}") from None
                     chunk.append(parsed)
                     size += parsed.size
                     if size > _CHUNK_SIZE or len(chunk) == _CHUNK_ROWS:
@@ -141,27 +134,26 @@ class Conversion:
             yield chunk
 
     def _bad_row(self, message: str) -> None:
-        if self._config.on_error == "raise":
+        if self._options.on_error == "raise":
             raise SettingsError(f"{message} To leave out such rows, set --on-error skip.") from None
         self._skipped += 1
         if len(self._faults) < _FAULTS_SHOWN:
             self._faults.append(message)
 
-    def _store(self, chunks: Iterator[list[ParsedRow]], plan: Plan, writer: CacheWriter) -> None:
+    def _store(self, chunks: Iterator[list[ParsedRow]], roles: ColumnRoles, writer: CacheWriter) -> None:
         def write(fields: Fields) -> None:
             for name, (values, lengths) in fields.arrays.items():
                 writer.append(name, values, lengths)
             self._cut += fields.cut
             self._lost_labels += fields.lost_labels
 
-        build = partial(build_fields, plan=plan, encoder=self._encoder, max_length=self._config.max_length)
-        if not (plan.text and self._config.tokenizer):
+        build = partial(build_fields, roles=roles, encoder=self._encoder, max_length=self._options.max_length)
+        if not (roles.text and self._options.tokenizer):
             for chunk in chunks:
                 write(build(chunk))
             return
         # The tokenizer releases the GIL. Unlike its own pool, these threads are gone before any worker is forked.
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(cpus, _MAX_THREADS)
+        threads = min(usable_cpus(), _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             pending: deque[Future[Fields]] = deque()
             for chunk in chunks:

@@ -6,30 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import COMPRESSED_ENDING, DatasetConfig
-from batchwire_server.sources.files import TextFile, open_bytes
+from batchwire_server.sources.files import Note, TextFile, named_format, open_bytes
 from batchwire_server.sources.tables.formats.columnar import ColumnarTable
 from batchwire_server.sources.tables.formats.delimited import DelimitedTable
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
 from batchwire_server.sources.tables.formats.lines import LinesTable
-from batchwire_server.sources.tables.table import Note, Table, listed
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.table import Table, listed
 
-_EXTENSIONS = {
-    "csv": "csv",
-    "tsv": "tsv",
-    "tab": "tsv",
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "arrows": "arrow",
-    "feather": "arrow",
-    "ipc": "arrow",
-    "txt": "text",
-    "text": "text",
-}
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|source|dataset_info|state)\.(txt|json)$")
 
@@ -51,34 +35,30 @@ def find_files(source: str, file_format: str | None, note: Note) -> list[Path]:
     return sorted(files, key=_natural)
 
 
-def named_format(path: Path) -> str | None:
-    return _EXTENSIONS.get(COMPRESSED_ENDING.sub("", path.name.lower()).rpartition(".")[2])
-
-
-def open_table(path: Path, config: DatasetConfig, wanted: Sequence[str], note: Note) -> Table:
+def open_table(path: Path, options: TableOptions, wanted: Sequence[str], note: Note) -> Table:
     """`wanted` names the columns asked for, which is the surest way to find a header."""
     with open_bytes(path) as (stream, _):
         head = stream.read(64)
-    kind = config.format or _signature_format(path, head) or named_format(path)
+    kind = options.format or _signature_format(path, head) or named_format(path)
     if kind in ("parquet", "arrow"):
         return ColumnarTable(path, is_parquet=kind == "parquet")
-    if config.format is None and kind in (None, "text"):
+    if options.format is None and kind in (None, "text"):
         # Excel saves tab-separated tables as .txt, so asking for columns says that the file has some.
         if head.lstrip().startswith((b'{"', b"[{")):
             kind = "json"
-        elif config.separator or config.header or set(wanted) - {"text", "0", ""}:
+        elif options.separator or options.header or set(wanted) - {"text", "0", ""}:
             kind = "tsv"
     if kind is None:
         raise SettingsError(
             f"Cannot tell the format of {path} from its name. Set --format to csv, tsv, jsonl, json, parquet, arrow "
             "or text."
         )
-    file = TextFile(path, config.encoding, note)
+    file = TextFile(path, options.encoding, note)
     if kind == "text":
-        return LinesTable(file, config.skip_lines or 0, note)
+        return LinesTable(file, options.skip_lines or 0, note)
     if kind in ("json", "jsonl"):
         return JsonTable(file)
-    return DelimitedTable(file, config, wanted, "\t" if kind == "tsv" else ",", note)
+    return DelimitedTable(file, options, wanted, "\t" if kind == "tsv" else ",", note)
 
 
 def _signature_format(path: Path, head: bytes) -> str | None:

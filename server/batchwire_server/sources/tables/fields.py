@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire_server.collate.conventions import IGNORED_LABEL
 from batchwire_server.collate.tokenize import Encoded, Encoder
-from batchwire_server.sources.tables.labels import IGNORED
-from batchwire_server.sources.tables.roles import Plan
+from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.row_parser import ParsedRow
 from batchwire_server.sources.tables.table import loose
 
@@ -26,9 +26,9 @@ class Fields:
     lost_labels: int = 0  # Of words that got no token.
 
 
-def build_fields(rows: Sequence[ParsedRow], plan: Plan, encoder: Encoder, max_length: int | None) -> Fields:
+def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder, max_length: int | None) -> Fields:
     fields = Fields()
-    sequences = _sequences(rows, plan, encoder, max_length)
+    sequences = _sequences(rows, roles, encoder, max_length)
     for prefix, encoded in sequences.items():
         fields.arrays[f"{prefix}input_ids"] = encoded.ids, encoded.lengths
         fields.cut += encoded.cut
@@ -36,13 +36,13 @@ def build_fields(rows: Sequence[ParsedRow], plan: Plan, encoder: Encoder, max_le
             fields.arrays["token_type_ids"] = encoded.type_ids, encoded.lengths
     if sequences:
         fields.arrays[LENGTHS] = np.max([encoded.lengths for encoded in sequences.values()], axis=0), None
-    if plan.features:
+    if roles.features:
         fields.arrays["features"] = np.array([row.features for row in rows], np.float32), None
 
     labels = [row.label for row in rows]
-    if plan.label_kind == "class":
+    if roles.label_kind == "class":
         fields.arrays["labels"] = np.array(labels, np.int64), None
-    elif plan.label_kind == "token":
+    elif roles.label_kind == "token":
         encoded = sequences[""]
         if encoded.word_starts is None:
             fields.arrays["labels"] = _ragged([label[:max_length] for label in labels])
@@ -50,38 +50,40 @@ def build_fields(rows: Sequence[ParsedRow], plan: Plan, encoder: Encoder, max_le
             flat, counts = _ragged(labels)
             starts = encoded.word_starts >= 0
             words = np.repeat(np.cumsum(counts) - counts, encoded.lengths) + encoded.word_starts
-            aligned = np.full(len(words), IGNORED, np.int32)
+            aligned = np.full(len(words), IGNORED_LABEL, np.int32)
             aligned[starts] = flat[words[starts]]
             fields.arrays["labels"] = aligned, encoded.lengths
             fields.lost_labels = len(flat) - int(starts.sum())
-    elif plan.label_kind == "multi" and len(plan.label) == 1:
+    elif roles.label_kind == "multi" and len(roles.label) == 1:
         fields.arrays["labels"] = _ragged([sorted(set(label)) for label in labels])
-    elif plan.label:
+    elif roles.label:
         values = np.array(labels, np.float32)
         fields.arrays["labels"] = values[:, 0] if values.shape[1] == 1 else values, None
     return fields
 
 
-def _sequences(rows: Sequence[ParsedRow], plan: Plan, encoder: Encoder, max_length: int | None) -> dict[str, Encoded]:
+def _sequences(
+    rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder, max_length: int | None
+) -> dict[str, Encoded]:
     """The token fields, by the prefix of their keys."""
-    if plan.tokens is not None:
+    if roles.tokens is not None:
         whole = [row.tokens for row in rows if row.tokens is not None]
         kept = [tokens[:max_length] for tokens in whole]
         lengths = np.fromiter(map(len, kept), np.int64, len(kept))
         return {"": Encoded(np.concatenate(kept), lengths, int(np.count_nonzero(lengths < list(map(len, whole)))))}
-    if not plan.text:
+    if not roles.text:
         return {}
-    if plan.label_kind == "token":
+    if roles.label_kind == "token":
         return {"": encoder.encode([row.texts[0] for row in rows], "words")}
-    if plan.combine == "pair":
+    if roles.combine == "pair":
         return {"": encoder.encode([tuple(row.texts) for row in rows], "pair")}
-    if plan.combine == "join":
+    if roles.combine == "join":
         return {"": encoder.encode(["\n".join(row.texts) for row in rows], "text")}
     # Keys do not depend on how a header happens to be spelt, unless that is all that tells two columns apart.
-    names = [loose(name) for name in plan.text]
+    names = [loose(name) for name in roles.text]
     return {
         f"{name}_": encoder.encode([row.texts[at] for row in rows], "text")
-        for at, name in enumerate(names if len(set(names)) == len(names) else plan.text)
+        for at, name in enumerate(names if len(set(names)) == len(names) else roles.text)
     }
 
 

@@ -1,25 +1,22 @@
 """Class names and their ids. Ids depend on the set of names alone, never on the order of the rows."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import TextFile
-from batchwire_server.sources.tables.discovery import named_format
-from batchwire_server.sources.tables.table import MAX_ROW_SIZE, BadRow, Note, listed, shown
+from batchwire_server.collate.conventions import IGNORED_LABEL
+from batchwire_server.sources.files import Note
+from batchwire_server.sources.tables.table import BadRow, listed, shown
 from batchwire_server.sources.tables.values import as_text, is_missing, unexpected, whole_number
 
 # Names are held in memory and sent to each trainer. A column with more is a text or an id, not a class.
 MAX_CLASSES = 1_000_000
 MAX_NAME_LENGTH = 1000
-IGNORED = -100
 
 
 class Classes:
@@ -58,7 +55,9 @@ class Classes:
                 "class ids. Set --label-kind to float or class."
             )
         if len(wholes) == len(met) and count <= MAX_CLASSES:
-            if negative := sorted(whole for whole in wholes if whole < 0 and (whole != IGNORED or not self._signed)):
+            if negative := sorted(
+                whole for whole in wholes if whole < 0 and (whole != IGNORED_LABEL or not self._signed)
+            ):
                 if not self._signed:
                     raise SettingsError(f"a set of classes cannot hold the negative ids {listed(negative)}.")
                 warn(f"The negative labels {listed(negative)} are served as they are. Most losses refuse them.")
@@ -122,27 +121,3 @@ def class_name(cell: Any) -> str:
 
 def _folded(name: str) -> str:
     return re.sub(r"[ _-](?=\w)", " ", unicodedata.normalize("NFKC", name)).casefold().removesuffix(".")
-
-
-def read_names(path: Path) -> list[str] | None:
-    """The names in a JSON list, or in a text file with one on each line. `None` where the file is a table instead."""
-    kind = named_format(path)
-    if kind not in ("json", "text") or not path.is_file():
-        return None
-    with TextFile(path, None, lambda _: None).open() as (file, _):
-        text = file.read(MAX_ROW_SIZE + 1)
-    if len(text) > MAX_ROW_SIZE or (kind == "text" and "\t" in text):
-        return None
-    try:
-        items = json.loads(text) if kind == "json" else [line for line in text.split("\n") if line.strip()]
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        return None
-    try:
-        names = [class_name(item) for item in items]
-    except BadRow as fault:
-        raise SettingsError(f"{path}: {fault}") from None
-    if len(set(names)) < len(names) or not names:
-        raise SettingsError(f"{path} must list each label once, but has {len(names)} of {len(set(names))} different.")
-    return names

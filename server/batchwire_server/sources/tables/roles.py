@@ -7,8 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import IMAGE_OPTIONS, DatasetConfig
-from batchwire_server.sources.tables.table import LABEL_NAMES, TEXT_NAMES, BadRow, Note, Table, listed, loose
+from batchwire_server.collate.conventions import LABEL_COLUMNS, TEXT_COLUMNS
+from batchwire_server.sources.files import Note
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.table import BadRow, Table, listed, loose
 from batchwire_server.sources.tables.values import as_list, is_missing, is_number, looks_like_list, whole_number
 
 _MAX_FLOAT_CLASS = 20
@@ -16,7 +18,7 @@ _ROW_ID = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|unnamed.*")
 
 
 @dataclass(frozen=True)
-class Plan:
+class ColumnRoles:
     """Columns are held by their names in the first file, and looked up again in each shard."""
 
     text: list[str]
@@ -34,33 +36,31 @@ class Plan:
         return [*self.text, *filter(None, [self.tokens, self.mask]), *self.features, *self.label]
 
 
-def check_options(config: DatasetConfig) -> None:
+def check_options(options: TableOptions) -> None:
     """Refuses options that contradict each other, before any file is read."""
-    for_images = [f"--{name.replace('_', '-')}" for name in IMAGE_OPTIONS if getattr(config, name)]
     problems = [
-        (config.text and config.tokens, "Give --text or --tokens, not both."),
-        (config.combine == "pair" and len(config.text) != 2, "--combine pair needs exactly two --text columns."),
+        (options.text and options.tokens, "Give --text or --tokens, not both."),
+        (options.combine == "pair" and len(options.text) != 2, "--combine pair needs exactly two --text columns."),
         (
-            config.pack and (any(config.label) or config.features),
+            options.pack and (any(options.label) or options.features),
             "--pack makes its own labels from the tokens, so it takes no --label or --features.",
         ),
-        (config.pack and config.combine not in (None, "join"), "--pack needs one document a row: use --combine join."),
         (
-            config.label_kind in ("class", "token") and len(config.label) > 1,
-            f"--label-kind {config.label_kind} takes one --label column.",
+            options.pack and options.combine not in (None, "join"),
+            "--pack needs one document a row: use --combine join.",
         ),
-        (config.label_kind == "token" and len(config.text) > 1, "--label-kind token takes one --text column."),
         (
-            for_images,
-            f"Options for image folders were given ({', '.join(for_images)}), and {config.source} is not one.",
+            options.label_kind in ("class", "token") and len(options.label) > 1,
+            f"--label-kind {options.label_kind} takes one --label column.",
         ),
+        (options.label_kind == "token" and len(options.text) > 1, "--label-kind token takes one --text column."),
     ]
     for found, message in problems:
         if found:
             raise SettingsError(message)
 
 
-def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note: Note) -> Plan:
+def assign_roles(table: Table, sample: list[list[Any]], options: TableOptions, note: Note) -> ColumnRoles:
     values = {
         name: [cell for cell in column if not is_missing(cell)]
         for name, column in zip(table.columns, sample, strict=True)
@@ -73,10 +73,10 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
         values[str(at)] = [cell for cell in sample[at] if not is_missing(cell)]
         return str(at)
 
-    text, label = [find(name) for name in config.text], [find(name) for name in config.label if name]
-    tokens = None if config.tokens is None else find(config.tokens)
+    text, label = [find(name) for name in options.text], [find(name) for name in options.label if name]
+    tokens = None if options.tokens is None else find(options.tokens)
     features: list[str] = []
-    for pattern in config.features:
+    for pattern in options.features:
         is_pattern = set(pattern) & set("*?") and pattern not in table.columns
         others = [name for name in table.columns if name not in {*text, *label, tokens, *features}]
         matches = [name for name in others if is_pattern and fnmatchcase(loose(name), loose(pattern))]
@@ -87,8 +87,8 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
         return {name: cells for name, cells in values.items() if name not in used and not _is_row_id(name, cells)}
 
     chosen = []
-    wants_label = not config.label and not config.pack
-    if wants_label and (name := _only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_NAMES)):
+    wants_label = not options.label and not options.pack
+    if wants_label and (name := _only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_COLUMNS)):
         label = [name]
     if not (text or tokens or features):
         text, tokens, features = _choose_inputs(table, unused(), bool(label))
@@ -109,13 +109,13 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
         note(f"Tokens where {mask!r} is 0 are left out, since each batch is padded anew.")
     if wants_label and not label and (others := [name for name in unused() if name != mask]):
         note(f"No labels are served. To serve one of {listed(others, 10)}, set --label.")
-    if not label and (config.label_kind or config.labels_from):
+    if not label and (options.label_kind or options.labels_from):
         raise SettingsError(f"Name the label column of {table.path} with --label: {listed(table.columns)}.")
-    if not text and tokens is None and (config.pack or config.tokenizer or config.max_length):
+    if not text and tokens is None and (options.pack or options.tokenizer or options.max_length):
         raise SettingsError(f"--tokenizer, --max-length and --pack need --text or --tokens: {listed(table.columns)}.")
 
     word_lists = [name for name in text if _mostly(values[name], _is_word_list)]
-    kind: str | None = config.label_kind
+    kind: str | None = options.label_kind
     if label and kind is None:
         sequence = tokens if tokens is not None else text[0] if len(text) == 1 and word_lists else None
         kind = _label_kind([values[name] for name in label], None if sequence is None else values[sequence])
@@ -123,12 +123,12 @@ def make_plan(table: Table, sample: list[list[Any]], config: DatasetConfig, note
             note(f"Chose --label-kind {kind} for {listed(label, 5)}.")
     if kind == "token" and not text and tokens is None:
         raise SettingsError("--label-kind token needs --text or --tokens.")
-    combine: str | None = config.combine if len(text) > 1 else "join"
+    combine: str | None = options.combine if len(text) > 1 else "join"
     if combine is None:
-        combine = "join" if config.pack else "pair" if label and len(text) == 2 else "separate"
+        combine = "join" if options.pack else "pair" if label and len(text) == 2 else "separate"
         note(f"Chose --combine {combine} for {listed(text)}.")
-    whole = config.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
-    return Plan(text, combine, word_lists, tokens, mask, features, label, kind, whole)
+    whole = options.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
+    return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole)
 
 
 def _choose_inputs(
@@ -137,7 +137,7 @@ def _choose_inputs(
     filled = {name: cells for name, cells in columns.items() if cells} or columns
     ids = {name: cells for name, cells in filled.items() if _mostly(cells, _is_id_list)}
     texts = {name: cells for name, cells in filled.items() if _mostly(cells, _is_text) and name not in ids}
-    if name := _only(ids | texts, lambda name, _: loose(name) in TEXT_NAMES):
+    if name := _only(ids | texts, lambda name, _: loose(name) in TEXT_COLUMNS):
         return ([], name, []) if name in ids else ([name], None, [])
     if len(texts) > 1:
         texts = {name: cells for name, cells in texts.items() if not _has_few_values(cells)}

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire_server.collate.conventions import IGNORED_LABEL
 from batchwire_server.sources.tables.labels import Classes
-from batchwire_server.sources.tables.roles import Plan
+from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.table import BadRow, listed
 from batchwire_server.sources.tables.values import NumberReader, as_list, as_text, as_token_ids, unexpected
 
+_IGNORED = IGNORED_LABEL, str(IGNORED_LABEL)
 _BETWEEN_CLASSES = r"\s*[,;|]\s*"
 
 
@@ -24,78 +26,78 @@ class ParsedRow(NamedTuple):
 
 
 class RowParser:
-    """Takes cells in the order of `plan.columns`. `numbers` is replaced for each file."""
+    """Takes cells in the order of `roles.columns`. `numbers` is replaced for each file."""
 
-    def __init__(self, plan: Plan, known_labels: Sequence[str] | None) -> None:
-        self._plan = plan
-        self._label_at = len(plan.columns) - len(plan.label)
-        self._features_at = self._label_at - len(plan.features)
+    def __init__(self, roles: ColumnRoles, known_labels: Sequence[str] | None) -> None:
+        self._roles = roles
+        self._label_at = len(roles.columns) - len(roles.label)
+        self._features_at = self._label_at - len(roles.features)
         self._widths: dict[str, int] = {}
         self.numbers = NumberReader(None, False, ())
         self.classes = None
-        if len(plan.label) == 1 and plan.label_kind != "float":
-            self.classes = Classes(known_labels, whole=plan.whole_labels, signed=plan.label_kind != "multi")
+        if len(roles.label) == 1 and roles.label_kind != "float":
+            self.classes = Classes(known_labels, whole=roles.whole_labels, signed=roles.label_kind != "multi")
 
     def parse(self, cells: Sequence[Any]) -> ParsedRow:
-        plan = self._plan
+        roles = self._roles
         texts: list[Any] = []
         tokens = features = label = None
         size = 0
         column = ""
         try:
-            for column, cell in zip(plan.text, cells, strict=False):
-                if plan.label_kind == "token":
+            for column, cell in zip(roles.text, cells, strict=False):
+                if roles.label_kind == "token":
                     texts.append([as_text(word) for word in as_list(cell)])
                     size += 8 * len(texts[0])
                 else:
-                    texts.append(as_text(as_list(cell) if column in plan.word_lists else cell))
+                    texts.append(as_text(as_list(cell) if column in roles.word_lists else cell))
                     size += len(texts[-1])
-            if plan.tokens is not None:
-                column = plan.tokens
+            if roles.tokens is not None:
+                column = roles.tokens
                 tokens = as_token_ids(cells[0])
                 size += len(tokens)
             if self.classes is not None:
-                column = plan.label[0]
+                column = roles.label[0]
                 label = cells[-1]
-                if plan.label_kind == "token":
+                if roles.label_kind == "token":
                     label = as_list(label)
                     count, unit = (len(texts[0]), "words") if tokens is None else (len(tokens), "tokens")
                     if len(label) != count:
                         raise BadRow(f"there are {len(label)} labels for {count} {unit}.")
-            if plan.mask is not None and tokens is not None:
-                column = plan.mask
+            if roles.mask is not None and tokens is not None:
+                column = roles.mask
                 real = as_token_ids(cells[1]) != 0
                 if len(real) != len(tokens):
                     raise BadRow(f"the mask has {len(real)} values for {len(tokens)} tokens.")
                 tokens = tokens[real]
-                if plan.label_kind == "token" and label is not None:
+                if roles.label_kind == "token" and label is not None:
                     label = list(compress(label, real))
         except BadRow as fault:
             raise BadRow(f"column {column!r}: {fault}") from None
-        if plan.features:
-            features = self._numbers("features", plan.features, cells[self._features_at : self._label_at])
+        if roles.features:
+            features = self._numbers("features", roles.features, cells[self._features_at : self._label_at])
             size += 8 * len(features)
         # Classes come last, so that a row which is skipped for another fault adds none.
         if self.classes is not None:
             label = self._class_numbers(self.classes, label)
-        elif plan.label:
-            label = self._numbers("label", plan.label, cells[self._label_at :])
+        elif roles.label:
+            label = self._numbers("label", roles.label, cells[self._label_at :])
             size += 8 * len(label)
-            if plan.label_kind == "multi" and not set(label) <= {0, 1}:
-                raise BadRow(f"columns {listed(plan.label, 5)}: {unexpected('only 0 and 1', label)}")
+            if roles.label_kind == "multi" and not set(label) <= {0, 1}:
+                raise BadRow(f"columns {listed(roles.label, 5)}: {unexpected('only 0 and 1', label)}")
         return ParsedRow(texts, tokens, features, label, size)
 
     def _class_numbers(self, classes: Classes, cell: Any) -> int | list[int]:
         try:
-            if self._plan.label_kind == "class":
+            if self._roles.label_kind == "class":
                 return classes.number(cell)
             items = [cell] if type(cell) is int else as_list(cell, _BETWEEN_CLASSES)
-            if self._plan.label_kind == "token":
+            if self._roles.label_kind == "token":
                 # Kept out of the classes, or -100 among named tags would become one of them.
-                return [-100 if item in (-100, "-100") else classes.number(item) for item in items]
+                return [IGNORED_LABEL if item in _IGNORED else classes.number(item) for item in items]
             return [classes.number(item) for item in items]
         except BadRow as fault:
-            raise BadRow(f"column {self._plan.label[0]!r}: {fault}") from None
+            raise BadRow(f"column {self._roles.label[0]!r}: {fault}") from None
 
     def _numbers(self, role: str, columns: list[str], cells: Sequence[Any]) -> list[float]:
         try:

@@ -3,23 +3,22 @@
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.padding import PadCollate
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
-from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.sources.images.dataset import is_image_folder
-from batchwire_server.sources.images.source import image_pipeline
-from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, cached_table
+from batchwire_server.sources.class_names import read_class_names
+from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Facts, cached_table
 from batchwire_server.sources.tables.conversion import Conversion
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.sources.tables.discovery import find_files
 from batchwire_server.sources.tables.fields import LENGTHS
-from batchwire_server.sources.tables.labels import read_names
+from batchwire_server.sources.tables.labels import class_name
+from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
+from batchwire_server.sources.tables.table import BadRow
 from batchwire_server.transforms.pack import packed
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
@@ -28,57 +27,63 @@ _CONVERSION_VERSION = 2
 _log = logging.getLogger("batchwire")
 
 
-def file_pipeline(config: DatasetConfig, cache_dir: Path) -> Pipeline:
+def recognizes(source: str) -> bool:
+    """Whatever no other kind has taken, so that the error for a missing file comes from here."""
+    return True
+
+
+def load(options: TableOptions, cache_dir: Path) -> Pipeline:
     """Converts the source if the cache lacks it. Leaves no thread or open reader behind, so a fork may follow."""
-    if config.source and is_image_folder(Path(config.source).expanduser()):
-        return image_pipeline(config, cache_dir)
-    check_options(config)
-    encoder = load_encoder(config.tokenizer, config.max_length)
-    table = _table(config, encoder, cache_dir)
+    check_options(options)
+    encoder = load_encoder(options.tokenizer, options.max_length)
+    table = _table(options, encoder, cache_dir)
     facts, columns = table.facts, dict(table.columns)
-    for note in facts["notes"]:
-        _log.info("%s: %s", Path(config.source).name, note)
-    for warning in facts["warnings"]:
-        _log.warning("%s: %s", Path(config.source).name, warning)
+    for note in facts.notes:
+        _log.info("%s: %s", Path(options.source).name, note)
+    for warning in facts.warnings:
+        _log.warning("%s: %s", Path(options.source).name, warning)
 
     lengths = columns.pop(LENGTHS, None)
-    kind, names = facts["label_kind"], facts["label_names"]
-    multi_hot = len(names) if kind == "multi" and columns["labels"].offsets is not None else None
+    kind, names = facts.label_kind, facts.label_names
+    multi_hot = len(names or ()) if kind == "multi" and columns["labels"].offsets is not None else None
     fixed = [name for name, column in columns.items() if column.values.ndim > 1 or (name, kind) == ("labels", "multi")]
-    content = hashlib.sha256(f"{facts['digest']} {kind} {encoder.pad_id}".encode()).hexdigest()[:32]
+    content = hashlib.sha256(f"{facts.digest} {kind} {encoder.pad_id}".encode()).hexdigest()[:32]
     pipeline = Pipeline(
         CachedDataset(table.rows, columns, multi_hot),
         collate_fn=PadCollate(pad_value=encoder.pad_id, stack=fixed),
         lengths=None if lengths is None else lengths.values,
         labels=columns["labels"].values if kind == "class" else None,
         label_names=names,
-        on_error=config.on_error,
-        fingerprint=config.fingerprint or content,
-        decode=encoder.decode if facts["has_text"] or config.tokenizer else None,
+        on_error=options.on_error,
+        fingerprint=options.fingerprint or content,
+        decode=encoder.decode if facts.has_text or options.tokenizer else None,
     )
-    if config.pack is None:
+    if options.pack is None:
         return pipeline
-    return packed(pipeline, config.pack, pad_value=encoder.pad_id, separator=encoder.separator)
+    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
 
 
-def _table(config: DatasetConfig, encoder: Encoder, cache_dir: Path) -> CachedTable:
+def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTable:
     known_labels = None
-    if config.labels_from is not None:
-        known_labels = read_names(Path(config.labels_from).expanduser())
-    if config.labels_from is not None and known_labels is None:
+    if options.labels_from is not None:
+        try:
+            known_labels = read_class_names(Path(options.labels_from).expanduser(), class_name)
+        except BadRow as fault:
+            raise SettingsError(f"{options.labels_from}: {fault}") from None
+    if options.labels_from is not None and known_labels is None:
         # With the same options as the training set, this is the same cache entry, and so costs nothing.
-        training = config.model_copy(update={"source": config.labels_from, "labels_from": None})
+        training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
         facts = _table(training, encoder, cache_dir).facts
-        if (known_labels := facts["label_names"]) is None:
-            raise SettingsError(f"--labels-from needs classes, and {config.labels_from} has none in its label column.")
-        config = config.model_copy(update={"label_kind": facts["label_kind"]})
-    files = find_files(config.source, config.format, _log.info)
+        if (known_labels := facts.label_names) is None:
+            raise SettingsError(f"--labels-from needs classes, and {options.labels_from} has none in its label column.")
+        options = options.model_copy(update={"label_kind": facts.label_kind})
+    files = find_files(options.source, options.format, _log.info)
 
-    def convert(writer: CacheWriter) -> dict[str, Any]:
+    def convert(writer: CacheWriter) -> Facts:
         megabytes = sum(path.stat().st_size for path in files) / 1e6
-        _log.info("Converting %s (%s MB) into the cache.", config.source, f"{megabytes:,.1f}")
-        return Conversion(files, config, encoder, known_labels).run(writer)
+        _log.info("Converting %s (%s MB) into the cache.", options.source, f"{megabytes:,.1f}")
+        return Conversion(files, options, encoder, known_labels).run(writer)
 
-    options = config.model_dump(mode="json", exclude={"source", "tokenizer", "labels_from", "fingerprint", "pack"})
-    recipe = [_CONVERSION_VERSION, options, config.pack is not None, encoder.identity, known_labels]
+    reading = options.model_dump(mode="json", exclude={"source", "tokenizer", "labels_from", "fingerprint", "pack"})
+    recipe = [_CONVERSION_VERSION, reading, options.pack is not None, encoder.identity, known_labels]
     return cached_table(cache_dir, files, recipe, convert)

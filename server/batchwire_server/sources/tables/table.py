@@ -11,16 +11,9 @@ from typing import Any
 
 from batchwire.errors import SettingsError
 
-# Characters or values. Far above any training sample, and low enough that a file with no line ends fails at once.
-MAX_ROW_SIZE = 16 * 2**20
 # Columns and their kinds are chosen from the top of a file. Every later row is then checked against that choice.
 SAMPLE_ROWS = 1000
 SAMPLE_SIZE = 4 * 2**20
-
-TEXT_NAMES = ("text", "sentence", "content", "body", "review", "document", "input_ids", "tokens", "token_ids", "words")
-LABEL_NAMES = ("label", "labels", "target", "class", "category", "ner_tags", "tags")
-
-Note = Callable[[str], None]
 
 
 class BadRow(Exception):
@@ -108,7 +101,3 @@ def shown(value: object) -> str:
 def listed(values: Sequence[object], most: int = 20) -> str:
     rest = f" and {len(values) - most:,} more" if len(values) > most else ""
     return ", ".join(map(shown, values[:most])) + rest
-
-
-def too_long(place: str) -> SettingsError:
-    return SettingsError(f"{place}: the row is longer than the limit of {MAX_ROW_SIZE:,} characters.")

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from batchwire.wire.codec.fields import as_array, flatten, outline
+from batchwire_server.collate.columns import Array
+from batchwire_server.collate.conventions import PREVIEWED_LABELS, PREVIEWED_TOKENS, companion
 from batchwire_server.ipc.jobs import Preview
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.worker.preview.images import as_pictures, thumbnails
-from batchwire_server.worker.preview.padding import TOKEN_NAMES, Array, Padding, find_padding
+from batchwire_server.worker.preview.padding import Padding, find_padding
 from batchwire_server.worker.preview.text import Decode, decoder, join_pieces, pad_value
 
 _MAX_FIELDS = 256
 _FULL_FIELDS = 8  # With more fields than this, they share as many values as this many may show.
 _CHARACTERS_PER_VALUE = 16  # A field's text may be this many times `limit` long.
 _MAX_THUMBNAILS = 64
-_LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
 
 Field = dict[str, Any]
 
@@ -35,8 +36,7 @@ def preview_json(place: dict[str, Any], value: Any, pipeline: Pipeline, preview:
     limit = max(1, preview.limit * _FULL_FIELDS // max(len(leaves), _FULL_FIELDS))
     arrays = {path: array for path, leaf in leaves.items() if (array := as_array(leaf)) is not None}
     fields = {path: _field(leaf, arrays.get(path), limit) for path, leaf in leaves.items()}
-    unbatched = pipeline.loader is not None and pipeline.loader.batch_sampler is None
-    rows = None if unbatched or "indices" not in place else len(place["indices"])
+    rows = None if pipeline.defaults.unbatched or "indices" not in place else len(place["indices"])
     paddings = find_padding(arrays, pad_value(pipeline)) if "indices" in place else {}
     for path, padding in paddings.items():
         fields[path]["padding"] = {"share": _padded_share([padding]), "source": padding.source}
@@ -135,7 +135,7 @@ def _add_tokens(
 ) -> None:
     decode, dimensions = decoder(pipeline), (2,) if rows else (1, 2)
     integers = {path: one for path, one in arrays.items() if one.dtype.kind in "iu" and one.ndim in dimensions}
-    chosen = [path for path in integers if path in paddings or path.endswith(TOKEN_NAMES)]
+    chosen = [path for path in integers if path in paddings or path.endswith(PREVIEWED_TOKENS)]
     masks: set[str] = set()
     for path in chosen or list(integers)[: decode is not None]:
         ids = np.atleast_2d(integers[path])
@@ -146,7 +146,7 @@ def _add_tokens(
         if decode is not None and mask not in masks:  # A second field under one mask holds tags, not tokens.
             tokens.update(_decoded(decode, ids[corner], real))
         masks.add(mask)
-        tags = integers.get(f"{path.removesuffix('input_ids')}labels")
+        tags = integers.get(companion(path, "labels"))
         if pipeline.label_names and tags is not None and tags.shape == integers[path].shape:
             names = dict(enumerate(pipeline.label_names))
             tokens["tags"] = [[names.get(tag) for tag in row] for row in np.atleast_2d(tags)[corner].tolist()]
@@ -180,9 +180,9 @@ def _row_labels(
     arrays: dict[str, Array], paddings: dict[str, Padding], names: list[str] | None, rows: int | None, limit: int
 ) -> list[str] | None:
     """The class of each sample in a batch: from a field named like one, or else a tuple's first column of integers."""
-    lengths = {padding.source.removeprefix("field ") for padding in paddings.values()}
+    lengths = {padding.lengths for padding in paddings.values()}
     for path, values in arrays.items():
-        named = path.rpartition(".")[2] in _LABEL_NAMES or (path.isdigit() and path not in lengths)
+        named = path.rpartition(".")[2] in PREVIEWED_LABELS or (path.isdigit() and path not in lengths)
         if named and values.shape == (rows,) and values.dtype.kind in "iu":
             known = dict(enumerate(names or []))
             return [known.get(label, str(label)) for label in values[:limit].tolist()]

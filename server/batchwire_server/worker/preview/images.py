@@ -2,11 +2,10 @@
 
 import base64
 import io
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from batchwire_server.collate.columns import Array
 
 _SIDE = 128  # Pixels along a thumbnail's longer side.
 _SMALLEST = 8  # Pixels along a side. Anything thinner is more likely boxes or coordinates.

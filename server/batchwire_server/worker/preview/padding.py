@@ -1,21 +1,19 @@
 """Which positions of a batch are padding. A batch does not say, so this goes by its masks, lengths and values."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
-
-TOKEN_NAMES = ("input_ids", "tokens", "token_ids")
-_COMPANION_NAMES = ("mask", "labels", "position_ids", "token_type_ids", "offset_mapping")
-_IGNORED_LABEL = -100
+from batchwire_server.collate.columns import Array
+from batchwire_server.collate.conventions import COMPANION_ENDINGS, IGNORED_LABEL, PREVIEWED_TOKENS, companion
 
 
 class Padding(NamedTuple):
     real: Array  # Rows by positions: True where there is data.
     source: str  # What told, in words.
     mask: str | None = None  # The field that did, if a mask.
+    lengths: str | None = None  # Or if lengths.
 
 
 def find_padding(arrays: Mapping[str, Array], pad_value: int) -> dict[str, Padding]:
@@ -23,7 +21,7 @@ def find_padding(arrays: Mapping[str, Array], pad_value: int) -> dict[str, Paddi
     found: dict[str, Padding] = {}
     for path, values in arrays.items():
         numeric = values.ndim in (2, 3) and values.size and values.dtype.kind in "iuf"
-        if not numeric or path.endswith(_COMPANION_NAMES) or any(path == one.mask for one in found.values()):
+        if not numeric or path.endswith(COMPANION_ENDINGS) or any(path == one.mask for one in found.values()):
             continue
         if padding := next(_candidates(path, arrays, pad_value), None):
             found[path] = padding
@@ -36,8 +34,7 @@ def _candidates(path: str, arrays: Mapping[str, Array], pad_value: int) -> Itera
     rows, width = values.shape[:2]
     siblings = {other: array for other, array in arrays.items() if other != path and other.rpartition(".")[0] == parent}
     masks = {other: array != 0 for other, array in siblings.items() if array.shape == (rows, width) and _binary(array)}
-    stem = path.removesuffix("input_ids")
-    for other in (f"{stem}attention_mask", f"{path}_mask"):
+    for other in (companion(path, "attention_mask"), f"{path}_mask"):
         if other in masks:
             yield Padding(masks[other], other, other)
     for other, mask in masks.items():
@@ -50,16 +47,16 @@ def _candidates(path: str, arrays: Mapping[str, Array], pad_value: int) -> Itera
         if lengths.shape == (rows,) and lengths.dtype.kind in "iu" and 0 <= lengths.min() <= lengths.max() <= width:
             real = np.arange(width) < lengths[:, None]
             if ("len" in other or (name.isdigit() and lengths.max() == width > 1)) and _one_value(values[~real]):
-                yield Padding(real, _named(other))
+                yield Padding(real, _named(other), lengths=other)
     if values.ndim != 2 or values.dtype.kind == "f":
         return
-    labels = siblings.get(f"{stem}labels")
-    if f"{stem}position_ids" in siblings and labels is not None and labels.shape == values.shape:
+    labels = siblings.get(companion(path, "labels"))
+    if companion(path, "position_ids") in siblings and labels is not None and labels.shape == values.shape:
         # Packed rows have no mask, and their pad token may also end each document.
-        yield Padding(~_trailing((labels == _IGNORED_LABEL) & (values == values[:, -1:])), "ignored labels at row ends")
+        yield Padding(~_trailing((labels == IGNORED_LABEL) & (values == values[:, -1:])), "ignored labels at row ends")
     is_pad = values == pad_value
     tail = _trailing(is_pad)
-    if name.endswith(TOKEN_NAMES) or (tail.sum(1).max() > 1 and (tail == is_pad).all() and not _binary(values)):
+    if name.endswith(PREVIEWED_TOKENS) or (tail.sum(1).max() > 1 and (tail == is_pad).all() and not _binary(values)):
         yield Padding(~tail, f"{pad_value}s at row ends")
 
 

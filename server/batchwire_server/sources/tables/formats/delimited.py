@@ -7,10 +7,10 @@ from contextlib import closing
 from itertools import islice
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.files import TextFile
+from batchwire_server.sources.files import MAX_ROW_SIZE, Note, TextFile
 from batchwire_server.sources.tables.formats.dialect import detect_dialect
-from batchwire_server.sources.tables.table import MAX_ROW_SIZE, SAMPLE_SIZE, BadRow, Note, Row, Table, listed, shown
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.table import SAMPLE_SIZE, BadRow, Row, Table, listed, shown
 
 _DIALECT_LINES = 300
 _TOTALS = re.compile(r"\s*((grand )?totals?|sum|average):?\s*", re.IGNORECASE)
@@ -22,12 +22,12 @@ class _QuoteError(SettingsError):
 
 class DelimitedTable(Table):
     def __init__(
-        self, file: TextFile, config: DatasetConfig, wanted: Sequence[str], usual_separator: str, note: Note
+        self, file: TextFile, options: TableOptions, wanted: Sequence[str], usual_separator: str, note: Note
     ) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
         self._file, self._note = file, note
-        self._trust_quotes = config.quotes is True
-        skipped = config.skip_lines or 0
+        self._trust_quotes = options.quotes is True
+        skipped = options.skip_lines or 0
         # Blank stand-ins for the skipped lines keep the line numbers true.
         head, size = [], 0
         with closing(file.lines()) as lines:
@@ -38,21 +38,21 @@ class DelimitedTable(Table):
                     break
         if head and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):
             head[0], skipped = "\n", 1  # Excel's way of naming the separator.
-            config = config.model_copy(update={"separator": config.separator or hint[1]})
-        self._dialect = dialect = detect_dialect(file.path, head, wanted, config, usual_separator)
+            options = options.model_copy(update={"separator": options.separator or hint[1]})
+        self._dialect = dialect = detect_dialect(file.path, head, wanted, options, usual_separator)
         self._first_line = max(dialect.first_line, skipped)
         self.may_group_with_points = dialect.separator == ";"
         super().__init__(file.path, [name or str(at) for at, name in enumerate(dialect.header or [""] * dialect.width)])
 
         name = file.path.name
-        if config.separator is None and dialect.separator != usual_separator:
+        if options.separator is None and dialect.separator != usual_separator:
             note(f"{name} is separated by {dialect.separator!r}.")
         if dialect.title:
             note(f"{name}: skipped {listed(dialect.title, 3)} above the header.")
-        if dialect.width and dialect.header is None and config.header is None:
+        if dialect.width and dialect.header is None and options.header is None:
             note(f"{name} has no header, so its columns go by position from 0. Set --header if it has one.")
-        self._quotes = config.quotes is not False
-        if config.quotes is None and dialect.separator == "\t":
+        self._quotes = options.quotes is not False
+        if options.quotes is None and dialect.separator == "\t":
             self._quotes = self._tab_file_uses_quotes()
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.tables.table import LABEL_NAMES, TEXT_NAMES, listed, loose
+from batchwire_server.collate.conventions import LABEL_COLUMNS, TEXT_COLUMNS
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.table import listed, loose
 
 # On a tie the earlier one wins: commas turn up inside fields far more often than tabs or semicolons do.
 _SEPARATORS = "\t;,|"
@@ -36,22 +37,24 @@ class _Record:
 
 
 def detect_dialect(
-    path: Path, lines: list[str], wanted: Sequence[str], config: DatasetConfig, usual_separator: str
+    path: Path, lines: list[str], wanted: Sequence[str], options: TableOptions, usual_separator: str
 ) -> Dialect:
     """`lines` are the file's first ones after `skip_lines`, and `wanted` the columns that were asked for."""
     names = {loose(name) for name in wanted if name and not name.isdecimal() and not set(name) & set("*?")}
-    separator = config.separator or max(_SEPARATORS, key=lambda each: _fit(lines, each, names, config, usual_separator))
-    records = _records(lines, separator, config.quotes)
+    separator = options.separator or max(
+        _SEPARATORS, key=lambda each: _fit(lines, each, names, options, usual_separator)
+    )
+    records = _records(lines, separator, options.quotes)
     if not records:
         return Dialect(separator, False, len(lines), None, 0, [], [])
 
-    at = _named_header(records, names) if config.header is not False else None
-    if config.header is False or config.skip_lines is not None:
-        has_header = at == 0 or _has_header(path, records, bool(names), config.header)
+    at = _named_header(records, names) if options.header is not False else None
+    if options.header is False or options.skip_lines is not None:
+        has_header = at == 0 or _has_header(path, records, bool(names), options.header)
         at = 0 if has_header else None
     elif at is None:
         at = _first_full_row(records)
-        if not _has_header(path, records[at:], bool(names), config.header):
+        if not _has_header(path, records[at:], bool(names), options.header):
             at = None
 
     # Without a header nothing marks where a title ends, so every line is data.
@@ -101,12 +104,12 @@ def _records(lines: list[str], separator: str, quotes: bool | None) -> list[_Rec
     return records
 
 
-def _fit(lines: list[str], separator: str, names: set[str], config: DatasetConfig, usual: str) -> tuple[float, ...]:
+def _fit(lines: list[str], separator: str, names: set[str], options: TableOptions, usual: str) -> tuple[float, ...]:
     """How well a separator explains the lines. Larger is better."""
-    records = _records(lines, separator, config.quotes)
+    records = _records(lines, separator, options.quotes)
     if not records:
         return (0,)
-    at = _named_header(records, names) if config.header is not False else None
+    at = _named_header(records, names) if options.header is not False else None
     widths = Counter(len(record.cells) for record in records[at or 0 :])
     width = widths.most_common(1)[0][0] if at is None else len(records[at].cells)
     agreement = widths[width] / widths.total()
@@ -121,7 +124,7 @@ def _named_header(records: list[_Record], names: set[str]) -> int | None:
     found, hits = [], []
     for at, record in enumerate(records[:_MAX_TITLE_ROWS]):
         cells = {loose(cell) for cell in record.cells if len(cell) < 200}
-        hits.append(len(cells & {*TEXT_NAMES, *LABEL_NAMES}))
+        hits.append(len(cells & {*TEXT_COLUMNS, *LABEL_COLUMNS}))
         if names <= cells if names else hits[at]:
             found.append(at)
     if not names:

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, TextFile
-from batchwire_server.sources.tables.table import MAX_ROW_SIZE, SAMPLE_ROWS, BadRow, Row, Table, loose, shown, too_long
+from batchwire_server.sources.files import BLOCK_BYTES, MAX_ROW_SIZE, TextFile, too_long
+from batchwire_server.sources.tables.table import SAMPLE_ROWS, BadRow, Row, Table, loose, shown
 
 # Levels of lists and objects in one row. Well inside what the parser's own recursion allows.
 MAX_NESTING = 64

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
-from batchwire_server.sources.files import TextFile
-from batchwire_server.sources.tables.table import Note, Row, Table
+from batchwire_server.sources.files import Note, TextFile
+from batchwire_server.sources.tables.table import Row, Table
 
 
 class LinesTable(Table):

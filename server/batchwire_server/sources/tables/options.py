@@ -1,26 +1,17 @@
-"""The options of one dataset. The flags of `batchwire serve` and the tables of batchwire.toml follow from them."""
+"""The options of a table."""
 
 import codecs
-import re
-from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
+
+from batchwire_server.sources.options import LabelOptions, PackOptions
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
-COMPRESSED_ENDING = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
-IMAGE_OPTIONS = ("resize", "crop", "center_crop", "keep_shape", "flip")
 
-
-class DatasetConfig(BaseModel):
-    """Where a dataset's rows come from, and how they become samples. Columns go by name, or by position from 0."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    source: str = Field(
-        default="", description="A data file, a glob or folder of shards, an image folder, or app.py:attr."
-    )
+class TableOptions(LabelOptions, PackOptions):
+    """How a table is read, and how its rows become samples. Columns go by name, or by position from 0."""
 
     text: list[str] = Field(
         default=[], description="A column of text, or of word lists. Repeat it for several columns."
@@ -42,9 +33,6 @@ class DatasetConfig(BaseModel):
         default=None,
         description="One class, a set of classes, numbers, or one class per token. Default: from the values.",
     )
-    labels_from: str | None = Field(
-        default=None, description="Take the label ids from this training file, or from a .json or .txt list of names."
-    )
 
     tokenizer: str | None = Field(
         default=None, description="A Hugging Face tokenizer's name, folder or tokenizer.json. Default: UTF-8 bytes."
@@ -52,7 +40,6 @@ class DatasetConfig(BaseModel):
     max_length: int | None = Field(
         default=None, ge=1, description="Cut each row to this many tokens. Default: cut nothing."
     )
-    pack: int | None = Field(default=None, ge=2, description="Pack documents into rows of this many tokens.")
 
     format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "text"] | None = Field(
         default=None, description="The file format. Default: from the file's name and first bytes."
@@ -70,23 +57,6 @@ class DatasetConfig(BaseModel):
     )
     decimal: Literal["point", "comma"] | None = Field(default=None, description="The decimal mark. Default: detected.")
 
-    resize: int | None = Field(
-        default=None,
-        ge=1,
-        description="Scale each image's shorter side to this. With no crop, keep the central square.",
-    )
-    crop: int | None = Field(default=None, ge=1, description="Cut a square of this size at a random place.")
-    center_crop: int | None = Field(default=None, ge=1, description="Cut a square of this size from the centre.")
-    keep_shape: bool = Field(default=False, description="Resize without cutting, for images that all have one shape.")
-    flip: bool = Field(default=False, description="Mirror half of the images at random.")
-
-    on_error: Literal["raise", "skip"] = Field(
-        default="raise", description="Stop at a bad sample, or skip and count it."
-    )
-    fingerprint: str | None = Field(
-        default=None, description="Names this version of the data in checkpoints. Default: a digest of the content."
-    )
-
     @field_validator("text", "features", "label", mode="before")
     @classmethod
     def _columns(cls, value: object) -> object:
@@ -100,13 +70,6 @@ class DatasetConfig(BaseModel):
     @classmethod
     def _column(cls, value: object) -> object:
         return str(value) if type(value) is int else value
-
-    @field_validator("max_length", "pack", "skip_lines", "resize", "crop", "center_crop", mode="before")
-    @classmethod
-    def _not_a_switch(cls, value: object) -> object:
-        if isinstance(value, bool):  # Pydantic would take `center_crop = true` for one pixel.
-            raise ValueError("must be a number, not true or false")
-        return value
 
     @field_validator("separator")
     @classmethod
@@ -128,20 +91,3 @@ class DatasetConfig(BaseModel):
         except LookupError:
             raise ValueError("must be a text encoding that Python knows, such as utf-8, utf-16 or cp1252") from None
         return codecs.lookup(value).name
-
-    def relative_to(self, folder: Path) -> Self:
-        """The same options, with relative paths taken from `folder`. Module and tokenizer names stay as they are."""
-
-        def resolved(path: str) -> str:
-            return str(folder / Path(path).expanduser())
-
-        changes = {}
-        module, colon, attribute = self.source.rpartition(":")
-        names_module = bool(colon) and all(part.isidentifier() for part in f"{module}.{attribute}".split("."))
-        if self.source and (module.endswith(".py") or not names_module):
-            changes["source"] = resolved(self.source)
-        if self.labels_from:
-            changes["labels_from"] = resolved(self.labels_from)
-        if self.tokenizer and Path(resolved(self.tokenizer)).exists():
-            changes["tokenizer"] = resolved(self.tokenizer)
-        return self.model_copy(update=changes)

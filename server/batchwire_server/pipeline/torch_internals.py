@@ -1,6 +1,6 @@
-"""Where torch's default collation stacks its tensors.
+"""All use of torch's internals: what `get_worker_info()` returns, and where default collation stacks its tensors.
 
-Left alone in a worker, it takes fresh shared memory for every batch, which is slow and fills /dev/shm.
+Left alone in a worker, default collation takes fresh shared memory for every batch, which is slow and fills /dev/shm.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from torch.utils.data._utils import collate, worker
 
-_LENT_BYTES = 2**20  # From this size a tensor is worth stacking where it will be sent from.
+_RESERVED_BYTES = 2**20  # From this size a tensor is worth stacking where it will be sent from.
 
-Lend = Callable[[int], memoryview | None]
+Reserve = Callable[[int], memoryview | None]  # Gives memory of that size in the job's slot, if it can.
+
+
+def set_worker_info(dataset: Any, seed: int) -> None:
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
 
 
 def stack_in_plain_memory() -> None:
@@ -19,16 +23,16 @@ def stack_in_plain_memory() -> None:
         collate.default_collate_fn_map[torch.Tensor] = _stack
 
 
-def collate_into(lend: Lend, samples: Any) -> Any:
-    """As `default_collate`. The result goes straight to the encoder, since lent memory is soon reused."""
+def collate_into(reserve: Reserve, samples: Any) -> Any:
+    """As `default_collate`. The result goes straight to the encoder, since reserved memory is soon reused."""
 
     def stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
         first = batch[0]
-        is_large = _is_plain(first) and (size := len(batch) * first.nbytes) >= _LENT_BYTES
+        is_large = _is_plain(first) and (size := len(batch) * first.nbytes) >= _RESERVED_BYTES
         is_even = is_large and all(
             _is_plain(one) and (one.dtype, one.shape) == (first.dtype, first.shape) for one in batch
         )
-        if not is_even or (memory := lend(size)) is None:
+        if not is_even or (memory := reserve(size)) is None:
             return _stack(batch, collate_fn_map=collate_fn_map)
         return torch.stack(list(batch), out=torch.frombuffer(memory, dtype=first.dtype).view(len(batch), *first.shape))
 

@@ -1,0 +1,79 @@
+"""The messages of a stream as typed values: what the server packs into frames, and what the client reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from batchwire.errors import BatchwireError, ProtocolError, from_code, quoted
+from batchwire.wire.frames import Frame, pack_header
+from batchwire.wire.settings import Cursor
+
+HEARTBEAT = pack_header({"type": "heartbeat"})
+
+
+class EpochLayout(NamedTuple):
+    """The `start` frame: how a server divides an epoch into steps."""
+
+    cursor: Cursor  # The one asked for, with every field filled in.
+    steps: int  # Of this rank.
+    epoch_steps: int
+    probe: Mapping[str, Any]  # Digests of one fixed batch's fields.
+    workers: int
+    url: str = ""  # Where it was read from.
+
+    def pack(self, session: str) -> bytes:
+        entries = {name: value for name, value in self._asdict().items() if name != "url"}
+        return pack_header({"type": "start", "session": session, **entries, "cursor": asdict(self.cursor)})
+
+
+class Batch(NamedTuple):
+    """A `batch` frame: its place in the epoch and its samples. The codec builds the batch itself from `frame`."""
+
+    step: int
+    consumed: int
+    indices: list[int]
+    skipped: list[int]
+    repeated: int
+    frame: Frame
+
+
+class End(NamedTuple):
+    """The `end` frame, without which a stream counts as cut."""
+
+    step: int | None  # The first that was not sent.
+
+    def pack(self) -> bytes:
+        return pack_header({"type": "end", "step": self.step})
+
+
+def batch_entries(
+    step: int, consumed: int, indices: list[int], skipped: Sequence[int], repeated: int
+) -> dict[str, Any]:
+    """The entries of a `batch` frame's header that come before the batch itself."""
+    entries = {"step": step, "consumed": consumed, "indices": indices}
+    return {**entries, "skipped": skipped, "repeated": repeated} if skipped or repeated else entries
+
+
+def error_frame(error: BatchwireError) -> bytes:
+    return pack_header({"type": "error", "code": error.code, "message": str(error)})
+
+
+def parse(frame: Frame, url: str) -> EpochLayout | Batch | End | None:
+    """`None` for a heartbeat, or a frame of a later release. Raises the error that an `error` frame holds."""
+    get = frame.header.get
+    kind = get("type")
+    if kind == "batch":
+        batch: Any = get("step"), get("consumed"), get("indices", []), get("skipped", []), get("repeated", 0)
+        if tuple(map(type, batch)) != (int, int, list, list, int):
+            raise ProtocolError(f"The server's batch frame cannot be read: {quoted(batch)}")
+        return Batch._make((*batch, frame))
+    if kind == "start":
+        try:
+            cursor, steps = Cursor.from_dict(frame.header["cursor"]), int(frame.header["steps"])
+            workers = max(1, int(get("workers", 1)))
+            return EpochLayout(cursor, steps, int(frame.header["epoch_steps"]), {**get("probe", {})}, workers, url)
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
+    if kind == "error":
+        raise from_code(get("code"), quoted(get("message")))
+    return End(get("step")) if kind == "end" else None

@@ -1,0 +1,111 @@
+"""All use of uvicorn's internals: bounds on a request's head, sends with no copy, and a quick shutdown."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Awaitable, Callable
+
+import uvicorn
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_EXTENSION = "batchwire.direct"
+_HEAD_BYTES = 2**20
+_HEAD_SECONDS = 60
+
+_PROBLEM = json.dumps({"code": "limit", "message": "The request's line and headers are past the limit of 1 MB."})
+_TOO_LARGE = (
+    "HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close\r\n"
+    f"content-length: {len(_PROBLEM)}\r\n\r\n{_PROBLEM}"
+).encode()
+
+SendDirect = Callable[[bytes | memoryview], Awaitable[None]]
+
+
+class Server(uvicorn.Server):
+    """A uvicorn server that stops at once."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A stream may last for hours, and its trainer goes on from its cursor anyway, so none is waited for.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
+class _Http(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with two additions.
+
+    It bounds a request's line and headers, which uvicorn does not, and which are read before any token is. And it can
+    send a large chunk from the memory where it lies: uvicorn would copy it first, which costs as much as the send.
+    """
+
+    head_seconds: float
+    _deadline: asyncio.TimerHandle | None = None  # Set while a head is due.
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_head()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self._await_head()
+        super().data_received(data)
+        if self._deadline is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _HEAD_BYTES and not self.transport.is_closing():
+                self.transport.write(_TOO_LARGE)
+                self.transport.close()
+
+    def on_message_begin(self) -> None:
+        self._await_head()
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._end_head()
+        if self.scheme == "http":  # TLS makes a copy of its own.
+            self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"send": self._send_direct}}
+        super().on_headers_complete()
+
+    def _await_head(self) -> None:
+        if self._deadline is None:
+            self._head_bytes = 0
+            self._deadline = self.loop.call_later(self.head_seconds, self.transport.abort)
+
+    def _end_head(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def eof_received(self) -> None:
+        # A graceful close would first wait to send what is buffered, and hold its memory, for a trainer that has gone.
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.transport.abort()
+
+    async def _send_direct(self, chunk: bytes | memoryview) -> None:
+        """Returns only when the transport is done with `chunk`, whose memory is then reused."""
+        transport = self.transport
+        if transport.is_closing():
+            return
+        transport.set_write_buffer_limits(0)
+        transport.writelines([b"%x\r\n" % len(chunk), chunk, b"\r\n"] if self.cycle.chunked_encoding else [chunk])
+        try:
+            while transport.get_write_buffer_size():
+                await (self.flow.drain() if self.flow.write_paused else asyncio.sleep(0.001))
+        except asyncio.CancelledError:
+            transport.abort()  # Or it would go on sending whatever the memory holds next.
+            raise
+
+
+def direct_sender(scope: Scope) -> SendDirect | None:
+    send: SendDirect | None = scope.get("extensions", {}).get(_EXTENSION, {}).get("send")
+    return send
+
+
+def http_protocol(session_timeout: float) -> type[asyncio.Protocol]:
+    """For uvicorn's `http` option."""
+    return type("Http", (_Http,), {"head_seconds": min(_HEAD_SECONDS, session_timeout)})

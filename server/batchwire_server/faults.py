@@ -1,0 +1,23 @@
+"""The faults that the server's processes tell apart. A trainer sees each as the `BatchwireError` that it is."""
+
+from batchwire.errors import DataError
+
+
+class CollationError(DataError):
+    """A batch whose samples loaded, but which cannot be collated or sent."""
+
+
+class KilledWorkers(DataError):
+    """A job that killed or hung a worker on each of its attempts. `ending` completes "the worker ..."."""
+
+    def __init__(self, job: str, deaths: int, ending: str) -> None:
+        super().__init__(f"{deaths} workers in a row were lost on {job}. The last one {ending}")
+        self.job, self.ending = job, ending
+
+
+class WorkerLost(Exception):
+    """A worker that died or hung as it started. The message completes "the worker ..."."""
+
+
+class NodeLost(EOFError):
+    """A worker's death that its job cannot have caused, such as the loss of its machine."""

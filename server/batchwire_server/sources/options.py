@@ -1,0 +1,66 @@
+"""The options that source kinds share. Flags and the tables of batchwire.toml follow from the kinds' options."""
+
+import re
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+COMPRESSED_ENDING = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+
+
+class SourceOptions(BaseModel):
+    """The options of every kind of source."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    source: str = Field(
+        default="", description="A data file, a glob or folder of shards, an image folder, or app.py:attr."
+    )
+    on_error: Literal["raise", "skip"] = Field(
+        default="raise", description="Stop at a bad sample, or skip and count it."
+    )
+    fingerprint: str | None = Field(
+        default=None, description="Names this version of the data in checkpoints. Default: a digest of the content."
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation == int | None:
+            raise ValueError("must be a number, not true or false")  # Pydantic would take `crop = true` for one pixel.
+        return value
+
+    def relative_to(self, folder: Path) -> Self:
+        """The same options, with relative paths taken from `folder`. Module and tokenizer names stay as they are."""
+        given = {name: path for name in ("source", "labels_from", "tokenizer") if (path := getattr(self, name, None))}
+        paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items()}
+        if (python := split_python_target(self.source)) and not python[0].endswith(".py"):
+            del paths["source"]
+        if "tokenizer" in paths and not Path(paths["tokenizer"]).exists():
+            del paths["tokenizer"]
+        return self.model_copy(update=paths)
+
+
+class LabelOptions(SourceOptions):
+    """The options of a source that has classes."""
+
+    labels_from: str | None = Field(
+        default=None, description="Take the label ids from this training file, or from a .json or .txt list of names."
+    )
+
+
+class PackOptions(SourceOptions):
+    """The options of a source whose samples may be documents."""
+
+    pack: int | None = Field(default=None, ge=2, description="Pack documents into rows of this many tokens.")
+
+
+def split_python_target(source: str) -> tuple[str, str] | None:
+    """(file or module, attribute), or `None` where `source` names data."""
+    where, colon, attribute = source.rpartition(":")
+    if colon and (where.endswith(".py") or all(part.isidentifier() for part in f"{where}.{attribute}".split("."))):
+        return where, attribute
+    if source.endswith(".py"):
+        return source, ""
+    return None

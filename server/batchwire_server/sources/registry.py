@@ -1,0 +1,43 @@
+"""The registry of source kinds.
+
+A kind is a folder here. Its `options` module holds a model, which any process may import. Its `source` module has
+`recognizes(source)` and `load(options, cache_dir)`, and is imported only where workers run, since only they may see
+the data. So the HTTP process checks a dataset against the options of all kinds together.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import create_model
+
+from batchwire.errors import SettingsError
+from batchwire_server.sources.images.options import ImageOptions
+from batchwire_server.sources.options import SourceOptions
+from batchwire_server.sources.python.options import PythonOptions
+from batchwire_server.sources.tables.options import TableOptions
+
+if TYPE_CHECKING:
+    from batchwire_server.pipeline.definition import Pipeline
+
+# By folder: what messages call the kind, and its options. The first that recognizes a source gets it.
+KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
+    "python": ("Python code", PythonOptions),
+    "images": ("an image folder", ImageOptions),
+    "tables": ("a table", TableOptions),
+}
+
+DatasetConfig = create_model("DatasetConfig", __base__=tuple(model for _, model in KINDS.values()), __module__=__name__)
+
+
+def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
+    modules = ((import_module(f"{__package__}.{folder}.source"), *kind) for folder, kind in KINDS.items())
+    module, kind, model = next(found for found in modules if found[0].recognizes(config.source))
+    if others := config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields))):
+        raise SettingsError(f"{config.source} is read as {kind}, which has no use for {as_flags(others)}.")
+    pipeline: Pipeline = module.load(model(**config.model_dump(exclude_unset=True, include=own)), cache_dir)
+    return pipeline
+
+
+def as_flags(options: Any) -> str:
+    return ", ".join(f"--{option.replace('_', '-')}" for option in sorted(options))
