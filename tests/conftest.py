@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import scaling
+
+pytest.register_assert_rewrite("tests.support.contract")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -22,6 +26,13 @@ def _own_environment(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(cache))
         yield
+
+
+@pytest.fixture(scope="session")
+def plain():
+    """The reference for the scaling tests: one local worker."""
+    with scaling.server("--workers", 1) as running:
+        yield running.url
 
 
 def pytest_runtest_setup(item):

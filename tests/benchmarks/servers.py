@@ -1,8 +1,8 @@
 """Starting `batchwire serve` for a benchmark."""
 
 from tests.benchmarks.workloads import pad_file
-from tests.scaling.support import running
 from tests.support import Server
+from tests.support.scaling import running
 
 
 def target(source):

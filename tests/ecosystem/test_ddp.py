@@ -1,0 +1,114 @@
+"""Plain DDP, torch.distributed.checkpoint and Accelerate, on real ranks."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import free_port
+from tests.support.frameworks.history import SIZE, assert_resumed, assert_whole_epochs, samples
+from tests.support.frameworks.launcher import ENVIRONMENT, EXAMPLES, JobFailed, Killed, Launcher, accuracy
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    with Launcher("tests.support.frameworks.torch_jobs") as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def unbroken(launcher, served, tmp_path_factory):
+    return launcher.run("ddp", 2, served.url, tmp_path_factory.mktemp("ddp") / "none")
+
+
+@pytest.fixture(scope="module")
+def accelerated(launcher, served, tmp_path_factory):
+    return launcher.run("accelerate", 2, served.url, tmp_path_factory.mktemp("accelerate") / "none", registered=True)
+
+
+def test_ranks_share_each_epoch_once(unbroken):
+    assert_whole_epochs(unbroken, range(3))
+    assert unbroken[0].batches[0][1] != unbroken[0].batches[13][1]
+    assert unbroken[0].weights == unbroken[1].weights
+
+
+@pytest.mark.parametrize("steps", [18, 13], ids=["mid-epoch", "after an epoch's last batch"])
+def test_a_killed_job_ends_with_the_same_weights(launcher, served, unbroken, tmp_path, steps):
+    with pytest.raises(Killed):
+        launcher.run("ddp", 2, served.url, tmp_path / "saved", save_at=steps, die_at=steps + 3)
+    served.loads()
+    assert_resumed(launcher.run("ddp", 2, served.url, tmp_path / "saved"), unbroken, steps, served.loads())
+
+
+@pytest.mark.parametrize("use_dcp", [False, True], ids=["torch.load", "dcp"])
+def test_a_job_stopped_on_two_ranks_finishes_its_epoch_on_three(launcher, served, unbroken, tmp_path, use_dcp):
+    with pytest.raises(Killed):
+        launcher.run("ddp", 2, served.url, tmp_path / "saved", use_dcp=use_dcp, save_at=18, die_at=21)
+    served.loads()
+    resumed = launcher.run("ddp", 3, served.url, tmp_path / "saved", use_dcp=use_dcp)
+    before = samples(unbroken, 1, slice(5))
+    assert sorted(before + samples(resumed, 1)) == list(range(SIZE))
+    assert not served.loads() & {(1, index) for index in before}
+    assert_whole_epochs(resumed, [2])
+
+
+def test_accelerate_shards_once_and_steps_at_each_epochs_end(accelerated):
+    assert_whole_epochs(accelerated, range(3))
+    for history in accelerated:
+        assert history.evaluations == [(epoch, step) for epoch in range(3) for step in (2, 5, 8, 11, 12)]
+
+
+@pytest.mark.parametrize(
+    ("registered", "skip"), [(True, None), (False, (1, 6)), (True, (1, 6))], ids=["state", "skipping", "both"]
+)
+def test_accelerate_resumes_to_the_same_weights(launcher, served, accelerated, tmp_path, registered, skip):
+    with pytest.raises(Killed):
+        launcher.run("accelerate", 2, served.url, tmp_path / "saved", registered=registered, save_at=19, die_at=22)
+    served.loads()
+    resumed = launcher.run("accelerate", 2, served.url, tmp_path / "saved", registered=registered, skip=skip)
+    assert_resumed(resumed, accelerated, 19, served.loads())
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_gather_for_metrics_gives_each_sample_once_and_in_order(launcher, served, ranks):
+    fixed = [("held_out", {"batch_size": size}) for size in (1, 2, 4, 5, 10, 30)]
+    cases = [*fixed, ("two", {}), ("listed", {}), ("held_out", {"max_tokens": 14})]
+    for results in launcher.run("gather", ranks, served.url, cases):
+        for (dataset, options), (tensors, objects) in zip(cases, results, strict=True):
+            assert tensors == objects
+            size = {"held_out": 25, "two": 2, "listed": 10}[dataset]
+            assert (sorted(tensors) if "max_tokens" in options else tensors) == list(range(size)), (dataset, options)
+
+
+def test_gathering_that_would_hang_or_garble_is_refused(launcher, served):
+    with pytest.raises(JobFailed, match="some ranks have no step 2"):
+        launcher.run("gather_with_unequal_steps", 2, served.url)
+    with pytest.raises(JobFailed, match=r"shapes \[\[4, 1\], \[4, 2\]\].*pad_across_processes"):
+        launcher.run("gather_unpadded", 2, served.url)
+
+
+def test_a_model_split_over_processes_needs_explicit_ranks(launcher, served):
+    with pytest.raises(JobFailed, match="split over 2 processes"):
+        launcher.run("split_model", 2, served.url)
+
+
+def test_the_ddp_example_runs_under_torchrun(launcher, served, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={free_port()}", EXAMPLES / "with_ddp.py", served.url, tmp_path / "saved"]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    for output in (done.stdout, launcher.example("with_ddp.py", 3, served.url, tmp_path / "saved")):
+        assert accuracy(output) > 0.9
+        assert "on 2000 samples" in output
+
+
+def test_the_dcp_example_goes_on_with_more_ranks(launcher, served, tmp_path):
+    assert "epoch 0: 12000 of 20000" in launcher.example("with_dcp.py", 2, served.url, tmp_path / "saved")
+    assert "epoch 0: 20000 of 20000" in launcher.example("with_dcp.py", 3, served.url, tmp_path / "saved")
+
+
+def test_the_accelerate_example_runs_and_resumes(launcher, served, tmp_path):
+    first, second = (launcher.example("with_accelerate.py", 2, served.url, tmp_path / "saved") for _ in range(2))
+    assert accuracy(first) == accuracy(second) > 0.9
+    assert "on 2000 samples" in first

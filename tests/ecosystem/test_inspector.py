@@ -1,0 +1,222 @@
+"""The inspector in headless Chromium, behind a proxy that serves it under a path prefix, with a token set."""
+
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from batchwire import DataError, RemoteLoader
+from tests.support import http
+from tests.support.apps.inspected import MARKUP
+from tests.support.inspecting import serving
+
+sync_api = pytest.importorskip("playwright.sync_api")
+expect = sync_api.expect
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+TOKEN = "inspector-token"
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def server():
+    names = "words augmented pictures odd marked skipping failing slow empty"
+    with serving(names, "--token", TOKEN, "--root-path", "/data", "--share-mb", 8) as server:
+        yield server
+
+
+class Prefix(BaseHTTPRequestHandler):
+    """Passes /data/... on. It keeps every request's path, and answers 502 while `down`."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        if self.server.down or not self.path.startswith("/data/"):
+            return self.send_error(502)
+        answer = self.server.upstream.get(self.path.removeprefix("/data"), headers=dict(self.headers))
+        self.send_response(answer.status_code)
+        for name, value in answer.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer.content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def proxy(server):
+    with http(server.url) as upstream, ThreadingHTTPServer(("127.0.0.1", 0), Prefix) as proxy:
+        proxy.upstream, proxy.paths, proxy.down = upstream, [], False
+        proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
+        proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
+        thread = threading.Thread(target=proxy.serve_forever)
+        thread.start()
+        yield proxy
+        proxy.shutdown()
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with sync_api.sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        with playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback]) as browser:
+            yield browser
+
+
+@pytest.fixture
+def visit(browser, proxy):
+    """Opens a link in a new tab. No page may throw, break its security policy, or ask anywhere but under the prefix."""
+    faults, requests = [], []
+
+    def visit(link="", token=TOKEN):
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(link if link.startswith("http") else proxy.url + link)
+        log_in(page, token)
+        return page
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        yield visit
+    assert faults == []
+    assert [url for url in requests if TOKEN in url or not url.startswith((proxy.url, "data:"))] == []
+
+
+def log_in(page, token):
+    page.get_by_label("Token", exact=True).fill(token)
+    page.keyboard.press("Enter")
+
+
+def shows_indices(page, indices):
+    expect(page.locator(".grid .index")).to_have_text([f"#{index}" for index in indices])
+
+
+def test_it_asks_for_the_token_until_it_is_right_and_then_remembers_it(visit):
+    page = visit(token="wrong ✗")
+    expect(page.get_by_role("alert")).to_contain_text("not this server's token")
+    expect(page.locator("main")).to_be_hidden()
+    log_in(page, TOKEN)
+    expect(page.locator("#datasets a")).to_have_count(9)
+    page.reload()
+    expect(page.locator("#datasets a").first).to_be_visible()
+    assert TOKEN not in page.url + page.content()
+
+
+def test_a_dataset_shows_its_balance_lengths_and_padded_tokens(visit):
+    page = visit()
+    expect(page.locator("#outline")).to_contain_text("60 samples")
+    expect(page.locator("#labels tr")).to_have_text(["plain4575%", "fourth1525%", "unused00%"])
+    expect(page.locator("#lengths .histogram > div").first).to_have_attribute("title", re.compile(r"^2: \d+ sample"))
+    expect(page.locator("#batch-facts")).to_contain_text("36% lost to padding")
+    expect(page.locator(".grid tr").first.locator("td")).to_have_text(["the", "cat"] + [""] * 5)
+    expect(page.locator(".grid td.pad")).to_have_count(15)
+    expect(page.locator(".grid td.pad").first).to_have_css("background-image", re.compile("gradient"))
+    page.get_by_role("button", name="text").click()
+    expect(page.locator(".grid td").last).to_have_text("the cat sat on a mats")
+
+
+def test_any_batch_can_be_chosen_and_its_link_shared(server, visit):
+    settings = {"batch_size": 4, "seed": 2**63 + 1, "rank": 1, "world_size": 2}
+    with RemoteLoader(server.url, "augmented", shuffle=True, token=TOKEN, **settings) as loader:
+        loader.set_epoch(2)
+        steps = [loader.last.indices for _ in loader]
+    page = visit()
+    page.get_by_role("link", name="augmented").click()
+    expect(page.locator(".grid .index")).to_have_count(32)
+    for name, value in {**settings, "epoch": 2, "step": 3}.items():
+        page.locator(f"[name={name}]").fill(str(value))
+    page.keyboard.press("Enter")
+    shows_indices(page, steps[3])
+    page.get_by_label("Next step").click()
+    shows_indices(page, steps[4])
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#copy")).to_have_text("Copied")
+    link = page.evaluate("navigator.clipboard.readText()")
+    page.go_back()
+    shows_indices(page, steps[3])
+    assert TOKEN not in link
+    shows_indices(visit(link), steps[4])
+
+
+def test_pictures_and_other_tensors(visit):
+    page = visit("#dataset=pictures&batch_size=3")
+    expect(page.locator("figcaption")).to_have_text(["#0red", "#1green", "#2blue"])
+    expect(page.locator("figure img").first).to_have_js_property("naturalWidth", 128)
+    page.get_by_role("link", name="odd").click()
+    floats, integers = (page.locator(".summary tbody tr").nth(row).locator("td") for row in range(2))
+    expect(floats).to_contain_text(["0", "float32", "2 \u00d7 2", "-Infinity", "Infinity", "1"])
+    expect(integers).to_contain_text([str(-(2**63)), str(2**63 - 1)])
+
+
+def test_dataset_text_is_only_ever_text(visit):
+    page = visit("#dataset=marked")
+    for part in ("#outline", "#labels", ".grid .label", ".grid td", ".summary"):
+        expect(page.locator(part).first).to_contain_text(MARKUP)
+    expect(page.locator(".grid td").first).to_contain_text("<U+202E>")
+    page.get_by_role("link", name="failing").click()
+    expect(page.locator("#batch .problem")).to_contain_text(MARKUP)
+    page.evaluate("name => { location.hash = new URLSearchParams({dataset: name}) }", MARKUP)
+    expect(page.locator("#notice")).to_contain_text(MARKUP)
+    assert (page.locator("#injected").count(), page.title()) == (0, "words · batchwire")
+
+
+def test_wrong_settings_get_the_servers_words(visit):
+    page = visit("#dataset=words&step=99")
+    expect(page.locator("#batch .problem")).to_contain_text("the epoch has steps 0 to 9")
+    page.locator("[name=rank]").fill("5")
+    page.keyboard.press("Enter")
+    expect(page.locator("#batch .problem")).to_contain_text("rank must be")
+    page.get_by_role("link", name="empty").click()
+    expect(page.locator("#lengths")).to_contain_text("empty")
+    expect(page.locator("#batch .problem")).to_contain_text("no steps")
+
+
+def test_sessions_are_live(server, visit):
+    page = visit()
+    expect(page.locator("#sessions")).to_contain_text("No trainer")
+    with http(server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+        for name, dataset in ("first", "words"), ("second", "words"), ("dirty", "skipping"):
+            client.post("/v1/sessions", json={"id": name, "dataset": dataset, "shuffle": True}).raise_for_status()
+            client.get(f"/v1/sessions/{name}/epochs/0", params={"stop": 4}).raise_for_status()
+        last = client.get("/v1/datasets/words/batches/3?shuffle=true").json()["indices"]
+    with RemoteLoader(server.url, "failing", token=TOKEN) as failing:
+        with pytest.raises(DataError):
+            list(failing)
+        with RemoteLoader(server.url, "slow", token=TOKEN) as slow:
+            for _ in slow:
+                expect(page.locator("#sessions tr", has_text="slow")).to_contain_text("the workers")
+                break
+        second = page.locator("#sessions tr", has_text="second")
+        expect(second.locator("td")).to_contain_text(["words", "4 / 10", "batches/s"])
+        expect(second.locator("td").nth(5)).to_have_text("4")
+        expect(page.locator("#session-problems p")).to_contain_text(f"sample 3 raised ValueError: unreadable {MARKUP}")
+        page.locator("#session-problems summary").click()
+        expect(page.locator("#session-problems pre")).to_contain_text("Traceback")
+    second.get_by_role("link").click()
+    shows_indices(page, last)
+
+
+def test_it_says_when_the_server_is_away_and_recovers(proxy, visit):
+    page = visit()
+    expect(page.locator(".grid")).to_be_visible()
+    proxy.down = True
+    try:
+        expect(page.locator("#notice")).to_contain_text("502")
+        expect(page.locator("#server")).to_have_text("no answer")
+    finally:
+        proxy.down = False
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(page.locator("#server")).to_contain_text("of 2 workers")
+
+
+def test_the_api_can_be_read_with_a_token_although_docs_cannot(server, visit):
+    with http(server.url) as client:
+        assert client.get("/docs").status_code == 401
+        assert [client.get(f"/static/{name}").status_code for name in ("main.js", "nothing.js")] == [200, 404]
+    page = visit("#page=api")
+    expect(page.locator("#routes .card", has_text="/batches/{step}")).to_contain_text("Samples per batch on each rank.")

@@ -1,0 +1,109 @@
+"""Lightning, on real ranks."""
+
+import pytest
+
+from tests.support.frameworks.history import SIZE, assert_resumed, assert_whole_epochs, samples
+from tests.support.frameworks.launcher import JobFailed, Killed, Launcher, accuracy
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    with Launcher("tests.support.frameworks.lightning_jobs") as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def unbroken(launcher, served):
+    return launcher.run("fit", 2, served.url)
+
+
+def killed(launcher, served, folder, ranks, updates, die_at, **options):
+    """The checkpoint, made after that many updates, of a job that was then killed."""
+    saving = [{"dirpath": folder, "filename": "{step}", "every_n_train_steps": updates}]
+    with pytest.raises(Killed):
+        launcher.run("fit", ranks, served.url, saving=saving, die_at=die_at, **options)
+    served.loads()
+    return folder / f"step={updates}.ckpt"
+
+
+def test_ranks_share_each_epoch_once(unbroken):
+    assert_whole_epochs(unbroken, range(3))
+    assert unbroken[0].batches[0][1] != unbroken[0].batches[13][1]
+
+
+def test_validation_and_prediction_see_each_sample_once(launcher, served, unbroken):
+    assert len(unbroken[0].evaluations) == 3
+    for (first, total), (second, _) in zip(unbroken[0].evaluations, unbroken[1].evaluations, strict=True):
+        assert sorted(first + second) == list(range(25))
+        assert total == sum(range(25))
+    first, second = launcher.run("predict", 2, served.url)
+    assert sorted(first + second) == list(range(25))
+
+
+def test_a_killed_job_ends_with_the_same_weights(launcher, served, unbroken, tmp_path):
+    checkpoint = killed(launcher, served, tmp_path, 2, updates=18, die_at=21)
+    resumed = launcher.run("fit", 2, served.url, resume=checkpoint)
+    assert_resumed(resumed, unbroken, 18, served.loads())
+
+
+def test_likewise_with_gradient_accumulation(launcher, served, tmp_path):
+    unbroken = launcher.run("fit", 2, served.url, accumulate_grad_batches=3)
+    # An epoch's 13 batches make 5 updates, so 7 updates are 19 batches.
+    checkpoint = killed(launcher, served, tmp_path, 2, updates=7, die_at=22, accumulate_grad_batches=3)
+    resumed = launcher.run("fit", 2, served.url, resume=checkpoint, accumulate_grad_batches=3)
+    assert_resumed(resumed, unbroken, 19, served.loads())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"val_check_interval": 2}, {"limit_train_batches": 2}, {"style": "scheduled"}, {"style": "two loaders"}],
+    ids=str,
+)
+def test_every_kind_of_checkpoint_resumes_exactly(launcher, served, tmp_path, options):
+    loading = {"batch_size": 34}
+    ((unbroken, runs),) = launcher.run("resume_each", None, served.url, tmp_path, loading, loading, **options)
+    assert {name.split("-")[0] for name in runs} == {"batch", "validation", "epoch"}
+    for name, resumed in runs.items():
+        assert resumed.batches == unbroken.batches[int(name.split("=")[1]) :], name
+        assert resumed.weights == unbroken.weights, name
+
+
+@pytest.mark.parametrize(("before", "after"), [(34, 20), (26, 60)])
+def test_every_kind_of_checkpoint_resumes_with_another_batch_size(launcher, served, tmp_path, before, after):
+    sizes = {"batch_size": before}, {"batch_size": after}
+    ((unbroken, runs),) = launcher.run("resume_each", None, served.url, tmp_path, *sizes)
+    for name, resumed in runs.items():
+        epochs = {epoch for epoch, _ in resumed.batches}
+        assert len(resumed.evaluations) >= len(epochs), name
+        resumed.batches[:0] = unbroken.batches[: int(name.split("=")[1])]
+        assert [samples([resumed], epoch) for epoch in range(3)] == [list(range(SIZE))] * 3, name
+
+
+@pytest.mark.parametrize(("before", "after", "style"), [(2, 3, "plain"), (3, 2, "plain"), (3, 2, "data module")])
+def test_a_job_finishes_its_epoch_on_another_world_size(launcher, served, unbroken, tmp_path, before, after, style):
+    checkpoint = killed(launcher, served, tmp_path, before, updates=6, die_at=8, style=style)
+    resumed = launcher.run("fit", after, served.url, resume=checkpoint, style=style)
+    done = samples(unbroken, 0, slice(6 * before // 2))  # The order does not depend on the world size.
+    assert sorted(done + samples(resumed, 0)) == list(range(SIZE))
+    assert not served.loads() & {(0, index) for index in done}
+    assert_whole_epochs(resumed, [1, 2])
+
+
+def test_epochs_of_varying_length_are_all_whole(launcher, served):
+    (history,) = launcher.run("fit", None, served.url, loading={"sampler": "varying"})
+    assert [len(samples([history], epoch)) for epoch in range(3)] == [8, 16, 12]
+    assert len(history.evaluations) == 3
+
+
+def test_two_training_loaders_refuse_another_batch_size_mid_epoch(launcher, served, tmp_path):
+    sizes = {"batch_size": 34}, {"batch_size": 20}
+    with pytest.raises(JobFailed, match="StateError: With several training loaders"):
+        launcher.run("resume_each", None, served.url, tmp_path, *sizes, style="two loaders")
+
+
+def test_the_example_runs_under_lightnings_own_launcher_and_resumes(launcher, served, tmp_path):
+    first = launcher.example("with_lightning.py", None, served.url, tmp_path)
+    assert accuracy(first) > 0.9
+    second = launcher.example("with_lightning.py", 2, served.url, tmp_path)
+    assert "Restored all states" in second
+    assert accuracy(second) == accuracy(first)

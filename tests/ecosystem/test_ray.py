@@ -1,0 +1,101 @@
+import re
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from batchwire import RemoteLoader
+from tests.support import Server, batchwire_command, free_port, http, is_gone, wait_until
+from tests.support.contract import Contract
+from tests.support.scaling import APP, NAMES, RayCluster, assert_same_epoch, epoch, server
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with RayCluster() as running:
+        running.nodes = [running.add_node(cpus=1), running.add_node(cpus=1)]
+        yield running
+
+
+@pytest.fixture(scope="module")
+def on_ray(cluster, tmp_path_factory):
+    """Its code is broken on disk once it has started, so every later actor must run what Ray shipped."""
+    folder = tmp_path_factory.mktemp("code")
+    shutil.copy(APP, folder / "shipped.py")
+    (folder / "guarded.py").write_text(f"data = range(int(open({str(folder / 'size')!r}).read()))")
+    (folder / "size").write_text("10")
+    targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data"]
+    flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10]
+    with Server(*targets, *flags, env=cluster.env, cwd=folder) as running:
+        (folder / "shipped.py").write_text(APP.read_text() + "raise SystemExit('not the shipped code')")
+        yield running
+
+
+@pytest.fixture
+def url(on_ray):
+    return on_ray.url
+
+
+def workers(running):
+    with http(running.url) as client:
+        return client.get("/v1/server").json()["workers"]
+
+
+class TestRay(Contract):
+    pass
+
+
+def test_losing_a_node_mid_epoch_changes_nothing(cluster, on_ray, plain):
+    wait_until(lambda: workers(on_ray) == 2, 120)
+    before = len(on_ray.output)
+    kill = {3: lambda: cluster.kill_node(cluster.nodes.pop())}
+    got = epoch(on_ray.url, "slow", kill, rank=0, world_size=2, prefetch=1)
+    assert_same_epoch(got, epoch(plain, "slow", rank=0, world_size=2))
+    wait_until(lambda: "Replacing a worker (Ray actor" in on_ray.output[before:])
+
+
+def test_a_new_actor_with_other_data_gets_no_work(cluster, on_ray):
+    (on_ray.cwd / "size").write_text("11")
+    cluster.add_node(cpus=1)
+    wait_until(lambda: re.search(r"Ray actor .* has other data for 'data'", on_ray.output), 120)
+    assert workers(on_ray) == 1
+    (on_ray.cwd / "size").write_text("10")
+    wait_until(lambda: workers(on_ray) == 2, 120)
+
+
+def test_a_hung_actor_is_replaced_and_shows_its_stack(on_ray):
+    before = len(on_ray.output)
+    with RemoteLoader(on_ray.url, "stuck", shuffle=False) as loader:
+        batches = iter(loader)
+        next(batches)
+        wait_until(
+            lambda: re.search(r'(?s)batch_timeout=10.*shipped.py", line \d+ in __getitem__', on_ray.output[before:]), 60
+        )
+        batches.close()
+
+
+def test_local_starts_an_instance_that_grows_shrinks_and_ends(plain):
+    with server("--ray", "local", "--workers", 2, "--idle-timeout", 1, names=["slow"]) as local:
+        assert workers(local) == 1
+        with RemoteLoader(local.url, "slow") as loader:
+            wait_until(lambda: any(workers(local) == 2 for _ in loader), 120)
+        wait_until(lambda: workers(local) == 1)
+        assert_same_epoch(epoch(local.url, "slow", rank=0, world_size=20), epoch(plain, "slow", rank=0, world_size=20))
+        family = local.family()
+        pids = {process.pid for process in family}
+        listening = [one for one in psutil.net_connections() if one.pid in pids and one.status == psutil.CONN_LISTEN]
+        assert len(listening) > 2
+        assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} <= {"127.0.0.1", "::1"}
+    wait_until(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.parametrize(("address", "message"), [("127.0.0.1:{}", "Is its head running"), ("cluster", "HOST:PORT")])
+def test_a_bad_address_gets_one_message(address, message):
+    command = batchwire_command("serve", f"{APP}:tokens", "--port", 0, "--ray", address.format(free_port()))
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

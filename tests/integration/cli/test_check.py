@@ -1,0 +1,88 @@
+"""`batchwire check`, with real workers."""
+
+import re
+
+import pytest
+
+from tests.support.apps.inspected import MARKUP
+from tests.support.commands import has_no_controls, run
+
+FAULTY = "raising skipping ragged unsendable crashing stuck noisy per_load reordered hopeless"
+
+
+@pytest.fixture(scope="module")
+def report():
+    """The lines about each dataset, from one run over them all."""
+    targets = [f"tests.support.apps.checked:{name}" for name in FAULTY.split()]
+    done = run("check", *targets, "--workers", 2, "--batch-timeout", 3, "--max-faults", 8)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert has_no_controls(done.stdout)
+    assert re.search(r"\n\d+ faults found.\n$", done.stdout)
+    return {part.split()[0]: part for part in re.split(r"\n(?=\S)", done.stdout)}
+
+
+def faults(text):
+    return re.findall(r"^  (bad sample|bad batch|collation|not repeatable|no epoch)  (.*)", text, re.MULTILINE)
+
+
+def test_every_bad_sample_is_named_with_one_traceback_for_them_all(report):
+    found = faults(report["raising"])
+    assert [re.match(r"Sample (\d+)", line)[1] for kind, line in found if kind == "bad sample"] == [
+        "5",
+        "6",
+        "20",
+        "30",
+    ]
+    assert f"ValueError: row 5 {MARKUP}\\x1b" in found[0][1]
+    assert report["raising"].count("in _raising") == 1
+    # The two good samples of the batch that 5 and 6 spoil do not fit together.
+    assert [line[:24] for kind, line in found if kind != "bad sample"] == ["Collating samples [4, 7]"]
+
+
+def test_samples_that_would_be_skipped_are_reported(report):
+    assert [line[:16] for _, line in faults(report["skipping"])] == [f"Sample {index} is None" for index in range(5)]
+
+
+def test_collation_is_tried_in_real_batches(report):
+    ((kind, line),) = faults(report["ragged"])
+    assert (kind, "[32, 33, 34, 35," in line, "batches of 32" in report["ragged"]) == ("collation", True, True)
+    ((kind, line),) = faults(report["unsendable"])
+    assert (kind, "thing" in line) == ("collation", True)
+
+
+@pytest.mark.parametrize(("name", "ending"), [("crashing", "SIGSEGV"), ("stuck", "batch_timeout=3")])
+def test_it_survives_and_names_a_sample_that_kills_or_hangs_a_worker(report, name, ending):
+    ((kind, line),) = faults(report[name])
+    assert (kind, "sample 13 " in line, ending in line) == ("bad sample", True, True)
+    assert f"in _{name}" in report[name]
+    assert "batchwire_server" not in report[name]
+    assert "tried 10 of 10 batches" in report[name]
+
+
+def test_what_does_not_repeat_is_named(report):
+    assert [line.partition(". Seen")[0] for _, line in faults(report["noisy"])] == ["These fields differ: noise"]
+    assert "The fingerprint changes" in report["per_load"]
+    assert [line[:31] for _, line in faults(report["reordered"])] == ["The sampler gives another order"]
+
+
+def test_it_gives_up_on_a_dataset_that_is_all_bad(report):
+    assert 8 <= len(faults(report["hopeless"])) <= 12
+    assert "Stopped at --max-faults 8" in report["hopeless"]
+
+
+def test_sound_targets_pass_with_their_cost(tmp_path):
+    (table := tmp_path / "reviews.csv").write_text("body,stars\n" + "".join(f"word {n},{n % 2}\n" for n in range(99)))
+    done = run(
+        "check", table, "tests.support.apps.inspected:augmented", "--text", "body", "--label", "stars", "--batches", 3
+    )
+    assert (done.returncode, faults(done.stdout)) == (0, [])
+    assert "reviews  99 samples; tried 3 of 4 batches (96 samples)" in done.stdout
+    assert len(re.findall(r"cost +[\d.]+ m?s a batch .* kB .* batches/s per worker", done.stdout)) == 2
+    assert "2 of 2 batches came out the same" in done.stdout
+    assert done.stdout.endswith("No faults found.\n")
+
+
+def test_a_target_that_does_not_load_is_an_error(tmp_path):
+    done = run("check", tmp_path / "missing.py:train")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "there is no file" in done.stderr

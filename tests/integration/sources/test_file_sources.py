@@ -1,0 +1,293 @@
+"""Every format and kind of field, from one batchwire.toml through a real server."""
+
+import csv
+import gzip
+import io
+import json
+import subprocess
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+from batchwire import RemoteLoader
+from batchwire.errors import DataError
+from tests.support import Server, assert_same, batchwire_command, http, wait_until
+from tests.support.files import word_piece, write
+
+ROWS = [
+    {"body": "NA", "stars": "good"},
+    {"body": 'a "café", cheap', "stars": "bad"},
+    {"body": "two\nlines", "stars": "fair"},
+    {"body": "007", "stars": "good"},
+]
+NAMES = ["bad", "fair", "good"]
+TABLE = pa.Table.from_pylist(ROWS)
+
+
+def delimited(rows=ROWS, separator=",", header=True):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([rows[0]] * header + [row.values() for row in rows])
+    return text.getvalue()
+
+
+def saved(save):
+    sink = pa.BufferOutputStream()
+    save(sink)
+    return sink.getvalue().to_pybytes()
+
+
+def arrow(new_writer):
+    def save(sink):
+        with new_writer(sink, TABLE.schema) as writer:
+            writer.write_table(TABLE, 3)
+
+    return saved(save)
+
+
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
+# Each dataset's source, and the files that make it.
+FORMATS = {
+    "csv": ("a.csv", {"a.csv": delimited()}),
+    "tsv": ("a.tsv", {"a.tsv": delimited(separator="\t")}),
+    "jsonl": ("a.jsonl", {"a.jsonl": LINES}),
+    "json": ("a.json", {"a.json": json.dumps(ROWS, indent=2)}),
+    "parquet": ("a.parquet", {"a.parquet": saved(lambda sink: pq.write_table(TABLE, sink, row_group_size=3))}),
+    "arrow": ("a.arrow", {"a.arrow": arrow(pa.ipc.new_file)}),
+    "arrow-stream": ("b.arrow", {"b.arrow": arrow(pa.ipc.new_stream)}),
+    "gzip": ("a.csv.gz", {"a.csv.gz": gzip.compress(delimited().encode())}),
+    "zstd": ("a.jsonl.zst", {"a.jsonl.zst": pa.compress(LINES, "zstd", asbytes=True)}),
+    "glob": ("part-*.csv", {"part-2.csv": delimited(ROWS[:1]), "part-10.csv": delimited(ROWS[1:])}),
+    "folder": ("shards", {"shards/0.jsonl": ROWS[:3], "shards/1.jsonl": ROWS[3:], "shards/_SUCCESS": ""}),
+    "utf-16": ("b.txt", {"b.txt": delimited(separator="\t").encode("utf-16")}),
+    "spreadsheet": (
+        "b.csv",
+        {"b.csv": ("Reviews;\r\n;\r\n Body ;STARS\r\n" + delimited(ROWS, ";", False)).encode("cp1252")},
+    ),
+}
+
+
+def ones(*lengths):
+    return [[1] * length + [0] * (max(lengths) - length) for length in lengths]
+
+
+WORDS = {"tokenizer": "tokenizer"}
+# Each dataset's file, its content, its options, and its one batch.
+FIELDS = {
+    "lines": ("lines.txt", "ab\n\nc\n", {}, {"input_ids": [[97, 98], [99, 0]], "attention_mask": ones(2, 1)}),
+    "chosen": (
+        "chosen.csv",
+        "id,text,label\n1,ab,y\n2,c,n\n",
+        {},
+        {"input_ids": [[97, 98], [99, 0]], "attention_mask": ones(2, 1), "labels": [1, 0]},
+    ),
+    "positions": (
+        "positions.csv",
+        "1,ab\n0,c\n",
+        {"text": 1, "label": 0},
+        {"input_ids": [[97, 98], [99, 0]], "attention_mask": ones(2, 1), "labels": [1, 0]},
+    ),
+    "cut": (
+        "cut.txt",
+        "new york is big\na\n",
+        {**WORDS, "max_length": 4},
+        {"input_ids": [[1, 4, 5, 2], [1, 9, 2, 3]], "attention_mask": ones(4, 3)},
+    ),
+    "pair": (
+        "pair.csv",
+        "a,b,score\nnew york,big,0.5\nis,a,4.25\n",
+        {**WORDS, "text": ["a", "b"], "label": "score"},
+        {
+            "input_ids": [[1, 4, 5, 2, 8, 2], [1, 7, 2, 9, 2, 3]],
+            "attention_mask": ones(6, 5),
+            "token_type_ids": [[0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 1, 0]],
+            "labels": [0.5, 4.25],
+        },
+    ),
+    "triplets": (
+        "triplets.csv",
+        "anchor,positive,negative\na,bb,c\naa,b,c\n",
+        {"text": ["anchor", "positive", "negative"]},
+        {
+            "anchor_input_ids": [[97, 0], [97, 97]],
+            "anchor_attention_mask": ones(1, 2),
+            "positive_input_ids": [[98, 98], [98, 0]],
+            "positive_attention_mask": ones(2, 1),
+            "negative_input_ids": [[99], [99]],
+            "negative_attention_mask": ones(1, 1),
+        },
+    ),
+    "ids": (
+        "ids.csv",
+        'ids,label\n"[70000, 2]",1\n[3],0\n',
+        {"tokens": "ids"},
+        {"input_ids": [[70000, 2], [3, 0]], "attention_mask": ones(2, 1), "labels": [1, 0]},
+    ),
+    "tags": (
+        "tags.jsonl",
+        [{"tokens": ["new", "yorker"], "tags": ["B", "I"]}, {"tokens": ["is"], "tags": ["O"]}],
+        WORDS,
+        {
+            "input_ids": [[1, 4, 5, 6, 2], [1, 7, 2, 3, 3]],
+            "attention_mask": ones(5, 3),
+            "labels": [[-100, 0, 1, -100, -100], [-100, 2, -100, -100, -100]],
+        },
+    ),
+    "numbers": (
+        "numbers.csv",
+        "x1;x2;price\n1,5;2;0,25\n3;4,5;7\n",
+        {"features": "x*", "label": "price"},
+        {"features": [[1.5, 2.0], [3.0, 4.5]], "labels": [0.25, 7.0]},
+    ),
+    "multi": (
+        "multi.jsonl",
+        [{"text": "a", "labels": ["x", "z"]}, {"text": "b", "labels": []}, {"text": "c", "labels": ["y"]}],
+        {},
+        {
+            "input_ids": [[97], [98], [99]],
+            "attention_mask": ones(1, 1, 1),
+            "labels": [[1.0, 0.0, 1.0], [0.0, 0.0, 0.0], [0.0, 1.0, 0.0]],
+        },
+    ),
+    "validation": (
+        "validation.csv",
+        "body,stars\na,good\nb,fair\n",
+        {"text": "body", "label": "stars", "labels_from": "a.csv"},
+        {"input_ids": [[97], [98]], "attention_mask": ones(1, 1), "labels": [2, 1]},
+    ),
+}
+
+
+def toml(tables):
+    lines = []
+    for name, options in tables.items():
+        lines += [f"[datasets.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in options.items())]
+    return "\n".join(lines) + "\n"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    word_piece(folder)
+    tables = {"photos": {"source": "photos", "resize": 4}}
+    for name, size in (("red", (8, 12)), ("blue", (20, 6))):
+        (folder / "photos" / name).mkdir(parents=True)
+        Image.new("RGB", size, name).save(folder / "photos" / name / "0.png")
+    write(folder, "torn/red/0.png", (folder / "photos/red/0.png").read_bytes())
+    write(folder, "torn/red/1.png", (folder / "photos/red/0.png").read_bytes()[:45])
+    tables.update({policy: {"source": "torn", "on_error": policy} for policy in ("raise", "skip")})
+    for name, (source, files) in FORMATS.items():
+        tables[name] = {"source": source, "text": "body", "label": "stars"}
+        for file, content in files.items():
+            write(folder, file, content)
+    for name, (file, content, options, _) in FIELDS.items():
+        tables[name] = {"source": write(folder, file, content).name, **options}
+    rest = '[datasets.both]\nmix = {csv = 3, validation = 1}\nepoch_size = 24\n[server]\ncache_dir = "cache"\n'
+    with Server(write(folder, "batchwire.toml", toml(tables) + rest)) as server:
+        yield server
+
+
+def whole(server, name):
+    with RemoteLoader(server.url, name, batch_size=100) as loader:
+        (batch,) = loader
+        return batch, loader.label_names
+
+
+def route(server, name):
+    with http(server.url) as client:
+        return client.get(f"/v1/datasets/{name}").raise_for_status().json()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_batch_and_fingerprint(server, name):
+    texts = [list(row["body"].encode()) for row in ROWS]
+    expected = {
+        "input_ids": torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True),
+        "attention_mask": torch.tensor(ones(*map(len, texts))),
+        "labels": torch.tensor([2, 0, 1, 2]),
+    }
+    assert_same(whole(server, name), (expected, NAMES))
+    assert route(server, name)["fingerprint"] == route(server, "csv")["fingerprint"]
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_every_kind_of_field(server, name):
+    assert_same(whole(server, name)[0], {key: torch.tensor(values) for key, values in FIELDS[name][3].items()})
+
+
+def test_photos_of_two_shapes_need_only_resize(server):
+    pixels = torch.tensor([[0, 0, 255], [255, 0, 0]], dtype=torch.uint8).view(2, 3, 1, 1).expand(2, 3, 4, 4)
+    assert_same(whole(server, "photos"), ({"pixel_values": pixels, "labels": torch.tensor([0, 1])}, ["blue", "red"]))
+
+
+def test_a_torn_photo_is_named_or_counted(server):
+    with pytest.raises(DataError, match=r"Sample 1 .*red/1\.png cannot be read"):
+        whole(server, "raise")
+    with RemoteLoader(server.url, "skip", batch_size=2) as loader:
+        assert [len(batch["labels"]) for batch in loader] == [1]
+        assert loader.last.skipped == [1]
+
+
+def test_a_bad_row_stops_the_server_with_its_place(tmp_path):
+    path = write(tmp_path, "bad.tsv", 'text\tlabel\n"a\tx\nb\ty\tz\nc\tx\n')
+    result = subprocess.run(batchwire_command("serve", "--port", 0, path), capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert f"{path}, line " in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [("validation", NAMES), ("both", NAMES), ("tags", ["B", "I", "O"]), ("multi", ["x", "y", "z"]), ("numbers", None)],
+)
+def test_label_names_are_on_the_route_and_the_loader(server, name, names):
+    assert route(server, name)["label_names"] == whole(server, name)[1] == names
+
+
+def test_the_log_says_what_was_chosen(server):
+    assert "chosen.csv: Chose text 'text' and label 'label'" in server.output
+    assert "photos: serving the central square" in server.output
+
+
+def test_a_mix_keeps_its_weights_in_every_prefix_and_finishes_each_lap(server):
+    labels = [2, 0, 1, 2, 2, 1]
+    draws = []
+    with RemoteLoader(server.url, "both", batch_size=5, shuffle=True) as loader:
+        for _ in range(2):
+            for batch in loader:
+                assert batch["labels"].tolist() == [labels[index] for index in loader.last.indices]
+                draws += loader.last.indices
+    assert len(draws) == 48
+    assert all(abs(sum(index < 4 for index in draws[:count]) - 0.75 * count) <= 1 for count in range(49))
+    first = [index for index in draws if index < 4]
+    laps = [first[start : start + 4] for start in range(0, 36, 4)]
+    assert all(sorted(lap) == [0, 1, 2, 3] for lap in laps)
+    assert len(set(map(tuple, laps))) > 1
+
+
+def test_private_memory_stays_flat_over_an_epoch_of_many_texts(tmp_path):
+    count = 300_000
+    path = write(tmp_path, "many.txt", "".join(f"the text with number {row}\n" for row in range(count)))
+    with (
+        Server(path, "--workers", 4, "--cache-dir", tmp_path) as server,
+        RemoteLoader(server.url, "many", batch_size=1000, shuffle=True) as loader,
+    ):
+        wait_until(lambda: len(server.workers()) == 4, what="four workers")
+        workers = server.workers()
+        before = list(map(own_memory, workers))
+        seen = torch.zeros(count, dtype=torch.bool)
+        for _ in loader:
+            seen[loader.last.indices] = True
+        after = list(map(own_memory, workers))
+    assert seen.all()
+    # A worker that held these texts as objects would copy some 24 MB, only by counting references to them.
+    assert max(late - early for early, late in zip(before, after, strict=True)) < 10
+
+
+def own_memory(process):
+    """In MB. Mapped files are left out: their pages are the system's cache, even when one process has read them."""
+    if not psutil.LINUX:
+        pytest.skip("reads /proc")
+    return sum(part.private_dirty for part in process.memory_maps() if not part.path.endswith(".arrow")) / 1e6

@@ -1,0 +1,126 @@
+"""Servers of the datasets in `apps.faulty`, and ways to watch them from outside."""
+
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from batchwire import RemoteLoader
+from tests.support import Server, is_gone, wait_until
+
+APPS = Path(__file__).parent / "apps/faulty.py"
+
+
+class FaultyServer(Server):
+    def __init__(self, folder, names, *options, env=()):
+        targets = [f"{APPS}:{name}" for name in names.split()]
+        super().__init__(*targets, *options, env={"FAULTS": str(folder), **dict(env)})
+        self.folder = folder
+
+    def loader(self, name, **options):
+        return RemoteLoader(self.url, name, **options)
+
+    def tally(self, name):
+        with suppress(FileNotFoundError):
+            return (self.folder / name).stat().st_size
+        return 0
+
+    def template(self):
+        (template,) = [child for child in psutil.Process(self.process.pid).children() if not is_gone(child)]
+        return template
+
+    def workers(self):
+        """Without the template's other children, which user code started."""
+        noted = self.folder / "import-children"
+        others = noted.read_text().split() if noted.exists() else []
+        return [worker for worker in super().workers() if str(worker.pid) not in others]
+
+    def wait_for_workers(self, count, without=()):
+        def whole():
+            workers = self.workers()
+            return len(workers) == count and not set(workers) & set(without) and workers
+
+        return wait_until(whole, 90, f"{count} workers")
+
+    def children_noted(self, name):
+        """Those that are still there of the processes that `faulty.start_children` started."""
+        wait_until((self.folder / name).exists, what="user code to start its processes")
+        found = []
+        for pid in (self.folder / name).read_text().split():
+            with suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(int(pid)))
+        return found
+
+
+def wait_until_gone(processes, seconds=15):
+    wait_until(lambda: all(map(is_gone, processes)), seconds, f"the end of {processes}")
+
+
+def open_files(process):
+    """What each of a process's descriptors points to, by its path under /proc."""
+    found = {}
+    for path in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found[path] = os.readlink(path)
+    return found
+
+
+def nameless_files(process):
+    """The bytes of memory in each nameless file that a process holds, by inode."""
+    sizes = {}
+    for path, target in open_files(process).items():
+        with suppress(FileNotFoundError):
+            if target.startswith("/memfd:"):
+                status = path.stat()
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sizes
+
+
+def shared_bytes(process):
+    return sum(nameless_files(process).values())
+
+
+def take_until_error(loader, kind):
+    """The batches of one loop that must end in an error of this kind, and that error's message."""
+    batches = []
+    try:
+        batches.extend(iter(loader))
+    except kind as error:
+        return batches, str(error)
+    raise AssertionError(f"the loop ended after {len(batches)} batches with no {kind.__name__}")
+
+
+def indices_of(batches):
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
+def warnings_logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "batchwire"]
+
+
+def open_stream(server, **request):
+    """A socket that has asked for a stream, and has read nothing."""
+    body = json.dumps(request).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection.sendall(
+        b"POST /v1/sessions HTTP/1.1\r\nHost: localhost\r\nAccept: application/msgpack\r\n"
+        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    )
+    return connection
+
+
+def settled(measure, seconds=0.5):
+    """The measure's value once it has stopped changing."""
+    seen = [None, time.monotonic()]
+
+    def still():
+        if (value := measure()) != seen[0]:
+            seen[:] = value, time.monotonic()
+        return time.monotonic() - seen[1] > seconds
+
+    wait_until(still, what="the work to stop")
+    return seen[0]

@@ -1,0 +1,118 @@
+"""Jobs in plain torch and in Accelerate."""
+
+import os
+
+import torch
+import torch._dynamo  # Optimizers import it on first use, which takes seconds.
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from torch.nn.functional import cross_entropy
+
+from batchwire import RemoteLoader
+from tests.support.frameworks.history import History
+from tests.support.frameworks.launcher import die
+
+
+def _model():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 3)
+    return model, torch.optim.Adam(model.parameters(), lr=0.05)
+
+
+def ddp(url, checkpoint, *, use_dcp=False, save_at=None, die_at=None):
+    loader = RemoteLoader(url, "points", seed=2**64 - 1)  # Made before the process group, as frameworks do.
+    dist.init_process_group("gloo")
+    for name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    model, optimizer = _model()
+    parts = {"model": model, "loader": loader} | ({} if use_dcp else {"optimizer": optimizer})
+    if checkpoint.exists() and use_dcp:
+        dcp.load(parts, checkpoint_id=checkpoint)
+    elif checkpoint.exists():
+        for name, state in torch.load(checkpoint, weights_only=True).items():
+            parts[name].load_state_dict(state)
+    parallel, history = torch.nn.parallel.DistributedDataParallel(model), History()
+    for epoch in range(loader.state_dict()["epoch"], 3):
+        loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            cross_entropy(parallel(batch["x"]), batch["labels"]).backward()
+            optimizer.step()
+            history.batches.append((epoch, batch["index"].tolist()))
+            if len(history.batches) == save_at and use_dcp:
+                dcp.save(parts, checkpoint_id=checkpoint)
+            elif len(history.batches) == save_at and dist.get_rank() == 0:
+                torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
+            if len(history.batches) == die_at and dist.get_rank() == 1:
+                die()
+    dist.barrier()
+    return history.finish(model)
+
+
+def accelerate(url, checkpoint, *, registered, skip=None, save_at=None, die_at=None):
+    """`skip` is the (epoch, batches) to pass over. The history's evaluations are the steps that synchronised."""
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model, optimizer, loader, test = accelerator.prepare(
+        *_model(), RemoteLoader(url, "points"), RemoteLoader(url, "held_out")
+    )
+    if registered:
+        accelerator.register_for_checkpointing(loader)
+    if checkpoint.exists():
+        accelerator.load_state(checkpoint)
+    history = History()
+    for epoch in range(skip[0] if skip else loader.state_dict()["epoch"], 3):
+        loader.set_epoch(epoch)
+        for batch in accelerator.skip_first_batches(loader, skip[1]) if skip and epoch == skip[0] else loader:
+            if loader.last.step == 4:  # An evaluation that ends inside an epoch does not end the epoch.
+                assert sum(len(accelerator.gather_for_metrics(one["index"])) for one in test) == 25
+            with accelerator.accumulate(model):
+                accelerator.backward(cross_entropy(model(batch["x"] + torch.rand(3)), batch["labels"]))
+                optimizer.step()
+                optimizer.zero_grad()
+            history.batches.append((epoch, batch["index"].tolist()))
+            if accelerator.sync_gradients:
+                history.evaluations.append((epoch, loader.last.step))
+            if len(history.batches) == save_at:
+                accelerator.save_state(checkpoint)
+            if len(history.batches) == die_at and accelerator.process_index == 1:
+                die()
+    accelerator.wait_for_everyone()
+    return history.finish(accelerator.unwrap_model(model))
+
+
+def gather(url, cases):
+    """For each (dataset, options), the indices that were gathered as tensors and as objects."""
+    accelerator, results = Accelerator(cpu=True), []
+    for dataset, options in cases:
+        tensors, objects = [], []
+        for batch in accelerator.prepare_data_loader(RemoteLoader(url, dataset, **options)):
+            gathered = accelerator.gather_for_metrics({"x": batch["x"], "rest": (batch["index"],)})
+            assert gathered["x"].shape == (len(gathered["rest"][0]), 3)
+            assert accelerator.gather(torch.tensor(1.0)).tolist() == [1.0] * accelerator.num_processes
+            tensors += gathered["rest"][0].tolist()
+            objects += accelerator.gather_for_metrics(batch["index"].tolist())
+        results.append((tensors, objects))
+    local = accelerator.prepare(torch.utils.data.DataLoader(range(25), batch_size=4))
+    assert torch.cat([accelerator.gather_for_metrics(batch) for batch in local]).tolist() == list(range(25))
+    return results
+
+
+def gather_unpadded(url):
+    accelerator = Accelerator(cpu=True)
+    for _ in RemoteLoader(url, "held_out"):
+        accelerator.gather_for_metrics(torch.zeros(4, 1 + accelerator.process_index))
+
+
+def split_model(url):
+    from accelerate import ParallelismConfig
+
+    Accelerator(cpu=True).state.parallelism_config = ParallelismConfig(tp_size=2)  # A real one needs GPUs.
+    assert len(RemoteLoader(url, "points", rank=0, world_size=1)) == 26
+    len(RemoteLoader(url, "points"))
+
+
+def gather_with_unequal_steps(url):
+    accelerator = Accelerator(cpu=True)
+    for batch in RemoteLoader(url, "listed", even_batches=False):
+        accelerator.gather_for_metrics(batch["index"])
