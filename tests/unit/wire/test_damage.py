@@ -26,6 +26,7 @@ from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.frames import BIN32, BIN_HEAD, COMPACT_ENCODINGS, HEAD, HEARTBEAT, SIZE_KEY, pack_header
 from batchwire.wire.reader import Frame, FrameReader, allocate_aligned
 from batchwire.wire.settings import Batching, Cursor, Sampling
+from tests.support import assert_same
 
 MB = 2**20
 LIMIT = 4 * MB  # In place of the 2 GiB that one frame may hold.
@@ -79,7 +80,10 @@ def bounded_memory():
 
 
 def outcome(data):
-    """The error, or `None` where the damage still reads as a stream."""
+    """The error, or `None` where the damage still reads as a stream.
+
+    Any other exception, or too much memory, fails the test. That is all that can be asked of random damage.
+    """
     with bounded_memory():
         try:
             decode(data)
@@ -232,13 +236,40 @@ def test_lists_that_each_claim_the_whole_header():
     assert isinstance(outcome(raw_header(1, _pack("tree") + claims + bytes(100_000))), ProtocolError)
 
 
-def test_text_that_is_not_unicode():
-    outcome(batch_frame({"t": "scalar", "i": 0}, (["numpy", "<U1", [], "raw"], b"\xff" * 4)))
+def one_character(code_point):
+    return batch_frame({"t": "scalar", "i": 0}, (["numpy", "<U1", [], "raw"], code_point.to_bytes(4, "little")))
 
 
-@pytest.mark.parametrize("tag", ["namedtuple", "dataclass"])
-def test_a_records_names_are_never_run(tag, tmp_path):
+@pytest.mark.parametrize("code_point", [0x110000, 0xFFFFFFFF], ids=hex)
+def test_text_that_is_not_unicode_is_refused(code_point):
+    assert isinstance(outcome(one_character(code_point)), ProtocolError)
+
+
+@pytest.mark.parametrize("code_point", [0xD800, 0x10FFFF], ids=["a lone surrogate", "the last code point"])
+def test_text_at_the_edges_of_unicode_is_kept(code_point):
+    assert_same(decode(one_character(code_point)), [np.str_(chr(code_point))])
+
+
+@pytest.mark.parametrize(
+    ("tag", "name", "field", "renamed"),
+    [
+        ("namedtuple", "{code}", "a", False),
+        ("namedtuple", "A", "a={code}", True),
+        ("namedtuple", "A", "a):\n {code}\ndef f(b", True),
+        ("namedtuple", "A", "__init__", False),
+        ("dataclass", "{code}", "a", False),
+        ("dataclass", "A", "a={code}", False),
+        ("dataclass", "A", "a):\n {code}\ndef f(b", False),
+        ("dataclass", "A", "__init__", False),
+    ],
+)
+def test_a_records_names_are_never_run(tag, name, field, renamed, tmp_path):
+    """A namedtuple's field that is no identifier is named by its place, as with `rename=True`. The rest are refused."""
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
-    for name, field in [(code, "a"), ("A", f"a={code}"), ("A", f"a):\n {code}\ndef f(b"), ("A", "__init__")]:
-        outcome(batch_frame({"t": tag, "name": name, "k": [field], "v": [1]}))
+    data = batch_frame({"t": tag, "name": name.format(code=code), "k": [field.format(code=code)], "v": [1]})
+    if renamed:
+        assert outcome(data) is None
+        assert_same(decode(data), [namedtuple("A", ["not a name"], rename=True)(1)])
+    else:
+        assert isinstance(outcome(data), ProtocolError)
     assert not list(tmp_path.iterdir())
