@@ -11,49 +11,49 @@ class BatchwireError(Exception):
 
 
 class SettingsError(BatchwireError, ValueError):
-    """A setting, target or data file is wrong. Trying again will not help."""
+    """A wrong setting, target or data file. Trying again will not help."""
 
     code = "settings"
 
 
 class NotFoundError(BatchwireError, LookupError):
-    """The server has no such dataset, session, sample or step."""
+    """A request for a dataset, session, sample or step that the server does not have."""
 
     code = "not_found"
 
 
 class AuthError(BatchwireError):
-    """The server refused the token or the host name."""
+    """A refusal of the token or the host name."""
 
     code = "auth"
 
 
 class StateError(BatchwireError):
-    """A saved state or a running epoch does not belong to the data or the order now served."""
+    """A saved state or a running epoch that does not belong to the data or the order now served."""
 
     code = "state"
 
 
 class DataError(BatchwireError):
-    """User code on the server raised, crashed or hung, or returned something that cannot be sent."""
+    """A failure of user code on the server: it raised, crashed or hung, or returned something that cannot be sent."""
 
     code = "data"
 
 
 class LimitError(BatchwireError):
-    """A request or a batch is past one of the stated limits."""
+    """A request or a batch that is past one of the stated limits."""
 
     code = "limit"
 
 
 class ProtocolError(BatchwireError):
-    """The other side sent bytes that are not a batchwire stream."""
+    """Bytes from the other side that are not a batchwire stream."""
 
     code = "protocol"
 
 
 class UnavailableError(BatchwireError, ConnectionError):
-    """The server cannot be reached, is not ready, or cut the stream. Trying again may help."""
+    """An outage: the server cannot be reached, is not ready, or cut the stream. Trying again may help."""
 
     code = "unavailable"
 

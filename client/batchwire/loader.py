@@ -30,7 +30,7 @@ from batchwire.wire.settings import MAX_WORLD_SIZE, Cursor, SamplerSpec, Samplin
 
 
 class RemoteLoader(DataLoaderAttributes):
-    """Batches from a `batchwire serve` server. Each loop over it takes the next epoch.
+    """An iterable of batches from a `batchwire serve` server. Each loop over it takes the next epoch.
 
     Nothing is sent until it is first used. `None` stands for the served default.
 
@@ -140,7 +140,7 @@ class RemoteLoader(DataLoaderAttributes):
         cursor = from_state(state)
         self._remote.layout(self._ranked(), cursor)
         self._remote.release_all()
-        self._progress.restore(cursor)
+        self._progress.move_to(cursor, used=False)
         self._steps = None
 
     def peek(self, step: int = 0) -> Any:
@@ -245,7 +245,7 @@ class RemoteLoader(DataLoaderAttributes):
             meter.waited += time.perf_counter() - started
             self._check_length(layout, self._told.get(sampling.world_size))
             base, speculating = layout.cursor, False
-            progress.begin(base)
+            progress.move_to(base, used=True)
             self._steps = layout.steps
             accelerate = AccelerateLoop.join(layout, partial(self._fewest_steps, sampling, layout))
             for (step, consumed, indices, skipped, repeated, _), batch in batches(source, delivery, meter):
@@ -264,7 +264,7 @@ class RemoteLoader(DataLoaderAttributes):
         finally:
             self._running -= 1
             meter.stop(started)
-            meter.reconnects += source.stream.outages
+            meter.reconnects += source.stream.retry.outages
             self._remote.release(source)
             if accelerate is not None:
                 accelerate.leave()

@@ -1,4 +1,4 @@
-"""Which epoch the next loop takes, and how far the last one came. No I/O."""
+"""A loader's progress: which epoch the next loop takes, and how far the last one came. No I/O."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from batchwire.wire.settings import Cursor
 
 @dataclass
 class Progress:
-    """It counts what the training loop has received, never what was prefetched."""
+    """A count of what the training loop has received, never of what was prefetched."""
 
     base: Cursor  # Where the latest loop began, or the restored cursor.
     step: int = 0
@@ -26,10 +26,7 @@ class Progress:
             return cursor if self.named == cursor.epoch and not self.used else cursor.at_epoch(self.named)
         return cursor.at_epoch(cursor.epoch + 1) if self.used or cursor.finished else cursor
 
-    def begin(self, cursor: Cursor) -> None:
-        self.base, self.step, self.consumed = cursor, cursor.step, cursor.consumed
-        self.used, self.named = True, None
-
-    def restore(self, cursor: Cursor) -> None:
-        self.base, self.step, self.consumed = cursor, cursor.step, cursor.consumed
-        self.used, self.named = False, self.named if self.named == cursor.epoch else None
+    def move_to(self, cursor: Cursor, *, used: bool) -> None:
+        """As a loop begins there, or else as a state is restored, which keeps a `set_epoch` of its own epoch."""
+        self.base, self.step, self.consumed, self.used = cursor, cursor.step, cursor.consumed, used
+        self.named = None if used or self.named != cursor.epoch else self.named

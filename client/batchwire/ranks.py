@@ -1,4 +1,4 @@
-"""Which share of each epoch is this process's."""
+"""The discovery of this process's rank and world size."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Where a training loop's time goes."""
+"""Statistics on where a training loop's time goes."""
 
 import time
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ Bottleneck = Literal["trainer", "workers", "network", "unknown"]
 
 @dataclass(frozen=True)
 class Stats:
-    """Over all of a loader's loops so far."""
+    """Throughput and waiting time, over all of a loader's loops so far."""
 
     batches: int
     samples: int
@@ -66,6 +66,8 @@ class Stats:
 
 @dataclass
 class Meter:
+    """The running counters behind `Stats`."""
+
     batches: int = 0
     samples: int = 0
     bytes: int = 0

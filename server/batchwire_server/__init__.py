@@ -1,4 +1,4 @@
-"""Serve PyTorch data loading over the network."""
+"""The batchwire server, which serves PyTorch data loading over the network."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

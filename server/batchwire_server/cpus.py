@@ -1,4 +1,4 @@
-"""How many CPUs this process may use. In a container, `os.cpu_count()` is the host's."""
+"""The count of CPUs that this process may use. In a container, `os.cpu_count()` is the host's."""
 
 import math
 import os

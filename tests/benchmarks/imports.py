@@ -29,11 +29,11 @@ POLL_SECONDS = 0.05
 START = """
 import json, sys, time
 from pathlib import Path
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.tables.source import file_pipeline
+from batchwire_server.sources.registry import DatasetConfig
+from batchwire_server.sources.registry import load_source
 
 began = time.perf_counter()
-pipeline = file_pipeline(DatasetConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]))
+pipeline = load_source(DatasetConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]))
 rows = len(pipeline.dataset)
 pipeline.collate_fn(pipeline.dataset.__getitems__([0, rows // 2, rows - 1]))
 print(json.dumps({"rows": rows, "seconds": time.perf_counter() - began}))

@@ -5,8 +5,7 @@ import json
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.tables.source import file_pipeline
+from batchwire_server.sources.registry import DatasetConfig, load_source
 
 VOCABULARY = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "new", "york", "##er", "is", "big", "a", "</s>"]
 
@@ -24,7 +23,7 @@ def write(folder, name, content):
 def load(folder, name, content=None, **options):
     if content is not None:
         write(folder, name, content)
-    return file_pipeline(DatasetConfig(source=str(folder / name), **options), folder / "cache")
+    return load_source(DatasetConfig(source=str(folder / name), **options), folder / "cache")
 
 
 def samples(pipeline):

@@ -1,0 +1,1 @@
+"""Delivery: from received frames to tensors on the trainer's device."""

@@ -14,7 +14,7 @@ from batchwire.wire.messages import Batch
 
 @dataclass(slots=True)
 class BatchInfo:
-    """About the batch that was just yielded."""
+    """The place and the samples of the batch that was just yielded."""
 
     epoch: int
     step: int

@@ -16,7 +16,10 @@ _SLACK = 1.25  # A block serves arrays down to this much smaller than itself.
 
 
 class Buffers:
-    """Safe from any thread, and from the garbage collector: each step on a deque is atomic."""
+    """A pool of receive buffers.
+
+    Safe from any thread, and from the garbage collector: each step on a deque is atomic.
+    """
 
     def __init__(self) -> None:
         self._spare: deque[Array] = deque(maxlen=_SPARE_BLOCKS)

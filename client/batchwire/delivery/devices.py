@@ -1,4 +1,4 @@
-"""Getting a batch's tensors to where the trainer wants them."""
+"""The ways that a batch's tensors reach their device."""
 
 import warnings
 from functools import cache
@@ -19,7 +19,7 @@ Staged = tuple[list[Any], Any]  # A batch's arrays, and the event that marks the
 
 
 class Delivery:
-    """A plain `.to`, or nothing at all on the CPU."""
+    """Delivery by a plain `.to`, or by nothing at all on the CPU."""
 
     ahead = False  # Whether it pays to stage the next batch before this one is handed over.
 
@@ -44,7 +44,7 @@ class Delivery:
 
 
 class PinnedDelivery(Delivery):
-    """Receives large arrays straight into memory that is pinned for `gpu`."""
+    """Delivery that receives large arrays straight into memory that is pinned for `gpu`."""
 
     def __init__(self, device: torch.device, pin: bool, gpu: torch.device) -> None:
         super().__init__(device, pin)
@@ -58,7 +58,7 @@ class PinnedDelivery(Delivery):
 
 
 class CudaDelivery(PinnedDelivery):
-    """Copies on a side stream, while the step before is still computing.
+    """Delivery that copies on a side stream, while the step before is still computing.
 
     Neither end of a copy is reused too early. torch's allocator holds a pinned block back until the copies that read
     it have finished, and `record_stream` does the same for device memory that the training stream reads.

@@ -1,4 +1,4 @@
-"""What Accelerate learns from its own loaders, told by ours. Does nothing until the user has made an `Accelerator`.
+"""The adapter for Accelerate. It does nothing until the user has made an `Accelerator`.
 
 `accumulate` and `gather_for_metrics` find the running loader through `GradientState`. Accelerate's loaders repeat
 samples until all ranks' batches have one size, and its `gather` rests on that. Ours do not, so `gather` is wrapped to

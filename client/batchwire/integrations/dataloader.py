@@ -61,6 +61,8 @@ class DataLoaderAttributes(Prepared):
 
 
 class SamplerView:
+    """A loader's `sampler`, which only sets the epoch."""
+
     def __init__(self, loader: "RemoteLoader") -> None:
         self._loader = loader
 
@@ -96,6 +98,8 @@ class _Iteration:
 
 
 class Tickets(SamplerView):
+    """A loader's `batch_sampler`: one placeholder a step, which `DatasetView` exchanges for the batch."""
+
     @property
     def sampler(self) -> SamplerView:
         return self._loader.sampler
@@ -114,6 +118,8 @@ class Tickets(SamplerView):
 
 
 class DatasetView:
+    """A loader's `dataset`, which has a length and no samples."""
+
     def __init__(self, loader: "RemoteLoader") -> None:
         self._loader = loader
 

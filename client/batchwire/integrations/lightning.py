@@ -1,4 +1,4 @@
-"""Keeps Lightning's training loop and a loader in step. Lightning is never imported.
+"""The adapter that keeps Lightning's training loop and a loader in step. Lightning is never imported.
 
 Left alone, Lightning misses or repeats samples in silence in two ways. It reads `len()` once, before it restores the
 loader, and cuts longer epochs short. And it never restores a loader that was set up early, which is what
@@ -26,6 +26,8 @@ _INTERNALS = attrgetter(
 
 
 class FitLoop:
+    """A wrapper around Lightning's running fit loop."""
+
     def __init__(self, loop: Any) -> None:
         self._loop = loop
 

@@ -13,7 +13,9 @@ _START_OVER = "To start an epoch from its beginning instead, pass TrainingArgume
 
 
 class RemoteTrainer(Trainer):  # type: ignore[misc]
-    """The loaders decide batch size, order and collation. Ordinary datasets work as they do in `Trainer`.
+    """A `Trainer` that takes `RemoteLoader`s, which decide batch size, order and collation.
+
+    Ordinary datasets work as they do in `Trainer`.
 
     To combine it with another subclass, name it first: `class Mine(RemoteTrainer, Seq2SeqTrainer)`.
     """
@@ -95,7 +97,7 @@ def _check_batch(batch: Any) -> None:
 
 
 class BatchwireState(TrainerCallback, ExportableState):  # type: ignore[misc]
-    """Keeps the loader's state in trainer_state.json, under this class's name, and holds a resumed run to it."""
+    """The callback that saves the loader's state in trainer_state.json, under this class's name, and checks resumes."""
 
     def __init__(self) -> None:
         self._loader: RemoteLoader | None = None

@@ -1,0 +1,1 @@
+"""Streams: reading an epoch from one server or several, ahead of the loop and through outages."""

@@ -8,7 +8,6 @@ from collections import deque
 from contextlib import closing, suppress
 
 from batchwire.errors import BatchwireError
-from batchwire.streams.replicas.striping import Striped
 from batchwire.streams.stream import Stream
 from batchwire.wire.messages import Batch, EpochLayout
 
@@ -23,7 +22,7 @@ class Prefetcher:
     A prefetcher with `speculative_steps` reads only that many, and keeps any failure to itself, until it is confirmed.
     """
 
-    def __init__(self, stream: Stream | Striped, batches: int | None, speculative_steps: int | None = None) -> None:
+    def __init__(self, stream: Stream, batches: int | None, speculative_steps: int | None = None) -> None:
         self.stream = stream
         self._least, self._most = _AUTOMATIC_BATCHES if batches is None else (batches, batches)
         self._speculative_steps = speculative_steps

@@ -1,4 +1,4 @@
-"""Backing off while a server is away."""
+"""Retries with exponential backoff, while a server is away."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ def next_pause(pause: float) -> float:
 
 
 class Retry:
-    """One outage lasts from a failure until `succeeded`, and logs one line."""
+    """The backoff of one stream or request. One outage lasts from a failure until `succeeded`, and logs one line."""
 
     def __init__(self, patience: float, interrupt: Interrupt) -> None:
         self._patience, self._interrupt = patience, interrupt

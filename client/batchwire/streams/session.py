@@ -40,7 +40,7 @@ class Session:
         self._has_session = False
         self._open: set[Prefetcher] = set()
         self._speculation: tuple[Request, Prefetcher] | None = None
-        self._layout: tuple[Request, EpochLayout] | None = None
+        self._layouts: dict[Request, EpochLayout] = {}  # The latest, by the cursor asked for and as filled in.
         self._info: dict[str, Any] | None = None
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
@@ -56,10 +56,9 @@ class Session:
     def _id(self) -> str:
         return f"{self._name}-{os.getpid()}"  # A forked rank gets one of its own.
 
-    def _stream(self, request: Request, **options: Any) -> Stream | Striped:
-        if len(self._replicas) > 1:
-            return Striped(self._replicas, self._identity, request, self._retry_for, **options)
-        return Stream(self.connections[0], self._identity, request, self._retry_for, **options)
+    def _stream(self, request: Request, **options: Any) -> Stream:
+        kind = Striped if len(self._replicas) > 1 else Stream
+        return kind(self._replicas, self._identity, request, self._retry_for, **options)
 
     def info(self) -> dict[str, Any]:
         """What the dataset route says."""
@@ -77,17 +76,14 @@ class Session:
     def layout(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
         """How the server would cut the epoch from this cursor. It loads no batch."""
         request = Request(self.dataset, sampling, cursor)
-        if self._layout is None or request not in (
-            self._layout[0],
-            replace(self._layout[0], cursor=self._layout[1].cursor),
-        ):
+        if request not in self._layouts:
             (layout,) = self._stream(request).read(stop=0)
             assert isinstance(layout, EpochLayout)
-            self._layout = request, layout
-        return self._layout[1]
+            self._layouts = dict.fromkeys((request, replace(request, cursor=layout.cursor)), layout)
+        return self._layouts[request]
 
     def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Frame:
-        stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, start=step)
+        stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, step=step)
         with closing(stream.read(stop=step + 1)) as items:
             layout, batch = next(items), next(items, None)
         assert isinstance(layout, EpochLayout)

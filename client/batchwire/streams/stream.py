@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from batchwire.errors import ProtocolError, StateError, UnavailableError, quoted
+from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
@@ -16,6 +17,8 @@ from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
 
 @dataclass(frozen=True)
 class Request:
+    """The settings and the cursor that a stream is opened with."""
+
     dataset: str
     sampling: Sampling
     cursor: Cursor
@@ -104,53 +107,47 @@ def _text(value: object) -> str:
     return str(value) if isinstance(value, Batching) else quoted(value)
 
 
+@dataclass(eq=False)
 class Stream:
-    """Remembers how far it has read, so each call of `read` goes on where the last one stopped."""
+    """A stream from one server. Each call of `read` goes on where the last one stopped."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        identity: Identity,
-        request: Request,
-        retry_for: float,
-        allocate: Allocate = allocate_aligned,
-        start: int | None = None,
-    ) -> None:
-        self._connection, self._request, self._allocate = connection, request, allocate
-        self._step = start
-        self._identity = identity
-        self._layout: EpochLayout | None = None
+    replicas: list[Replica]
+    identity: Identity
+    request: Request
+    retry_for: float
+    allocate: Allocate = allocate_aligned
+    step: int | None = None  # The next one due. Default: the cursor's.
+    layout: EpochLayout | None = None
+
+    def __post_init__(self) -> None:
         self._interrupt = Interrupt()
-        self.retry = Retry(retry_for, self._interrupt)
-
-    @property
-    def outages(self) -> int:
-        return self.retry.outages
+        self.retry = Retry(self.retry_for, self._interrupt)
 
     def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
         """The layout comes once, before any batch. A `speculative` read is not retried, and no session shows it."""
+        connection = self.replicas[0].connection
         while True:
-            request = replace(self._request, session=None) if speculative else self._request
+            request = replace(self.request, session=None) if speculative else self.request
             try:
-                for item in read_span(self._connection, request, self._step, stop, self._interrupt, self._allocate):
+                for item in read_span(connection, request, self.step, stop, self._interrupt, self.allocate):
                     if isinstance(item, Batch):
-                        self._step = item.step + 1
+                        self.step = item.step + 1
                         self.retry.succeeded()
                         yield item
-                    elif self._layout is not None:
-                        check_same(self._layout, item)
+                    elif self.layout is not None:
+                        check_same(self.layout, item)
                     else:
-                        self._identity.check(item)
+                        self.identity.check(item)
                         # From here on, the server checks every request against this data and this order.
-                        self._layout, self._request = item, replace(self._request, cursor=item.cursor)
+                        self.layout, self.request = item, replace(self.request, cursor=item.cursor)
                         yield item
                 return
             except UnavailableError as error:
                 if speculative:
                     raise
-                cursor = self._request.cursor
-                plan = f"go on at step {cursor.step if self._step is None else self._step} of epoch {cursor.epoch}"
-                self.retry.wait(error, self._connection.reached, plan)
+                cursor = self.request.cursor
+                plan = f"go on at step {cursor.step if self.step is None else self.step} of epoch {cursor.epoch}"
+                self.retry.wait(error, connection.reached, plan)
 
     def close(self) -> None:
         """From any thread."""

@@ -20,7 +20,7 @@ from batchwire.errors import (
     UnavailableError,
     from_code,
 )
-from batchwire.transport.socket import Interrupt, Transport
+from batchwire.transport.socket import Interrupt, send
 from batchwire.wire.frames import MEDIA_TYPE
 
 _MAX_JSON_BYTES = 2**28
@@ -30,6 +30,8 @@ _UNKNOWN_KEY = re.compile(r"(?:^|; )([\w.]{1,200}): (?:Extra inputs are not perm
 
 
 class Connection:
+    """The address and the credentials of one server. Each request opens a socket of its own."""
+
     def __init__(
         self, url: str, *, token: str | None = None, ca: str | os.PathLike[str] | None = None, timeout: float = 30
     ) -> None:
@@ -75,7 +77,7 @@ class Connection:
         request = httpx.Request(method, self.url + path, headers=headers, **options)
         answered = False
         try:
-            with closing(Transport(self._tls_context(), timeout).handle_request(request)) as response:
+            with closing(send(request, self._tls_context(), timeout)) as response:
                 self.reached = answered = True
                 if not response.is_success or (
                     response.status_code != 204 and not response.headers.get("content-type", "").startswith(accept)

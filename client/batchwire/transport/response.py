@@ -24,7 +24,10 @@ if sys.platform == "linux":
 
 
 class Body(httpx.SyncByteStream):
-    """Failures are `OSError`s. A body that just stops reads as ended: the frames within say whether it is whole."""
+    """The body of a response.
+
+    Failures are `OSError`s. A body that just stops reads as ended: the frames within say whether it is whole.
+    """
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._socket = connection

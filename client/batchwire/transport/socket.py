@@ -1,4 +1,4 @@
-"""An httpx transport whose response bodies offer `readinto`.
+"""The socket of one request, whose response offers `readinto`.
 
 Each request has a connection of its own, so there is no idle socket to go stale and none to share across a fork.
 Proxy variables are not read: batches are too large to send through one by accident.
@@ -17,7 +17,7 @@ _CONNECT_SECONDS = 10.0
 
 
 class Interrupt:
-    """Lets another thread end a request at any stage. Closing a socket would not wake its reader."""
+    """A handle by which another thread ends a request at any stage. Closing a socket would not wake its reader."""
 
     def __init__(self) -> None:
         self._event = threading.Event()
@@ -36,31 +36,27 @@ class Interrupt:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Beneath TLS, which the reader is using.
 
 
-class Transport(httpx.BaseTransport):
-    def __init__(self, tls: ssl.SSLContext | None, timeout: float) -> None:
-        self._tls, self._timeout = tls, timeout
-
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        url, interrupt = request.url, request.extensions.get("interrupt") or Interrupt()
-        host = url.raw_host.decode()
-        address = host, url.port or (443 if self._tls else 80)
-        connection = socket.create_connection(address, min(self._timeout, _CONNECT_SECONDS))
-        try:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.settimeout(self._timeout)
+def send(request: httpx.Request, tls: ssl.SSLContext | None, timeout: float) -> httpx.Response:
+    url, interrupt = request.url, request.extensions.get("interrupt") or Interrupt()
+    host = url.raw_host.decode()
+    address = host, url.port or (443 if tls else 80)
+    connection = socket.create_connection(address, min(timeout, _CONNECT_SECONDS))
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(timeout)
+        interrupt.watch(connection)
+        if tls is not None:
+            connection = tls.wrap_socket(connection, server_hostname=host)
             interrupt.watch(connection)
-            if self._tls is not None:
-                connection = self._tls.wrap_socket(connection, server_hostname=host)
-                interrupt.watch(connection)
-            lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
-            lines += [b"%s: %s" % header for header in request.headers.raw]
-            unsent = memoryview(b"\r\n".join([*lines, b"", request.read()]))
-            with suppress(BrokenPipeError, ConnectionResetError):  # A refusal can come before the request is out.
-                while unsent:
-                    unsent = unsent[connection.send(unsent[: 2**20]) :]
-            body = Body(connection, self._timeout)
-            status, headers = body.read_head()
-        except BaseException:
-            connection.close()
-            raise
-        return httpx.Response(status, headers=headers, stream=body, extensions={"readinto": body.readinto})
+        lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
+        lines += [b"%s: %s" % header for header in request.headers.raw]
+        unsent = memoryview(b"\r\n".join([*lines, b"", request.read()]))
+        with suppress(BrokenPipeError, ConnectionResetError):  # A refusal can come before the request is out.
+            while unsent:
+                unsent = unsent[connection.send(unsent[: 2**20]) :]
+        body = Body(connection, timeout)
+        status, headers = body.read_head()
+    except BaseException:
+        connection.close()
+        raise
+    return httpx.Response(status, headers=headers, stream=body, extensions={"readinto": body.readinto})

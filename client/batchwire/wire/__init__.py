@@ -1,1 +1,1 @@
-"""What both sides agree on: settings, frames and the batch codec. No I/O. `docs/protocol.md` is the specification."""
+"""The wire format: settings, frames and the batch codec. No I/O. `docs/protocol.md` is the specification."""

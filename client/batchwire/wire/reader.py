@@ -35,7 +35,10 @@ def allocate_aligned(size: int) -> Array:
 
 
 class FrameReader:
-    """`readinto` fills the start of a view and returns the count, which is 0 only at the end of the bytes."""
+    """A buffered reader of frames.
+
+    `readinto` fills the start of a view and returns the count, which is 0 only at the end of the bytes.
+    """
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ def unpack_numbers(name: str, values: list[int] | list[float] | str | None, dtyp
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """What a trainer asks for. `None` stands for the served default."""
+    """The settings that a trainer asks for. `None` stands for the served default."""
 
     batch_size: int | None = _setting(None, "Samples per batch on each rank.")
     shuffle: bool | None = _setting(None, "Shuffle anew each epoch.")

@@ -1,1 +1,1 @@
-"""The HTTP face of the server. It moves bytes, and never runs user code or looks inside a batch."""
+"""The HTTP API. It runs in the HTTP process, moves bytes, and never runs user code or looks inside a batch."""

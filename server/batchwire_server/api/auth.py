@@ -1,4 +1,4 @@
-"""Who may ask, and how much: the token, the Host header and the bounds on a request's body."""
+"""Access control: the token, and the Host header."""
 
 import ipaddress
 import secrets
@@ -16,6 +16,8 @@ _HEALTH = ("/healthz", "/readyz")
 
 
 class Guard:
+    """The ASGI middleware that refuses strangers, and puts each request's body under the limits."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._root_path = app, settings.root_path
         self._token = None if settings.token is None else settings.token.get_secret_value().encode()

@@ -1,4 +1,4 @@
-"""Every refusal as `{"code": ..., "message": ...}`, under a fitting status."""
+"""Error responses: every refusal as `{"code": ..., "message": ...}`, under a fitting status."""
 
 import json
 from typing import Any
@@ -29,6 +29,8 @@ _MEANINGS = {
 
 
 class Problem(BaseModel):
+    """The body of a refusal."""
+
     code: str = Field(description=f"One of {', '.join(_STATUS)}. Later releases may add others.")
     message: str
 

@@ -15,7 +15,7 @@ _LINGER_SECONDS = 30
 
 
 class Uploads:
-    """The account that all requests share."""
+    """The account of the request bodies that are held in memory."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
@@ -36,7 +36,7 @@ class Uploads:
 
 
 class Upload:
-    """Stands between one request that has a body and the application. Its share ends when the answer begins."""
+    """One request's body, on its way to the application. Its share of the account ends when the answer begins."""
 
     def __init__(self, uploads: Uploads, headers: Headers, receive: Receive, send: Send) -> None:
         self._uploads, self._receive, self._send = uploads, receive, send

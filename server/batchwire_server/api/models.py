@@ -31,6 +31,8 @@ def wants_msgpack(request: Request) -> bool:
 
 
 class _Strict(BaseModel):
+    """A request that refuses unknown keys. Clients read that refusal as a server too old for them."""
+
     model_config = ConfigDict(extra="forbid")
 
     def sampling(self) -> Sampling:
@@ -38,6 +40,8 @@ class _Strict(BaseModel):
 
 
 class StreamOptions(_Strict):
+    """The range and the format of a stream."""
+
     start: Count | None = Field(None, description="The first step to send. Default: the cursor's, or 0.")
     stop: Count | None = Field(None, description="The step to stop before. Default: the end of the epoch.")
     encodings: list[str] = Field([], max_length=16, description="Compact encodings that the client can read.")
@@ -48,6 +52,8 @@ class StreamOptions(_Strict):
 
 
 class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  # type: ignore[misc]
+    """A request that opens a session, and perhaps its stream."""
+
     dataset: str
     id: str | None = Field(
         None,
@@ -58,21 +64,29 @@ class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  #
 
 
 class PreviewQuery(_Strict):
+    """The options of a JSON preview."""
+
     limit: int = Field(4096, ge=1, le=2**22, description="The most values shown of each field, in JSON.")
     rich: bool = Field(False, description="Adds decoded tokens and thumbnails, in JSON.")
 
 
 class BatchQuery(sampling_model("SamplingQuery", _Strict, sampler_by_name=True), PreviewQuery):  # type: ignore[misc]
+    """The settings that choose one batch."""
+
     epoch: Count | None = Field(None, description="Default: the session's, or 0.")
     session: str | None = Field(None, description="Takes the sampling settings of this session.")
 
 
 class FieldOutline(BaseModel):
+    """The type and the shape of one field."""
+
     dtype: str
     shape: list[int]
 
 
 class DatasetDefaults(BaseModel):
+    """The settings that a trainer gets unless it asks for others."""
+
     batch_size: int | None
     shuffle: bool
     drop_last: bool
@@ -81,6 +95,8 @@ class DatasetDefaults(BaseModel):
 
 
 class DatasetInfo(BaseModel):
+    """A served dataset."""
+
     name: str
     size: int
     fingerprint: str
@@ -93,19 +109,12 @@ class DatasetInfo(BaseModel):
     @classmethod
     def of(cls, dataset: Description) -> Self:
         served = dataset.defaults
-        defaults = DatasetDefaults(
-            batch_size=served.batch_size,
-            shuffle=served.shuffle,
-            drop_last=served.drop_last,
-            seed=served.seed,
-            sampler=None if served.sampler is None else served.sampler.name,
-        )
         return cls(
             name=dataset.name,
             size=served.size,
             fingerprint=dataset.fingerprint,
             fields={printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
-            defaults=defaults,
+            defaults=DatasetDefaults.model_validate(vars(served) | {"sampler": served.sampler and served.sampler.name}),
             samplers=list(served.samplers),
             label_names=None if dataset.label_names is None else list(map(printable, dataset.label_names)),
             on_error=dataset.on_error,
@@ -113,16 +122,22 @@ class DatasetInfo(BaseModel):
 
 
 class SessionError(BaseModel):
+    """An error that ended one of a session's streams."""
+
     time: float
     message: str
 
 
 class SkippedSample(BaseModel):
+    """A bad sample that was left out of its batch."""
+
     index: int
     reason: str
 
 
 class SessionInfo(BaseModel):
+    """A session's settings, progress and counters."""
+
     id: str
     dataset: str
     client: str

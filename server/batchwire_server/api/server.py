@@ -1,4 +1,4 @@
-"""One server's life: listen, load, serve, and stop within seconds."""
+"""The server's life cycle: listen, load, serve, and stop within seconds."""
 
 import asyncio
 import errno
@@ -30,6 +30,8 @@ from batchwire_server.sessions.service import Service
 
 @dataclass(frozen=True)
 class Ready:
+    """The facts that a server announces once it is ready."""
+
     url: str
     datasets: Mapping[str, Description]
     workers: int

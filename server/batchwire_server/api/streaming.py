@@ -20,6 +20,8 @@ _HEADERS = [(b"content-type", MEDIA_TYPE.encode()), (b"cache-control", b"no-stor
 
 
 class FrameResponse(Response):
+    """A chunked response of frames, with heartbeats between them."""
+
     media_type = MEDIA_TYPE
 
     def __init__(self, chunks: AsyncGenerator[Chunk], heartbeat: float) -> None:

@@ -1,4 +1,4 @@
-"""`batchwire bench`."""
+"""The `bench` command, which measures a live server."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""`batchwire peek`."""
+"""The `peek` command, which prints a batch or a sample."""
 
 import json
 import math
@@ -87,14 +87,8 @@ def _summary(path: str, field: dict[str, Any]) -> list[object]:
     nans = text(f"{field['nans']:,}", "bold red" if field["nans"] else "") if "nans" in field else Text()
     padding = f"{field['padding']['share']:.1%}" if "padding" in field else ""
     shape = " x ".join(map(str, field["shape"]))
-    return [
-        text(path, "cyan"),
-        field["dtype"],
-        shape,
-        *(_value(field.get(end, "")) for end in ("min", "max")),
-        nans,
-        padding,
-    ]
+    extremes = [_value(field.get(end, "")) for end in ("min", "max")]
+    return [text(path, "cyan"), field["dtype"], shape, *extremes, nans, padding]
 
 
 def _rows(field: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`batchwire serve`."""
+"""The `serve` command."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`batchwire status`."""
+"""The `status` command, which prints a server's workers and sessions."""
 
 import json
 from typing import Any

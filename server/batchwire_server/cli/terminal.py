@@ -1,4 +1,4 @@
-"""Printing. Text from a dataset or a server is escaped here, and is never read as markup."""
+"""Terminal output. Text from a dataset or a server is escaped here, and is never read as markup."""
 
 from collections.abc import Iterable
 
@@ -26,11 +26,6 @@ def say(*parts: object, clip: bool = False) -> None:
     """One line. With `clip` it ends at the terminal's edge, in an ellipsis."""
     line = Text.assemble(*(part if isinstance(part, Text) else text(part) for part in parts))
     _console().print(line, soft_wrap=not clip, no_wrap=clip or None, overflow="ellipsis" if clip else None)
-
-
-def say_block(message: str, indent: str = "  ", style: str = "") -> None:
-    for line in message.split("\n"):
-        say(indent, text(line, style))
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -1,0 +1,1 @@
+"""Collation: padding, tokenizing and the conventions of fields. It runs in workers."""

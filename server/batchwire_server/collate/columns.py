@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from batchwire.wire.codec.arrays import Array, mask_rows
 
 # NumPy lacks these types. Each of their values is exact in float32, so they make the trip as that.
 TORCH_ONLY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -37,10 +37,8 @@ def stack(values: Sequence[Any]) -> Array:
 
 def real_positions(lengths: NDArray[np.int64], width: int, left: bool) -> NDArray[np.bool_]:
     """A (rows, width) mask that is true off the padding."""
-    # Every possible row is a window onto one step function. Copying windows is several times faster than comparing.
-    step = b"\0" * width + b"\1" * width if left else b"\1" * width + b"\0" * width
-    windows: NDArray[np.bool_] = np.ndarray((width + 1, width), np.bool_, step, 0, (1, 1))
-    return windows[lengths if left else width - lengths]
+    real: NDArray[np.bool_] = mask_rows(width, "bool", "ones-last" if left else "ones-first")[lengths]
+    return real
 
 
 def scatter(flat: Array, mask: NDArray[np.bool_], pad_value: float) -> Array:

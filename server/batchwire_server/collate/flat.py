@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.wire.codec.arrays import Mask, Narrow, mask_rows
+from batchwire.wire.codec.arrays import Array, Mask, Narrow, mask_rows
 from batchwire_server.collate import columns
-from batchwire_server.collate.columns import Array
 from batchwire_server.collate.conventions import companion, is_token_ids
 from batchwire_server.collate.padding import PadCollate
 
@@ -20,7 +19,7 @@ _FLATTENED_AT_ONCE = 4096  # Samples. Their ids are int64 until they are narrowe
 
 
 class Field(NamedTuple):
-    """Row i is `values[i]` or, with offsets, `values[offsets[i] : offsets[i + 1]]`."""
+    """One field of all samples. Row i is `values[i]` or, with offsets, `values[offsets[i] : offsets[i + 1]]`."""
 
     values: Array
     offsets: Array | None = None
@@ -30,6 +29,8 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class FlatBatches:
+    """A dataset as flat arrays, from which whole batches are gathered."""
+
     fields: Sequence[Field]
     keys: tuple[str, ...] | None = None  # Of a batch that is a dict. Otherwise it is a tuple.
 

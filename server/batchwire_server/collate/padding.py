@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from batchwire.errors import SettingsError
+from batchwire.wire.codec.arrays import Array
 from batchwire_server.collate import columns
 from batchwire_server.collate.conventions import COMPANION_ENDINGS, COMPANIONS, companion, is_token_ids
 
@@ -42,7 +43,7 @@ def pad_collate(batch: Sequence[Any], pad_value: int = 0) -> tuple[torch.Tensor,
 
 
 class PadCollate:
-    """Pads the sequences in tuple or dict samples, stacks their numbers and lists their strings.
+    """A collate function for tuple or dict samples. It pads sequences, stacks numbers and lists strings.
 
     A field is named by its key, or by its position in a tuple. Dicts give a dict. Tuples give a tuple, with each
     mask right after its field and the lengths at the end. A bare sequence counts as a tuple of one field.
@@ -161,7 +162,7 @@ class PadCollate:
                 result.append(self._new_mask(real[position]))
         return (*result, *(torch.from_numpy(real[position].sum(1)) for position in lengths))
 
-    def _collate_fields(self, fields: Mapping[Any, Sequence[Any]]) -> tuple[dict[Any, Any], dict[Any, columns.Array]]:
+    def _collate_fields(self, fields: Mapping[Any, Sequence[Any]]) -> tuple[dict[Any, Any], dict[Any, Array]]:
         """Each field's value in the batch, and for the padded ones, which positions are real."""
         collated: dict[Any, Any] = {}
         real = {}
@@ -188,7 +189,7 @@ class PadCollate:
                 collated[field] = tensor.to(first.dtype)
         return collated, real
 
-    def _pad(self, field: Field, rows: Sequence[Any]) -> tuple[columns.Array, columns.Array]:
+    def _pad(self, field: Field, rows: Sequence[Any]) -> tuple[Array, Array]:
         lengths = list(map(len, rows))
         width = max(lengths)
         if self.max_length is not None and width > self.max_length:
@@ -207,12 +208,12 @@ class PadCollate:
             return 0
         return self.pad_value
 
-    def _new_mask(self, real: columns.Array) -> torch.Tensor:
+    def _new_mask(self, real: Array) -> torch.Tensor:
         if self.mask_dtype is None:
             return torch.from_numpy(real.astype(np.int64))
         return torch.from_numpy(real).to(self.mask_dtype)
 
-    def _own_mask(self, name: str, mask: Any, field: Field, real: Mapping[Any, columns.Array]) -> Any:
+    def _own_mask(self, name: str, mask: Any, field: Field, real: Mapping[Any, Array]) -> Any:
         if name not in real or not np.array_equal(real[name], real[field]):
             raise SettingsError(
                 f"Field {name!r} is the mask of {field!r}, but their lengths differ in a sample. "

@@ -1,4 +1,4 @@
-"""Text to token ids, many rows at a time: as UTF-8 bytes, or through a Hugging Face tokenizer."""
+"""Tokenizers, which take many rows at a time: UTF-8 bytes, or one of Hugging Face's."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,8 @@ class Encoded:
 
 
 class Encoder(Protocol):
+    """The interface of a tokenizer."""
+
     identity: str
     pad_id: int
     separator: int | None  # What to put between packed documents, beyond what each already ends with.
@@ -42,6 +44,8 @@ class Encoder(Protocol):
 
 
 class ByteEncoder:
+    """The tokenizer whose ids are UTF-8 bytes."""
+
     identity = "utf-8"
     pad_id = 0
     separator: int | None = None
@@ -94,7 +98,10 @@ class ByteEncoder:
 
 
 class HuggingFaceEncoder:
-    """`definition` is the text of a tokenizer.json, and `settings` the contents of its tokenizer_config.json."""
+    """A tokenizer from the `tokenizers` library.
+
+    `definition` is the text of a tokenizer.json, and `settings` the contents of its tokenizer_config.json.
+    """
 
     def __init__(self, name: str, definition: str, settings: Mapping[str, Any], max_length: int | None) -> None:
         from tokenizers import Tokenizer

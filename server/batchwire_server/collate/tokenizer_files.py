@@ -1,4 +1,4 @@
-"""Finds a tokenizer by its path or its name on the Hugging Face Hub."""
+"""The files of a tokenizer, found by its path or its name on the Hugging Face Hub."""
 
 import json
 import logging

@@ -1,0 +1,1 @@
+"""Configuration: each setting defined once for flags, variables and TOML. Every process may import it."""

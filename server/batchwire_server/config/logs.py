@@ -15,6 +15,8 @@ def escape_controls(text: str, keep: str = "") -> str:
 
 
 class _PlainFormatter(logging.Formatter):
+    """The log format for terminals."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
 
@@ -24,6 +26,8 @@ class _PlainFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
+    """The log format of one JSON object a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

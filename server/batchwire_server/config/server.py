@@ -21,58 +21,58 @@ def _default_cache_dir() -> str:
 
 
 class ServerSettings(BaseModel):
+    """The settings of one server."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    host: str = Field(default="127.0.0.1", description="The address to listen on. Any but loopback needs a token.")
-    port: int = Field(default=8470, ge=0, le=65_535, description="The port to listen on; 0 picks a free one.")
+    host: str = Field("127.0.0.1", description="The address to listen on. Any but loopback needs a token.")
+    port: int = Field(8470, ge=0, le=65_535, description="The port to listen on; 0 picks a free one.")
     token: SecretStr | None = Field(
-        default=None, description="The bearer token that clients must send. Default: generated where one is needed."
+        None, description="The bearer token that clients must send. Default: generated where one is needed."
     )
-    no_auth: bool = Field(default=False, description="Serve any address without a token.")
+    no_auth: bool = Field(False, description="Serve any address without a token.")
     allowed_hosts: list[str] = Field(
-        default=[], description="Further names that clients may call this server when it has no token; * for any."
+        [], description="Further names that clients may call this server when it has no token; * for any."
     )
-    tls_cert: str | None = Field(default=None, description="A PEM certificate chain, to serve HTTPS.")
-    tls_key: str | None = Field(default=None, description="The certificate's private key, if in a file of its own.")
-    root_path: str = Field(default="", description="The path prefix that a proxy strips, such as /data.")
+    tls_cert: str | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
+    tls_key: str | None = Field(None, description="The certificate's private key, if in a file of its own.")
+    root_path: str = Field("", description="The path prefix that a proxy strips, such as /data.")
 
     workers: int | None = Field(
-        default=None, ge=1, le=4096, description="The most workers. Default: the CPUs of this process, or of Ray."
+        None, ge=1, le=4096, description="The most workers. Default: the CPUs of this process, or of Ray."
     )
     min_workers: int | None = Field(
-        default=None, ge=1, le=4096, description="The fewest that the pool shrinks to. Default: all, or 1 on Ray."
+        None, ge=1, le=4096, description="The fewest that the pool shrinks to. Default: all, or 1 on Ray."
     )
-    idle_timeout: float = Field(default=60, gt=0, description="Seconds without work after which a spare worker ends.")
+    idle_timeout: float = Field(60, gt=0, description="Seconds without work after which a spare worker ends.")
     ray: str | None = Field(
-        default=None, min_length=1, description="Run the workers on the Ray cluster at this address; local starts one."
+        None, min_length=1, description="Run the workers on the Ray cluster at this address; local starts one."
     )
     start_method: Literal["fork", "spawn"] | None = Field(
-        default=None,
+        None,
         description="fork loads the data once and shares it; spawn loads it in each worker. Default: fork on Linux.",
     )
-    batch_timeout: float = Field(
-        default=300, gt=0, description="Seconds after which a worker counts as hung, and is replaced."
-    )
+    batch_timeout: float = Field(300, gt=0, description="Seconds after which a worker counts as hung, and is replaced.")
     cache_dir: str = Field(
         default_factory=_default_cache_dir, description="Where converted files are kept. Default: ~/.cache/batchwire."
     )
 
     session_timeout: float = Field(
-        default=600, gt=0, le=86_400, description="Seconds after which a silent trainer's session and stream end."
+        600, gt=0, le=86_400, description="Seconds after which a silent trainer's session and stream end."
     )
-    max_sessions: int = Field(default=4096, ge=1, description="The most sessions, and the most streams, at once.")
-    read_ahead_mb: float = Field(default=512, gt=0, description="The most that is computed ahead for one stream.")
-    memory_mb: float = Field(default=4096, gt=0, description="The most that is buffered for all trainers together.")
-    share_mb: float = Field(default=0, ge=0, description="The part of memory_mb that keeps batches for identical jobs.")
-    max_batch_mb: float = Field(default=1024, gt=0, le=MAX_BATCH_BYTES / MB, description="The largest batch.")
-    max_batch_size: int = Field(default=1_000_000, ge=1, description="The largest batch_size.")
-    max_request_mb: float = Field(default=256, gt=0, description="The largest request, sampler weights included.")
+    max_sessions: int = Field(4096, ge=1, description="The most sessions, and the most streams, at once.")
+    read_ahead_mb: float = Field(512, gt=0, description="The most that is computed ahead for one stream.")
+    memory_mb: float = Field(4096, gt=0, description="The most that is buffered for all trainers together.")
+    share_mb: float = Field(0, ge=0, description="The part of memory_mb that keeps batches for identical jobs.")
+    max_batch_mb: float = Field(1024, gt=0, le=MAX_BATCH_BYTES / MB, description="The largest batch.")
+    max_batch_size: int = Field(1_000_000, ge=1, description="The largest batch_size.")
+    max_request_mb: float = Field(256, gt=0, description="The largest request, sampler weights included.")
     max_draws: int = Field(
-        default=100_000_000, ge=1, description="The most draws in an epoch whose order must be held in memory."
+        100_000_000, ge=1, description="The most draws in an epoch whose order must be held in memory."
     )
 
-    log_format: Literal["plain", "json"] = Field(default="plain", description="Text, or one JSON object a line.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="The least logged.")
+    log_format: Literal["plain", "json"] = Field("plain", description="Text, or one JSON object a line.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least logged.")
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod

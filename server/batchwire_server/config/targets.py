@@ -1,4 +1,4 @@
-"""What to serve under which names, from the command line and from batchwire.toml."""
+"""Targets: what to serve under which names, from the command line and from batchwire.toml."""
 
 import re
 import tomllib
@@ -21,10 +21,12 @@ _PYTHON_OPTIONS = set(PythonOptions.model_fields)
 
 
 class MixConfig(BaseModel):
+    """A target that mixes other targets."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     mix: dict[str, float] = Field(description="The weight of each part, by its dataset's name.")
-    epoch_size: int | None = Field(default=None, ge=1, description="Draws per epoch. Default: the sum of the parts.")
+    epoch_size: int | None = Field(None, ge=1, description="Draws per epoch. Default: the sum of the parts.")
 
 
 @dataclass(frozen=True)

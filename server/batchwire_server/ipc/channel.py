@@ -21,7 +21,10 @@ def _pack(message: Any, payload_size: int = 0) -> bytes:
 
 
 class ChildEnd:
-    """Blocking, for the template and the workers. Raises `EOFError` or `OSError` once the server is gone."""
+    """The blocking end of a channel, for the template and the workers.
+
+    Raises `EOFError` or `OSError` once the server is gone.
+    """
 
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
@@ -51,7 +54,7 @@ class ChildEnd:
 
 
 class ServerEnd:
-    """Never blocks the event loop, even when the other process is stopped."""
+    """The HTTP process's end of a channel. It never blocks the event loop, even when the other process is stopped."""
 
     def __init__(self, own: socket.socket) -> None:
         own.setblocking(False)

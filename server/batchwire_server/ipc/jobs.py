@@ -1,4 +1,4 @@
-"""What the HTTP process asks of a worker, and what comes back. Each job is pure, so any worker may redo it."""
+"""The jobs that the HTTP process gives to workers, and their results. Each job is pure, so any worker may redo it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means th
 
 @dataclass(frozen=True)
 class Describe:
-    """Gives a `Description`. Without `probe` no sample is loaded."""
+    """The job that gives a `Description`. Without `probe` no sample is loaded."""
 
     dataset: str
     probe: bool = True
@@ -20,6 +20,8 @@ class Describe:
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
+    """The facts about a pipeline that the HTTP process works from."""
+
     name: str
     fingerprint: str
     defaults: Defaults
@@ -35,7 +37,10 @@ class Description:
 
 @dataclass(frozen=True, kw_only=True)
 class MakeBatches:
-    """Gives `BatchResult`, with the frames as payload. With `preview`, the payload is one batch as JSON."""
+    """The job that gives a `BatchResult`, with the frames as payload.
+
+    With `preview`, the payload is one batch as JSON.
+    """
 
     dataset: str
     seed: int
@@ -54,13 +59,18 @@ class MakeBatches:
 
 @dataclass(frozen=True)
 class Preview:
+    """The options of a JSON preview."""
+
     limit: int  # The most values shown of each field.
     rich: bool = False  # Adds decoded tokens and thumbnails.
 
 
 @dataclass
 class BatchResult:
-    """The first `count` batches are done. A worker stops early at a failure, or when the job proves too large."""
+    """The result of `MakeBatches`.
+
+    The first `count` batches are done. A worker stops early at a failure, or when the job proves too large.
+    """
 
     count: int = 0
     samples: int = 0
@@ -75,7 +85,7 @@ class BatchResult:
 
 @dataclass(frozen=True)
 class ShowSample:
-    """The payload is one sample as JSON."""
+    """The job whose payload is one sample as JSON."""
 
     dataset: str
     index: int
@@ -84,7 +94,7 @@ class ShowSample:
 
 @dataclass(frozen=True)
 class RunSampler:
-    """Gives a user's sampler's indices, and its batch bounds if it yields lists."""
+    """The job that gives a user's sampler's indices, and its batch bounds if it yields lists."""
 
     dataset: str
     served_as: str | None
@@ -94,7 +104,7 @@ class RunSampler:
 
 @dataclass(frozen=True)
 class ReadLabels:
-    """Gives the distinct labels, and each sample's place among them."""
+    """The job that gives the distinct labels, and each sample's place among them."""
 
     dataset: str
     indices: range | None = None  # Default: all.
@@ -102,7 +112,7 @@ class ReadLabels:
 
 @dataclass(frozen=True)
 class ReadLengths:
-    """Gives the lengths of the samples in a range."""
+    """The job that gives the lengths of the samples in a range."""
 
     dataset: str
     indices: range

@@ -1,4 +1,4 @@
-"""What a process must do to run user code safely beside its siblings, and to leave nothing behind."""
+"""The set-up that lets a process run user code beside its siblings, and leave nothing behind."""
 
 import ctypes
 import fcntl

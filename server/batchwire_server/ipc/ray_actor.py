@@ -1,4 +1,4 @@
-"""What runs on a Ray node."""
+"""The Ray actor. Ray needs its class in the HTTP process too, so it imports the worker's code only once on a node."""
 
 import faulthandler
 import os
@@ -20,6 +20,8 @@ from batchwire_server.ipc.slots import Inline, nameless_file
 
 
 class ActorAddress(NamedTuple):
+    """The place where an actor runs, and where its stack can be read."""
+
     node: str
     host: str
     pid: int
@@ -27,6 +29,8 @@ class ActorAddress(NamedTuple):
 
 
 class BatchwireWorker:
+    """A worker as a Ray actor."""
+
     def locate(self) -> ActorAddress:
         import ray
 

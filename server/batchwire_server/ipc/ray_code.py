@@ -1,4 +1,4 @@
-"""Getting the targets' Python files to other nodes. Data does not travel.
+"""The targets' Python files, as they are copied to Ray's nodes. Data does not travel.
 
 A node that has the very same files under the same paths uses its own, so that paths relative to `__file__` work.
 """
@@ -17,6 +17,8 @@ from batchwire_server.sources.options import SourceOptions, split_python_target
 
 @dataclass(frozen=True)
 class CodeBundle:
+    """The targets, and the list of the files that were copied with them."""
+
     targets: Mapping[str, Target]
     cwd: Path
     roots: dict[Path, list[Path]]  # The files below each folder. The copy of the nth folder is named n.

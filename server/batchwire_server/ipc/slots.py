@@ -27,6 +27,8 @@ def nameless_file() -> int:
 
 
 class Slot:
+    """One slot, as the HTTP process holds it."""
+
     def __init__(self) -> None:
         self.fd = nameless_file()
         self._memory = memoryview(b"")
@@ -43,6 +45,8 @@ class Slot:
 
 
 class Slots:
+    """The HTTP process's pool of spare slots."""
+
     def __init__(self, most_spare: int) -> None:
         self._most_spare = most_spare
         self._spare: list[Slot] = []

@@ -1,4 +1,4 @@
-"""What is served under one name: a dataset, and everything that turns its samples into batches."""
+"""The definition of what is served under one name: a dataset, and everything that turns its samples into batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal

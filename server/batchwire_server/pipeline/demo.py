@@ -20,6 +20,8 @@ _TOPIC_WORDS = [words.split() for words in TOPICS.values()]
 
 
 class _Sentences(Dataset[tuple[list[int], int]]):
+    """A dataset of generated sentences and their topics."""
+
     def __init__(self, split: str, size: int) -> None:
         self._split, self._size = split, size
 

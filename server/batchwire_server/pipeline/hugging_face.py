@@ -1,4 +1,7 @@
-"""What a Hugging Face `datasets.Dataset` already knows about itself, read from its schema and Arrow columns."""
+"""The defaults of a Hugging Face `datasets.Dataset`, read from its schema and Arrow columns.
+
+All use of that library's internals is here.
+"""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -118,7 +121,7 @@ def _collate(features: Mapping[str, Any], columns: Mapping[str, Any], sizes: Map
 
 @dataclass(frozen=True)
 class CollateColumns:
-    """Gives the same batch whether rows hold Python values, NumPy arrays or tensors."""
+    """A collate function that gives the same batch whether rows hold Python values, NumPy arrays or tensors."""
 
     pad: PadCollate
     images: tuple[str, ...]

@@ -1,0 +1,1 @@
+"""The pool, which starts workers and hands them jobs. It runs in the HTTP process."""

@@ -1,4 +1,4 @@
-"""Starting a worker, and making sure that it has the same data as all the others before it gets work."""
+"""Admission: the check that a new worker has the same data as all the others, before it gets work."""
 
 import asyncio
 import logging
@@ -17,6 +17,8 @@ _PROBE_ATTEMPTS = 2  # One death may be chance. After two, a dataset is describe
 
 
 class Admission:
+    """The source of new workers, and the description of each dataset that they must match."""
+
     def __init__(self, backend: Backend, names: Sequence[str], timeout: float) -> None:
         self._backend, self._names, self._timeout = backend, names, timeout
         self.datasets: dict[str, Description] = {}
@@ -73,5 +75,7 @@ class Admission:
 
 
 class _Died(Exception):
+    """A worker's death or hang while it described a dataset."""
+
     def __init__(self, dataset: str, hung: bool) -> None:
         self.dataset, self.hung = dataset, hung

@@ -1,4 +1,4 @@
-"""What the pool needs of a place where workers run."""
+"""The interface between the pool and a place where workers run."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,7 +9,10 @@ from batchwire_server.ipc.jobs import Job
 
 @dataclass
 class Reply:
-    """Whoever holds a reply calls `release` once, and does not read `payload` afterwards."""
+    """A job's result and payload.
+
+    Whoever holds a reply calls `release` once, and does not read `payload` afterwards.
+    """
 
     result: Any
     payload: memoryview = field(default_factory=lambda: memoryview(b""))
@@ -22,6 +25,8 @@ class Reply:
 
 
 class Worker(Protocol):
+    """One worker, seen from the HTTP process."""
+
     name: str
     load: Hashable  # Workers with the same value share one load of the targets, and so have the same data.
     # `None` is shared with no other.
@@ -39,6 +44,8 @@ class Worker(Protocol):
 
 
 class Backend(Protocol):
+    """A place where workers run: this machine, or a Ray cluster."""
+
     async def start_worker(self) -> Worker:
         """Raises `BatchwireError` where the targets cannot be loaded, and `WorkerLost` where trying again may help."""
         ...

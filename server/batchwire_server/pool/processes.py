@@ -31,6 +31,8 @@ _STACK_BYTES = 16_384
 
 
 class _Template:
+    """The handle of the template process, from which workers fork."""
+
     def __init__(self) -> None:
         own, other = socket.socketpair()
         command = [sys.executable, "-P", "-m", "batchwire_server.worker.main"]
@@ -91,6 +93,8 @@ class _Template:
 
 
 class _ProcessWorker:
+    """The handle of one worker process."""
+
     def __init__(self, template: _Template, slots: Slots, own: socket.socket, preloaded: bool) -> None:
         self._template, self._slots = template, slots
         self._channel = ServerEnd(own)
@@ -169,6 +173,8 @@ def _ending(code: int) -> str:
 
 
 class Processes:
+    """The backend whose workers are local processes."""
+
     def __init__(self, targets: Mapping[str, Target], settings: ServerSettings, workers: int) -> None:
         method = settings.start_method or ("fork" if sys.platform == "linux" else "spawn")
         self._preload = method == "fork"

@@ -27,6 +27,8 @@ _BACKLOG_CHECKS = 5  # Jobs must wait at this many checks in a row for the pool 
 
 @dataclass(eq=False)
 class _Request:
+    """A job that is queued or running, and the future of its reply."""
+
     job: Job
     future: asyncio.Future[Reply]
     expected_bytes: int
@@ -37,6 +39,8 @@ class _Request:
 
 @dataclass(eq=False)
 class _LiveWorker:
+    """A worker that takes jobs, and those that it has."""
+
     worker: Worker
     deadline: asyncio.Timeout
     running: deque[_Request] = field(default_factory=deque)
@@ -45,6 +49,8 @@ class _LiveWorker:
 
 
 class Pool:
+    """A queue of jobs, and from `least` to `most` workers."""
+
     def __init__(
         self, admission: Admission, most: int, timeout: float, least: int | None = None, idle_timeout: float = 60
     ) -> None:

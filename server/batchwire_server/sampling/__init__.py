@@ -1,1 +1,1 @@
-"""Settings -> order -> batches -> ranks. Pure arithmetic: no torch, no I/O, no user code."""
+"""Sampling: from settings to an order, its batches, and each rank's share. Pure arithmetic, for any process."""

@@ -1,4 +1,4 @@
-"""Cutting a run of draws into batches, so that dealing them to ranks in turn gives every rank the same steps."""
+"""The batches that a run of draws is cut into. Dealt to ranks in turn, they give every rank the same steps."""
 
 import heapq
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from batchwire_server.sampling.keys import Indices
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """`regular` batches of `size` draws, which need no memory, and then those between the bounds in `tail`."""
+    """The bounds of an epoch's batches.
+
+    `regular` batches of `size` draws, which need no memory, and then those between the bounds in `tail`.
+    """
 
     tail: Indices
     regular: int = 0

@@ -1,4 +1,4 @@
-"""Rearranging an epoch so that each batch, and each step across ranks, holds samples of similar length.
+"""Batching by length: orders in which each batch, and each step across ranks, holds samples of similar length.
 
 `lengths` always holds one padded length per draw: truncated and rounded as the collate function will.
 """

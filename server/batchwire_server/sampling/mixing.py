@@ -27,6 +27,8 @@ _NEAR = 512  # Reading this many draws in vain costs about as much as starting a
 
 @dataclass(frozen=True)
 class _Fork:
+    """A node of the tree that deals draws to the parts."""
+
     left: "_Fork | int"
     right: "_Fork | int"
     left_weight: int

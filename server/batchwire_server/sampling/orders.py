@@ -1,5 +1,6 @@
 """An epoch's flat order of draws, for each built-in sampler. All but `Listed` are computed where they are read."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ from batchwire_server.sampling.permutation import Permutation, read_laps
 
 
 class Order(Protocol):
+    """An epoch's draws, which can be read at any position."""
+
     def __len__(self) -> int: ...
 
     def at(self, positions: Indices) -> Indices:
@@ -18,6 +21,8 @@ class Order(Protocol):
 
 
 class Listed:
+    """An order that is held in memory."""
+
     def __init__(self, indices: Indices) -> None:
         self.indices = indices
 
@@ -28,40 +33,42 @@ class Listed:
         return self.indices[positions]
 
 
+@dataclass
 class _Computed:
-    def __init__(self, draws: int) -> None:
-        self._draws = draws
+    """An order of `draws` samples out of `size`, computed from `key` where it is read."""
+
+    draws: int
+    key: int = 0
+    size: int = 0
 
     def __len__(self) -> int:
-        return self._draws
+        return self.draws
 
 
 class Sequential(_Computed):
+    """The samples in their own order."""
+
     def at(self, positions: Indices) -> Indices:
         return positions
 
 
 class Shuffled(_Computed):
-    """Without replacement. Draws past `size` come from further shuffles, as in torch."""
-
-    def __init__(self, size: int, draws: int, key: int) -> None:
-        super().__init__(draws)
-        self._size, self._key = size, key
+    """Uniform draws without replacement. Those past `size` come from further shuffles, as in torch."""
 
     def at(self, positions: Indices) -> Indices:
-        return read_laps(self._size, lambda lap: derive_key("lap", self._key, lap), positions)
+        return read_laps(self.size, lambda lap: derive_key("lap", self.key, lap), positions)
 
 
 class Replaced(_Computed):
-    def __init__(self, size: int, draws: int, key: int) -> None:
-        super().__init__(draws)
-        self._size, self._key = size, key
+    """Uniform draws with replacement."""
 
     def at(self, positions: Indices) -> Indices:
-        return _below(self._size, self._key, positions)
+        return _below(self.size, self.key, positions)
 
 
 class Subset(_Computed):
+    """A shuffle of some of the samples."""
+
     def __init__(self, indices: Indices, key: int) -> None:
         super().__init__(len(indices))
         self._indices, self._shuffle = indices, Permutation(len(indices), key)
@@ -71,29 +78,28 @@ class Subset(_Computed):
 
 
 class Weighted(_Computed):
-    """With replacement."""
+    """Weighted draws with replacement."""
 
     def __init__(self, weights: NDArray[np.float64], draws: int, key: int) -> None:
-        super().__init__(draws)
-        self._totals, self._key = np.cumsum(weights / weights.max()), key
+        super().__init__(draws, key)
+        self._totals = np.cumsum(weights / weights.max())
 
     def at(self, positions: Indices) -> Indices:
-        drawn: Indices = np.searchsorted(self._totals, uniform(self._key, positions) * self._totals[-1], side="right")
+        drawn: Indices = np.searchsorted(self._totals, uniform(self.key, positions) * self._totals[-1], side="right")
         return drawn
 
 
 class Balanced(_Computed):
-    """A class at random, then one of its samples at random."""
+    """Draws that take a class at random, then one of its samples at random."""
 
     def __init__(self, labels: Indices, key: int) -> None:
-        super().__init__(len(labels))
+        super().__init__(len(labels), key)
         self._members = np.argsort(labels, kind="stable")
         _, self._starts, self._counts = np.unique(labels[self._members], return_index=True, return_counts=True)
-        self._key = key
 
     def at(self, positions: Indices) -> Indices:
-        classes = _below(len(self._counts), derive_key("class", self._key), positions)
-        drawn: Indices = self._members[self._starts[classes] + _below(self._counts[classes], self._key, positions)]
+        classes = _below(len(self._counts), derive_key("class", self.key), positions)
+        drawn: Indices = self._members[self._starts[classes] + _below(self._counts[classes], self.key, positions)]
         return drawn
 
 

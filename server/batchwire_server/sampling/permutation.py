@@ -13,6 +13,8 @@ _WORDS_AT_ONCE = 2**18  # Sorted together, where many small laps are read.
 
 
 class Permutation:
+    """A permutation of range(size), fixed by its key."""
+
     def __init__(self, size: int, key: int) -> None:
         self._size = size
         self._table: Indices | None = None

@@ -22,7 +22,7 @@ _BLOCK_DRAWS = 16_384  # Read from the order at once: enough to hide NumPy's ove
 
 
 class Draws(NamedTuple):
-    """What one batch is made from."""
+    """The samples of one batch, and its place in the epoch."""
 
     step: int
     position: int  # Of its first draw. With the seed and the epoch, it seeds the batch.
@@ -66,7 +66,7 @@ def arrange_by_length(order: Order, lengths: Indices, origin: Batching, settings
 
 
 class Plan:
-    """`lengths`, one padded length per sample, is needed with `max_tokens`."""
+    """One rank's batches in one epoch. `lengths`, one padded length per sample, is needed with `max_tokens`."""
 
     def __init__(self, epoch: Epoch, settings: Resolved, cursor: Cursor, lengths: Indices | None = None) -> None:
         self.settings = settings

@@ -9,7 +9,7 @@ from batchwire_server.sampling.samplers import Sampler, checked_sampler, mix_sam
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """What a served dataset contributes to sampling."""
+    """A served dataset's size, default settings and samplers, as data."""
 
     size: int
     batch_size: int | None = 1  # None with a batch sampler.
@@ -24,6 +24,8 @@ class Defaults:
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
+    """A trainer's settings with every default filled in."""
+
     sampler: Sampler
     seed: int
     cut: Batching

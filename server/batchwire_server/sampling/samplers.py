@@ -1,4 +1,4 @@
-"""Which sampler an epoch uses, checked against the dataset and named for checkpoints."""
+"""Samplers as data: checked against the dataset, and named for checkpoints."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +15,8 @@ from batchwire_server.sampling.mixing import MixOrder
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
+    """The description of an order, from which each epoch's is built."""
+
     kind: Literal["sequential", "random", "subset", "weighted", "balanced", "mix", "user"]
     name: str  # Checkpoints store it and compare it, so its form cannot change.
     draws: int = 0
@@ -86,7 +88,7 @@ def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None 
     if sampler.kind == "sequential":
         return orders.Sequential(sampler.draws)
     if sampler.kind == "random":
-        return (orders.Replaced if sampler.replacement else orders.Shuffled)(sampler.size, sampler.draws, key)
+        return (orders.Replaced if sampler.replacement else orders.Shuffled)(sampler.draws, key, sampler.size)
     if sampler.kind == "balanced":
         assert labels is not None
         return orders.Balanced(labels, key)

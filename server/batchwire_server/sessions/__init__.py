@@ -1,1 +1,1 @@
-"""Sessions and their streams: plans, read-ahead, ordering, flow control and the memory budget."""
+"""Sessions and their streams: plans, read-ahead, ordering and the memory budget. It runs in the HTTP process."""

@@ -1,4 +1,4 @@
-"""How much may be computed ahead, and how much one job should hold."""
+"""The memory budget of read-ahead, and the measured cost by which jobs are sized."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ _JOB_BATCHES = 256
 
 @dataclass
 class Budget:
-    """Bytes of batches that are being computed or wait to be sent."""
+    """The account of bytes in batches that are being computed or wait to be sent."""
 
     total: int
     per_stream: int
@@ -34,7 +34,7 @@ class Budget:
 
 @dataclass
 class Cost:
-    """What one batch has cost lately. Zero until one has been made."""
+    """The recent cost of one batch. Zero until one has been made."""
 
     seconds: float = 0.0
     bytes: float = 0.0

@@ -1,4 +1,4 @@
-"""From settings and a cursor to a plan. What is costly is worked out once, off the event loop, and shared."""
+"""The planner, which turns settings and a cursor into a plan."""
 
 import asyncio
 import logging
@@ -33,6 +33,8 @@ Value = TypeVar("Value")
 
 
 class Planner:
+    """The maker of plans. What is costly is worked out once, off the event loop, and shared."""
+
     def __init__(self, pool: Pool, max_draws: int, cache_dir: str) -> None:
         self._pool, self._max_draws = pool, max_draws
         self._cache_dir = Path(cache_dir).expanduser()

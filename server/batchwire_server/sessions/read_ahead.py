@@ -1,4 +1,4 @@
-"""Keeping workers busy on one stream's next batches, and handing the results over in order."""
+"""Read-ahead, which keeps workers busy on one stream's next batches, and hands the results over in order."""
 
 import asyncio
 from collections import deque
@@ -19,6 +19,8 @@ _FIRST_JOB_PARTS = 8  # A stream's first job is this much smaller than the other
 
 @dataclass(eq=False)
 class _Pending:
+    """A job whose batches are yet to be sent, and the bytes charged for it."""
+
     job: MakeBatches
     future: asyncio.Future[Reply]
     bytes: int  # Expected at first, and exact once the job is done.

@@ -1,4 +1,4 @@
-"""Everything that the routes can ask for."""
+"""The service behind the routes."""
 
 import asyncio
 import logging
@@ -32,6 +32,8 @@ Chunk = bytes | memoryview
 
 
 class Service:
+    """The state of one server: its pool, planner, budget and sessions."""
+
     def __init__(self, pool: Pool, settings: ServerSettings) -> None:
         self.pool, self.settings = pool, settings
         self.planner = Planner(pool, settings.max_draws, settings.cache_dir)

@@ -17,7 +17,7 @@ _RATE_SECONDS = 5.0  # Rates cover between one and two spans of this length.
 
 @dataclass
 class Totals:
-    """What has been sent, and how long streams waited for either side."""
+    """Counts of what has been sent, and of how long streams waited for either side."""
 
     batches: int = 0
     samples: int = 0
@@ -31,6 +31,8 @@ class Totals:
 
 @dataclass(eq=False)
 class Session:
+    """One trainer, as the server knows it."""
+
     id: str
     dataset: Description
     settings: Resolved

@@ -1,4 +1,4 @@
-"""Computing each batch once for all the jobs that ask for it at about the same time.
+"""Shared work: each batch is computed once for all the jobs that ask for it at about the same time.
 
 A stream that asks for a batch first claims it, and others wait for that claim. A claim ends when the worker is done,
 however slow its trainer is. One that yields no whole batch is forgotten, and whoever waited asks again.
@@ -26,6 +26,8 @@ Submit = Callable[[MakeBatches], asyncio.Future[Reply]]
 
 
 class _Entry(NamedTuple):
+    """One cached batch."""
+
     frame: bytes
     place: tuple[int, int]  # The step and the draws consumed that the frame names. They differ between world sizes.
     seconds: float
@@ -35,6 +37,8 @@ _Claim = asyncio.Future[dict[bytes, _Entry]]
 
 
 class SharedWork:
+    """A cache of recent batches, and the claims on those that are being computed."""
+
     def __init__(self, budget: Budget, most_bytes: int) -> None:
         self._budget, self._most_bytes = budget, most_bytes
         self._kept: OrderedDict[bytes, _Entry] = OrderedDict()

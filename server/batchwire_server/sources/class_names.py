@@ -9,25 +9,23 @@ from batchwire.errors import SettingsError
 from batchwire_server.sources.files import MAX_ROW_SIZE, TextFile, named_format
 
 
-def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str] | None:
-    """The names in a JSON list, or in a text file with one a line. `None` where the file is something else.
+class NotAList(SettingsError):
+    """A `labels_from` file that is no list of names. It may still be the training data."""
 
-    `spell` writes a name as the source writes its own classes.
-    """
-    kind = named_format(path)
-    if kind not in ("json", "text") or not path.is_file():
-        return None
+
+def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str]:
+    """The names in a JSON list, or in a text file with one a line. `spell` writes each as the source does its own."""
+    if (kind := named_format(path)) not in ("json", "text") or not path.is_file():
+        raise NotAList(f"{path} is neither a folder nor a list of names.")
     with TextFile(path, None, lambda _: None).open() as (file, _):
         text = file.read(MAX_ROW_SIZE + 1)
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    if len(text) > MAX_ROW_SIZE or (kind == "text" and any("\t" in line for line in lines)):
-        return None
     try:
-        items = json.loads(text) if kind == "json" else lines
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(items, list) or not all(isinstance(item, str | int) for item in items):
-        return None
+        items = json.loads(text) if kind == "json" else [line.strip() for line in text.split("\n") if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise NotAList(f"Cannot read class names from {path}: {error}.") from None
+    is_table = len(text) > MAX_ROW_SIZE or (kind == "text" and any("\t" in line for line in items))
+    if is_table or not isinstance(items, list) or not all(isinstance(item, str | int) for item in items):
+        raise NotAList(f"{path} does not hold a list of names.")
     if not (names := Counter(map(spell, items))):
         raise SettingsError(f"{path} lists no class.")
     if len(names) < len(items):

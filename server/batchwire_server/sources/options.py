@@ -14,14 +14,10 @@ class SourceOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    source: str = Field(
-        default="", description="A data file, a glob or folder of shards, an image folder, or app.py:attr."
-    )
-    on_error: Literal["raise", "skip"] = Field(
-        default="raise", description="Stop at a bad sample, or skip and count it."
-    )
+    source: str = Field("", description="A data file, a glob or folder of shards, an image folder, or app.py:attr.")
+    on_error: Literal["raise", "skip"] = Field("raise", description="Stop at a bad sample, or skip and count it.")
     fingerprint: str | None = Field(
-        default=None, description="Names this version of the data in checkpoints. Default: a digest of the content."
+        None, description="Names this version of the data in checkpoints. Default: a digest of the content."
     )
 
     @field_validator("*", mode="before")
@@ -46,14 +42,14 @@ class LabelOptions(SourceOptions):
     """The options of a source that has classes."""
 
     labels_from: str | None = Field(
-        default=None, description="Take the label ids from this training file, or from a .json or .txt list of names."
+        None, description="Take the label ids from this training file, or from a .json or .txt list of names."
     )
 
 
 class PackOptions(SourceOptions):
     """The options of a source whose samples may be documents."""
 
-    pack: int | None = Field(default=None, ge=2, description="Pack documents into rows of this many tokens.")
+    pack: int | None = Field(None, ge=2, description="Pack documents into rows of this many tokens.")
 
 
 def split_python_target(source: str) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ Sample = TypeVar("Sample")
 
 
 class SimpleDataset(Dataset[Sample]):
-    """Serves the given samples, such as `(tokens, label)` pairs, as they are."""
+    """A dataset that serves the given samples, such as `(tokens, label)` pairs, as they are."""
 
     def __init__(self, list_of_samples: Iterable[Sample]) -> None:
         # A copy, so that a later change to the caller's list cannot change the size under a running epoch.

@@ -29,7 +29,10 @@ _SAMPLES_TRIED = 8
 
 
 class Mixture:
-    """Index `i` is sample `i` of the parts joined in order. The weights act through the order of draws alone."""
+    """Several datasets end to end, with their weights.
+
+    Index `i` is sample `i` of the parts joined in order. The weights act through the order of draws alone.
+    """
 
     def __init__(self, parts: Sequence[Any], weights: Sequence[float], epoch_size: int | None = None) -> None:
         self.parts = list(parts)
@@ -201,16 +204,14 @@ def _joined(pipelines: Mapping[str, Pipeline], fact: str) -> Any:
         return None
     if all(callable(values) and values is given[0] for values in given):
         return given[0]
-    # A joined function could not tell which part a sample came from, so these are worked out now.
-    arrays = [
-        scan(Fetcher(name, part), partial(_apply, own), f"Finding the {fact} of {name}") if callable(own) else own
-        for (name, part), own in zip(pipelines.items(), given, strict=True)
-    ]
-    return np.concatenate([np.asarray(array) for array in arrays if len(array)])
+    return np.concatenate([_values(name, part, fact) for name, part in pipelines.items() if len(part.dataset)])
 
 
-def _apply(function: Callable[[Any], Any], sample: Any, index: int) -> Any:
-    return function(sample)
+def _values(name: str, part: Pipeline, fact: str) -> Any:
+    # A joined function could not tell which part a sample came from, so its values are worked out now.
+    if callable(given := getattr(part, fact)):
+        return scan(Fetcher(name, part), lambda sample, _: given(sample), f"Finding the {fact} of {name}")
+    return np.asarray(given)
 
 
 def _reseed_all(hooks: list[Callable[[int], object]], seed: int) -> None:

@@ -23,7 +23,10 @@ _PAIRS_TRIED = 128
 
 @dataclass(frozen=True)
 class Layout:
-    """Piece `i` is `sizes[i]` tokens of `documents[i]` from `starts[i]`. Row `r` holds pieces `rows[r]:rows[r + 1]`."""
+    """The place of every token in the packed rows.
+
+    Piece `i` is `sizes[i]` tokens of `documents[i]` from `starts[i]`. Row `r` holds pieces `rows[r]:rows[r + 1]`.
+    """
 
     documents: Integers
     starts: Integers
@@ -126,7 +129,10 @@ def read_document(sample: Any, index: int) -> tuple[Integers, Integers]:
 
 
 class PackedRows:
-    """Rows of `input_ids`, `position_ids` and `labels`. `lengths` are the documents' own, without the separator."""
+    """A dataset of rows with `input_ids`, `position_ids` and `labels`.
+
+    `lengths` are the documents' own, without the separator.
+    """
 
     def __init__(
         self, documents: Any, lengths: Integers, row_length: int, *, pad_value: int = 0, separator: int | None = None

@@ -1,0 +1,1 @@
+"""The worker program, which runs user code. The HTTP process never imports it."""

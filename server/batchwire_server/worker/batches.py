@@ -1,4 +1,4 @@
-"""Computing the batch at a position. Streams, resumes, retries and previews all come through here."""
+"""The making of the batch at a position. Streams, resumes, retries and previews all come through here."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What the HTTP process needs to know about a pipeline that it never imports."""
+"""The description of a pipeline, for the HTTP process, which never imports one."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -58,6 +58,8 @@ def _connect(channel: int) -> ChildEnd:
 
 
 class _Template:
+    """The template process, which forks and reaps workers when the server asks."""
+
     def __init__(self, server: ChildEnd) -> None:
         self._server = server
         (self._targets, self._settings, self._preload), _ = server.receive()

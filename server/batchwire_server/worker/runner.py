@@ -1,4 +1,4 @@
-"""Doing jobs. One runner lives in each worker, wherever that worker is."""
+"""The runner of jobs. One lives in each worker, wherever that worker is."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +17,8 @@ from batchwire_server.worker.user_samplers import run_sampler, yields_lists
 
 
 class Runner:
+    """A worker's pipelines, and the dispatch of each job to them."""
+
     def __init__(self, pipelines: Mapping[str, Pipeline], settings: ServerSettings) -> None:
         self._pipelines, self._settings = pipelines, settings
         self._fetchers: dict[str, Fetcher] = {}

@@ -1,4 +1,4 @@
-"""Loading targets into pipelines. This imports user code, so it never runs in the HTTP process."""
+"""The loader of targets, which turns each into a pipeline."""
 
 import pickle
 import sys

@@ -1,4 +1,4 @@
-"""Running a user's own sampler or batch sampler, so that the same seed and epoch give the same order."""
+"""The runner of a user's own sampler or batch sampler, which makes the same seed and epoch give the same order."""
 
 import copy
 import logging

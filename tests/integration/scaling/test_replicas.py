@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from batchwire import AuthError, RemoteLoader, SettingsError, StateError, UnavailableError
-from batchwire.streams.stream import EpochLayout, Identity
+from batchwire.streams.stream import Identity
+from batchwire.wire.messages import EpochLayout
 from batchwire.wire.settings import Batching, Cursor
 from tests.support import assert_same, free_port, http, wait_until
 from tests.support.contract import Contract
@@ -142,7 +143,7 @@ def test_a_replica_with_other_defaults_is_refused_in_any_epoch():
     identity = Identity(replicas=True)
 
     def start(url, **cut):
-        return EpochLayout(Cursor(cut=Batching(**cut)), 1, 1, {}, url, 1)
+        return EpochLayout(Cursor(cut=Batching(**cut)), 1, 1, {}, 1, url)
 
     identity.check(start("http://a", batch_size=8))
     identity.check(start("http://b", batch_size=8, world_size=2))

@@ -14,19 +14,18 @@ from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.sources.tables.cache import Column
 from batchwire_server.sources.tables.dataset import CachedDataset
-from batchwire_server.worker.batches import make_batches
-from batchwire_server.worker.shortcuts import flat_batches
+from batchwire_server.worker.batches import flat_batches, make_batches
 
 ENCODINGS = st.sampled_from([(), ("mask",), ("narrow",), ("mask", "narrow")])
 CHANCE = st.integers(0, 2**32).map(np.random.default_rng)
 LONGEST = st.sampled_from([0, 1, 4, 5, 60])
 
 
-def frames(loading, batches, encodings, max_bytes):
+def frames(pipeline, flat, batches, encodings, max_bytes):
     output = Inline()
     while batches:
         job = MakeBatches(dataset="data", seed=0, epoch=0, batches=batches, encodings=encodings)
-        made = make_batches(loading, job, output.write, max_bytes)
+        made = make_batches(Fetcher("data", pipeline), flat, job, output.write, max_bytes)
         if made.error:
             return output.data, repr(made.error)
         batches = batches[made.count :]
@@ -40,7 +39,7 @@ def assert_paths_agree(pipeline, chance, encodings, max_bytes=2**30):
         Draws(step, 0, step, chance.integers(len(pipeline.dataset), size=rows).tolist(), step % 2)
         for step, rows in enumerate([1, 3, 32, 150])
     ]
-    gathered, plain = (frames(Fetcher("data", pipeline, one), batches, encodings, max_bytes) for one in (flat, None))
+    gathered, plain = (frames(pipeline, one, batches, encodings, max_bytes) for one in (flat, None))
     assert gathered == plain
     return plain[1]
 

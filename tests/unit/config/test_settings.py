@@ -10,8 +10,8 @@ from pydantic import SecretStr
 from batchwire import SettingsError
 from batchwire_server.cli.commands import app
 from batchwire_server.cli.serve import read_arguments
-from batchwire_server.config.datasets import DatasetConfig
 from batchwire_server.config.server import PATH_SETTINGS, ServerSettings
+from batchwire_server.sources.registry import DatasetConfig
 
 SERVE = typer.main.get_command(app).commands["serve"]
 # What a setting needs beside it, for its values below to be allowed.

@@ -6,8 +6,7 @@ import torch
 from PIL import Image
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.images.source import image_pipeline
+from batchwire_server.sources.registry import DatasetConfig, load_source
 from tests.support import real_data
 
 
@@ -19,7 +18,7 @@ def make(root, shades):
 
 
 def build(root, **options):
-    return image_pipeline(DatasetConfig(source=str(root), **options), root / "unused")
+    return load_source(DatasetConfig(source=str(root), **options), root / "unused")
 
 
 def test_batches_hold_uint8_pixels_and_int64_labels(tmp_path):
@@ -50,7 +49,7 @@ def test_bad_label_lists_are_refused(tmp_path, text, message):
 
 
 def test_table_options_are_refused(tmp_path):
-    with pytest.raises(SettingsError, match=r"no use for \['text', 'header'\]"):
+    with pytest.raises(SettingsError, match="an image folder, which has no use for --header, --text"):
         build(make(tmp_path, {"cat": 0}), text="body", header=False)
 
 

@@ -8,8 +8,10 @@ import torch
 from PIL import Image, ImageOps
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.images.dataset import ImageFolder, collate_images, is_image_folder
+from batchwire_server.sources.images.dataset import ImageFolder, collate_images
 from batchwire_server.sources.images.listing import list_images
+from batchwire_server.sources.images.options import ImageOptions
+from batchwire_server.sources.images.source import recognizes
 
 
 def gradient(width, height):
@@ -24,7 +26,7 @@ def save(path, image=None, **options):
 
 
 def load(root, **options):
-    return ImageFolder(list_images(root), **options)[0]["pixel_values"].permute(1, 2, 0).numpy()
+    return ImageFolder(list_images(root), ImageOptions(**options))[0]["pixel_values"].permute(1, 2, 0).numpy()
 
 
 def distance(pixels, expected):
@@ -40,7 +42,7 @@ def test_strays_are_counted_and_do_not_shift_labels(tmp_path, caplog):
     for name in ["cat/._a.jpg", "cat/Thumbs.db", "SOURCE.txt", "annotations/a.xml"]:
         (tmp_path / name).write_text("stray")
     (tmp_path / "dog/loop").symlink_to(tmp_path)
-    dataset = ImageFolder(list_images(tmp_path))
+    dataset = ImageFolder(list_images(tmp_path), ImageOptions())
     assert (dataset.label_names, dataset.labels.tolist()) == (["cat", "dog"], [0, 1])
     assert [dataset.listing.path(0), dataset.listing.path(1)] == [f"{tmp_path}/cat/deep/a.png", f"{tmp_path}/dog/b.PNG"]
     assert dataset.listing.ignored == 8
@@ -50,7 +52,7 @@ def test_strays_are_counted_and_do_not_shift_labels(tmp_path, caplog):
 
 def test_accents_name_the_same_class_however_they_are_stored(tmp_path):
     save(tmp_path / "cafe\u0301/a.png")
-    assert ImageFolder(list_images(tmp_path), label_names=["tea", "caf\u00e9"])[-1]["labels"] == 1
+    assert ImageFolder(list_images(tmp_path), ImageOptions(), label_names=["tea", "caf\u00e9"])[-1]["labels"] == 1
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_crops_and_flips_cover_every_choice_and_follow_the_seed(tmp_path, resize
     save(tmp_path / "a/a.png", image)
     whole = np.asarray(image.resize((7, 6), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
     crops = [whole[:, y : y + 5, x : x + 5][:, :, ::step] for y in range(2) for x in range(3) for step in (1, -1)]
-    dataset = ImageFolder(list_images(tmp_path), resize=resize, crop=5, flip=True)
+    dataset = ImageFolder(list_images(tmp_path), ImageOptions(resize=resize, crop=5, flip=True))
 
     def draw(seed):
         random.seed(seed)
@@ -160,10 +162,10 @@ def test_folders_without_classes_are_explained(tmp_path):
 
 
 def test_shards_with_a_picture_are_not_an_image_folder(tmp_path):
-    assert not is_image_folder(tmp_path)
+    assert not recognizes(tmp_path)
     save(tmp_path / "plots/a.png")
     (tmp_path / "0.csv").touch()
-    assert is_image_folder(tmp_path)
-    assert not is_image_folder(tmp_path / "plots/a.png")
+    assert recognizes(tmp_path)
+    assert not recognizes(tmp_path / "plots/a.png")
     (tmp_path / "1.csv").touch()
-    assert not is_image_folder(tmp_path)
+    assert not recognizes(tmp_path)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.sources.registry import DatasetConfig
 from batchwire_server.sources.tables.discovery import open_table
 from tests.support import real_data
 from tests.support.files import batch, load, names, samples, texts

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.sources.registry import DatasetConfig
 from batchwire_server.sources.tables.conversion import Conversion
 from tests.support.files import batch, load, texts, word_piece, write
 
@@ -118,13 +118,13 @@ def test_paths_resolve_against_a_folder_and_names_do_not(tmp_path):
 NEW_THREADS = """
 import os, sys
 from pathlib import Path
-from batchwire_server.config.datasets import DatasetConfig
-from batchwire_server.sources.tables.source import file_pipeline
+import batchwire_server.sources.tables.source
+from batchwire_server.sources.registry import DatasetConfig, load_source
 
 folder = Path(sys.argv[1])
 threads = len(os.listdir("/proc/self/task"))
-file_pipeline(DatasetConfig(source=str(folder / "small.parquet"), tokenizer=str(folder / "tokenizer")), folder)
-file_pipeline(DatasetConfig(source=str(folder / "many.txt")), folder)
+load_source(DatasetConfig(source=str(folder / "small.parquet"), tokenizer=str(folder / "tokenizer")), folder)
+load_source(DatasetConfig(source=str(folder / "many.txt")), folder)
 print(len(os.listdir("/proc/self/task")) - threads)
 """
 

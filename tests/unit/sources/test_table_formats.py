@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire.errors import SettingsError
-from batchwire_server.config.datasets import DatasetConfig
+from batchwire_server.sources.files import MAX_ROW_SIZE
+from batchwire_server.sources.registry import DatasetConfig
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.formats import json_rows
-from batchwire_server.sources.tables.table import MAX_ROW_SIZE
 from tests.support.files import load, names, texts, write
 
 ROWS = [("un café noir", "drink"), ("Well, where is my card?", "card"), ('She said "no" twice', "drink")]

@@ -48,7 +48,7 @@ def test_collates_built_alike_are_the_same_and_an_explicit_one_wins():
 
 
 def test_the_first_loader_lends_its_settings_and_a_difference_is_logged(caplog):
-    assert both(DataLoader(A, batch_size=2), DataLoader(B, batch_size=3)).loader.batch_size == 2
+    assert both(DataLoader(A, batch_size=2), DataLoader(B, batch_size=3)).defaults.batch_size == 2
     assert "not those of 'b', {'batch_size': 3" in caplog.text
 
 

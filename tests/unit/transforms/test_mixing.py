@@ -1,6 +1,6 @@
 import pytest
 
-from batchwire_server.transforms.mixture import Mixture
+from batchwire_server.transforms.mix import Mixture
 
 
 class Recording(list):

@@ -52,7 +52,7 @@ def test_hooks_carry_over():
 
 
 def test_a_bad_document_is_named_or_counted(caplog):
-    with pytest.raises(DataError, match="Sample 1 failed to load: OSError: torn page"):
+    with pytest.raises(DataError, match="Sample 1 of 'documents' raised OSError: torn page"):
         packed(Pipeline(Documents(broken=1)), 5)
     assert tokens(packed(Pipeline(Documents(broken=1), on_error="skip"), 5)) == [[1, 2, 3, 5, 6]]
     assert "skipped 1 samples that failed to load, such as [1]" in caplog.text

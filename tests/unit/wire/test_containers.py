@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from batchwire import DataError
-from batchwire.wire.codec.containers import TensorDict
+from batchwire.wire.codec.records import TensorDict
 from tests.support import assert_same
 from tests.support.codec import DTYPES, ENCODINGS, frame_bytes, random_bits, round_trip
 

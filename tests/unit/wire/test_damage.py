@@ -23,8 +23,9 @@ from batchwire.transport.socket import Interrupt
 from batchwire.wire.codec.arrays import measure
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.codec.encode import encode_batch
-from batchwire.wire.frames import BIN32, BIN_HEAD, COMPACT_ENCODINGS, HEAD, HEARTBEAT, SIZE_KEY, pack_header
-from batchwire.wire.reader import Frame, FrameReader, allocate_aligned
+from batchwire.wire.frames import BIN32, BIN_HEAD, COMPACT_ENCODINGS, HEAD, SIZE_KEY, pack_header
+from batchwire.wire.messages import HEARTBEAT, Batch
+from batchwire.wire.reader import FrameReader, allocate_aligned
 from batchwire.wire.settings import Batching, Cursor, Sampling
 from tests.support import assert_same
 
@@ -65,7 +66,7 @@ def decode(data):
     connection = SimpleNamespace(url="http://test", stream=lambda *_, **__: nullcontext(io.BytesIO(data).readinto))
     request = stream.Request("train", Sampling(), Cursor())
     items = stream.read_span(connection, request, None, None, Interrupt(), allocate_aligned)
-    return [build_batch(item, decode_arrays(item)) for item in items if isinstance(item, Frame)]
+    return [build_batch(item.frame, decode_arrays(item.frame)) for item in items if isinstance(item, Batch)]
 
 
 @contextmanager

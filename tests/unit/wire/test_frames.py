@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from batchwire import DataError, LimitError, UnavailableError
-from batchwire.wire.frames import HEARTBEAT, error_frame, pack_header
+from batchwire.wire.frames import pack_header
+from batchwire.wire.messages import HEARTBEAT, error_frame
 from batchwire.wire.reader import LARGE_BYTES
 from tests.support import assert_same, tensor_bytes
 from tests.support.codec import ENCODINGS, batch_of, frame_bytes, random_bits, reader_of

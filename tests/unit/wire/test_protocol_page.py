@@ -1,6 +1,5 @@
 """docs/protocol.md keeps up with the code."""
 
-import inspect
 import io
 import json
 import re
@@ -9,7 +8,7 @@ import msgpack
 import torch
 
 from batchwire import BatchwireError
-from batchwire.wire.codec import decode
+from batchwire.wire.codec.containers import BY_TAG
 from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.frames import COMPACT_ENCODINGS
 from batchwire_server.api.models import SessionRequest
@@ -19,7 +18,7 @@ PAGE = (ROOT / "docs/protocol.md").read_text()
 
 
 def test_it_names_every_request_key_node_encoding_and_error_code():
-    nodes = re.findall(r'"(\w+)"', " ".join(re.findall(r"if tag (?:==|in) (.*):", inspect.getsource(decode))))
+    nodes = ["array", "scalar", "int", *BY_TAG]
     codes = [kind.code for kind in BatchwireError.__subclasses__() if kind.code != "protocol"]
     assert len(nodes) > 10
     assert [

@@ -12,7 +12,6 @@ from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker.columns import read_lengths
 from batchwire_server.worker.describe import describe
-from batchwire_server.worker.probe import probe_digests
 
 
 @pytest.fixture(autouse=True)
@@ -164,4 +163,4 @@ class Moody:
 
 def test_rare_randomness_of_a_datasets_own_does_not_tell_replicas_apart():
     assert len({fingerprint(Moody()) for _ in range(10)}) == 1
-    assert all(list(probe_digests(Fetcher("moody", Pipeline(Moody())))) == ["steady"] for _ in range(10))
+    assert all(list(describe(Fetcher("moody", Pipeline(Moody())), probe=True).probe) == ["steady"] for _ in range(10))

@@ -10,7 +10,7 @@ from torch.utils.data._utils import collate
 
 from batchwire.wire.codec.encode import encode_batch
 from batchwire_server.ipc.slots import Slot, SlotWriter
-from batchwire_server.worker.stacking import collate_into, stack_in_plain_memory
+from batchwire_server.pipeline.torch_internals import collate_into, stack_in_plain_memory
 
 
 def image(dtype=torch.float32):
@@ -42,7 +42,7 @@ def test_same_bytes(case, monkeypatch):
         for _ in range(2):
             samples = [make() for _ in range(rows)]
             expected += b"".join(encode_batch(default_collate(samples), {}, ["narrow"]))
-            assert writer.write(encode_batch(collate_into(writer.lend, samples), {}, ["narrow"])) == len(expected)
+            assert writer.write(encode_batch(collate_into(writer.reserve, samples), {}, ["narrow"])) == len(expected)
         writer.close()
         assert bytes(slot.view(writer.start, writer.end)) == expected
         assert bool(writer.start) == is_in_place

@@ -1,0 +1,1 @@
+"""Replicas: one stream striped over several identical servers."""

@@ -25,6 +25,8 @@ class Lease:
 
 
 class LeaseTable(Generic[Item]):
+    """The record of which steps are free, leased or have arrived."""
+
     def __init__(self, start: int, stop: int) -> None:
         self.head, self.stop = start, stop
         self._free = [(start, stop)] if start < stop else []

@@ -1,4 +1,4 @@
-"""What a loader knows about each of several identical servers, from one epoch to the next."""
+"""The record that a loader keeps of each replica, from one epoch to the next."""
 
 import logging
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _LEASE_SECONDS = 0.25  # Long enough that a request costs little, and short enou
 
 @dataclass(eq=False)
 class Replica:
+    """One server, its measured speed, and what the log has said of it. Whether it is in use is each read's to judge."""
+
     connection: Connection
     outage: str = ""  # The code of the error that was last logged, until it sends a batch again.
     pause: float = 0.0  # Before it is next checked.

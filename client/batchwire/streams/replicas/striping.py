@@ -15,10 +15,9 @@ from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableE
 from batchwire.streams.replicas.leases import Lease, LeaseTable
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
-from batchwire.streams.stream import Identity, Request, check_same, read_span
+from batchwire.streams.stream import Stream, check_same, read_span
 from batchwire.transport.socket import Interrupt
 from batchwire.wire.messages import Batch, EpochLayout
-from batchwire.wire.reader import Allocate, allocate_aligned
 
 _THREADS = 2  # Per replica: one lease keeps its workers busy while the other ends and the next is asked for.
 _WINDOW_BYTES = 256 * 2**20  # Per replica, of batches leased and not yet handed over.
@@ -33,49 +32,35 @@ Found = TypeVar("Found")
 _Health = EpochLayout | BatchwireError | None
 
 
-class Striped:
-    """As `Stream`, for replicas."""
+class Striped(Stream):
+    """A stream over several replicas."""
 
-    def __init__(
-        self,
-        replicas: list[Replica],
-        identity: Identity,
-        request: Request,
-        retry_for: float,
-        allocate: Allocate = allocate_aligned,
-        start: int | None = None,
-    ) -> None:
-        self.replicas, self.identity, self.request, self.allocate = replicas, identity, request, allocate
-        self.layout: EpochLayout | None = None
-        self.outages = 0
-        self._retry_for, self._step = retry_for, start
-        self._started = self._closed = False
-        self._read: _Read | None = None
+    _started = False
+    _read: "_Read | None" = None
 
     def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
-        self._read = read = _Read(self, speculative, 0 if speculative else self._retry_for)
+        self._read = read = _Read(self, speculative, 0 if speculative else self.retry_for)
         with closing(read):
-            if self._closed:
+            if self._interrupt.is_set():
                 return
             read.launch()
             layout = read.agree()
             if not self._started:
                 self._started = True
                 yield layout
-            step = layout.cursor.step if self._step is None else self._step
+            step = layout.cursor.step if self.step is None else self.step
             for batch in read.batches(step, layout.steps if stop is None else min(stop, layout.steps)):
-                self._step = batch.step + 1
+                self.step = batch.step + 1
                 yield batch
 
     def close(self) -> None:
-        """From any thread."""
-        self._closed = True
+        super().close()
         if self._read is not None:
             self._read.close()
 
 
 class _Read:
-    """The threads of one `read`."""
+    """One `read` of a striped stream: its threads, and the health of each replica."""
 
     def __init__(self, stream: Striped, speculative: bool, patience: float) -> None:
         self._stream, self._replicas, self._speculative, self._patience = stream, stream.replicas, speculative, patience
@@ -233,7 +218,7 @@ class _Read:
         if isinstance(answer, EpochLayout) or self._over.is_set():
             return
         if self._any_layout() or isinstance(answer, UnavailableError):
-            stream.outages += replica.log_outage(answer)
+            stream.retry.outages += replica.log_outage(answer)
 
     def _lease(self, replica: Replica, thread: int) -> Lease | None:
         """Waits for one. `None` once there is something else to do."""

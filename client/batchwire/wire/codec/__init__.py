@@ -1,0 +1,1 @@
+"""The batch codec: tensors and containers to frames, and back."""

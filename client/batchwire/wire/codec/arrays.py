@@ -53,13 +53,13 @@ class Unsupported(Exception):
 
 
 class Narrow(NamedTuple):
-    """Stands for a tensor of these values, with integers of any type widened to int64."""
+    """A stand-in for a tensor of these values, with integers of any type widened to int64."""
 
     values: Array
 
 
 class Mask(NamedTuple):
-    """Stands for an int64 tensor whose rows are `width` long, and begin with these counts of ones."""
+    """A stand-in for an int64 tensor whose rows are `width` long, and begin with these counts of ones."""
 
     counts: Array
     width: int

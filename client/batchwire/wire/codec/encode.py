@@ -110,6 +110,8 @@ def _check_size(size: int, max_bytes: int) -> None:
 
 
 class _Encoder:
+    """One walk over a batch, which collects its arrays."""
+
     def __init__(self, narrow: bool, mask: bool) -> None:
         self._narrow, self._mask = narrow, mask
         self.specs: list[Spec] = []

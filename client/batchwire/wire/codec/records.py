@@ -27,7 +27,7 @@ def _record_class(tag: str, name: str, fields: tuple[str, ...]) -> Any:
 
 
 class TensorDict(UserDict[str, Any]):
-    """Stands in for `BatchEncoding` and `BatchFeature` where the trainer has no transformers."""
+    """A stand-in for `BatchEncoding` and `BatchFeature` where the trainer has no transformers."""
 
     def __getattr__(self, name: str) -> Any:
         try:

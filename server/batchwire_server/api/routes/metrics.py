@@ -1,4 +1,4 @@
-"""How the server is doing: as JSON, and for Prometheus. Counters are read when asked, so batches pay nothing."""
+"""The server's metrics, as JSON and for Prometheus. Counters are read when asked, so batches pay nothing."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -29,7 +29,7 @@ _COUNTERS = ("worker_restarts", "worker_busy_seconds")
 
 
 class ServerState(BaseModel):
-    """Each number is also a metric of the same name."""
+    """The workers, the queue and the buffers at one moment. Each number is also a metric of the same name."""
 
     version: str
     workers: int = Field(description="Workers that are ready or busy.")
@@ -64,6 +64,8 @@ class ServerState(BaseModel):
 
 
 class _Counters(Collector):
+    """The Prometheus collector of one service."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 

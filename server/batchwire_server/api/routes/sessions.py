@@ -22,7 +22,10 @@ from batchwire_server.sessions.session import Session
 
 
 class _ForgetsBody(APIRoute):
-    """A request keeps its body, raw and parsed, until its answer ends. A stream lasts hours, so a copy reads it."""
+    """A route that frees the request's body.
+
+    A request keeps it, raw and parsed, until its answer ends, and a stream lasts hours.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

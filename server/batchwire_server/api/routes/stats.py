@@ -24,23 +24,31 @@ _MOST_BINS = 40
 
 
 class ClassCount(BaseModel):
+    """The number of samples in one class."""
+
     name: str
     count: int
 
 
 class LabelStats(BaseModel):
+    """The balance of a dataset's classes."""
+
     counted: int = Field(description="Samples counted. Fewer than the dataset has means a sample, evenly spread.")
     classes: int
     counts: list[ClassCount] = Field(description=f"The largest class first; at most {_MOST_CLASSES:,}.")
 
 
 class Bin(BaseModel):
+    """One bar of a histogram."""
+
     low: int
     high: int = Field(description="Included.")
     count: int
 
 
 class LengthStats(BaseModel):
+    """The distribution of a dataset's lengths."""
+
     counted: int = Field(description="Samples counted. Fewer than the dataset has means a sample, evenly spread.")
     min: int
     median: int
@@ -51,6 +59,8 @@ class LengthStats(BaseModel):
 
 
 class DatasetStats(BaseModel):
+    """A dataset's label balance and lengths."""
+
     labels: LabelStats | None = None
     lengths: LengthStats | None = None
     missing: dict[str, str] = Field(default={}, description="Why `labels` or `lengths` is null.")

@@ -1,0 +1,1 @@
+"""The `check` command, which tries a target without serving it."""

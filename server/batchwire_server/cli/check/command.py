@@ -1,4 +1,4 @@
-"""`batchwire check`: its options and its report. The work is in `checking`."""
+"""The options and the report of `batchwire check`. The work is in `trial`."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from batchwire.wire.settings import Sampling
 from batchwire_server.cli.flags import SamplingFlags, flags_from, given
 from batchwire_server.cli.serve import Targets, read_arguments
-from batchwire_server.cli.terminal import byte_size, counted, duration, say, say_block, text
+from batchwire_server.cli.terminal import byte_size, counted, duration, say, text
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.sources.registry import DatasetConfig
@@ -83,5 +83,6 @@ def _report(findings: "Findings") -> None:
         where = tuple(line for line in details.split("\n") if line.lstrip().startswith("File "))
         if details.strip() and (where or details) not in explained:
             explained.add(where or details)
-            say_block(details.strip("\n"), "      ", "dim")
+            for line in details.strip("\n").split("\n"):
+                say("      ", text(line, "dim"))
     say()

@@ -1,4 +1,4 @@
-"""Trying a target's batches in real workers, so that a sample which kills or hangs one is a finding like any other."""
+"""A trial of a target's batches in real workers, so that a sample which kills or hangs one is just another finding."""
 
 import asyncio
 import io
@@ -33,6 +33,8 @@ _CAUSES = (
 
 
 class Limits(NamedTuple):
+    """The most batches to try, and the most faults to find."""
+
     batches: int | None
     faults: int
 
@@ -41,6 +43,8 @@ FaultKind = Literal["no epoch", "bad sample", "bad batch", "collation", "not rep
 
 
 class Fault(NamedTuple):
+    """One thing that is wrong with a dataset."""
+
     kind: FaultKind
     place: int  # The sample's index, or the batch's step.
     message: str
@@ -48,6 +52,8 @@ class Fault(NamedTuple):
 
 @dataclass
 class Findings:
+    """The results of one dataset's trial."""
+
     dataset: str
     size: int
     steps: int = 0
@@ -97,7 +103,7 @@ async def _attempt(pool: Pool, job: Job) -> tuple[Any, bytes]:
 
 
 class _Check:
-    """Of one dataset."""
+    """The trial of one dataset."""
 
     def __init__(self, dataset: Description, sampling: Sampling, limits: Limits) -> None:
         self._dataset, self._sampling, self._limits = dataset, sampling, limits

@@ -1,0 +1,1 @@
+"""The `demo` command, which trains a small model through a server."""

@@ -1,4 +1,4 @@
-"""`batchwire demo`."""
+"""The options of `batchwire demo`."""
 
 from contextlib import ExitStack
 from typing import Annotated

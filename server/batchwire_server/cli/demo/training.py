@@ -10,6 +10,8 @@ from batchwire_server.pipeline.demo import TOPICS, VOCABULARY
 
 
 class _MeanOfWords(nn.Module):
+    """A classifier over the mean of a sentence's embeddings."""
+
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(len(VOCABULARY), 32)

@@ -1,0 +1,1 @@
+"""The Ray backend. Only `--ray` imports this package, so nothing else needs Ray."""

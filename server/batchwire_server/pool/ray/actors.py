@@ -30,6 +30,8 @@ _STACK_SECONDS = 15  # For a task on a hung actor's node to fetch its stack.
 
 
 class _ActorWorker:
+    """The handle of one actor."""
+
     load: Hashable = None
 
     def __init__(self, actor: Any) -> None:
@@ -105,6 +107,8 @@ def _last_line(error: RayError) -> str:
 
 
 class Actors:
+    """The backend whose workers are Ray actors."""
+
     def __init__(self, bundle: CodeBundle, settings: ServerSettings) -> None:
         self._launch = bundle, settings.model_copy(update={"token": None})
         self._kind = ray.remote(BatchwireWorker).options(num_cpus=1, scheduling_strategy="SPREAD")

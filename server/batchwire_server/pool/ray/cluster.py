@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one on this machine."""
+"""The connection to a Ray cluster, which may be started on this machine."""
 
 import logging
 import os

@@ -1,0 +1,1 @@
+"""Image sources: a folder with one subfolder of images a class."""

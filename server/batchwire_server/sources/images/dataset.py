@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.images.listing import Listing
+from batchwire_server.sources.images.options import ImageOptions
 
 # Pixels in one image, before or after resizing: 320 MB once decoded. Checked from the header, before any decoding.
 MAX_PIXELS = 80_000_000
@@ -32,21 +33,13 @@ _ONE_SIZE = "A batch needs one size: set resize, such as resize=224, and leave o
 
 
 class ImageFolder:
-    """Samples are `{"pixel_values": uint8 (3, height, width), "labels": int}`.
+    """A map-style dataset over class folders. Samples are `{"pixel_values": uint8 (3, height, width), "labels": int}`.
 
     Random crops and flips draw from the global `random` module, which workers seed for each batch.
     """
 
-    def __init__(
-        self,
-        listing: Listing,
-        *,
-        label_names: Sequence[str] | None = None,
-        resize: int | None = None,
-        crop: int | None = None,
-        centered: bool = False,
-        flip: bool = False,
-    ) -> None:
+    def __init__(self, listing: Listing, options: ImageOptions, label_names: Sequence[str] | None = None) -> None:
+        resize, crop = options.resize, options.crop or options.center_crop
         if resize is not None and crop is not None and crop > resize:
             raise SettingsError(f"crop={crop} does not fit in images of resize={resize}. Raise resize or lower crop.")
         self.listing = listing
@@ -58,7 +51,7 @@ class ImageFolder:
                 f"({', '.join(self.label_names[:10])}). Add them there, or rename or remove these folders."
             )
         self.labels = np.array([ids[name] for name in listing.class_names], np.int64)[listing.classes]
-        self._resize, self._crop, self._centered, self._flip = resize, crop, centered, flip
+        self._resize, self._crop, self._centered, self._flip = resize, crop, bool(options.center_crop), options.flip
 
     def __len__(self) -> int:
         return len(self.labels)

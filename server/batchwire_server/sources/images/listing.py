@@ -1,4 +1,4 @@
-"""Which files of a folder are images, and of which class. Nothing here opens an image."""
+"""The listing of an image folder: its files and their classes. Nothing here opens an image."""
 
 import logging
 import os
@@ -130,9 +130,9 @@ def _entries(folder: str, ignored: list[str]) -> Iterator[os.DirEntry[str]]:
             yield entry
 
 
-def composed(name: str) -> str:
+def composed(name: object) -> str:
     """macOS stores accents as separate characters, which would give a copied folder other names and another order."""
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", str(name))
 
 
 def _size(entry: os.DirEntry[str]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.keys import digest
-from batchwire_server.sources.class_names import read_class_names
+from batchwire_server.sources.class_names import NotAList, read_class_names
 from batchwire_server.sources.images.dataset import ImageFolder, collate_images
 from batchwire_server.sources.images.listing import composed, list_images, mostly_images
 from batchwire_server.sources.images.options import ImageOptions
@@ -33,14 +33,9 @@ def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
         # Whatever the shapes, so that the batch's shape never depends on which files happen to be there.
         logger.info("%s: serving the central square of each image. keep_shape serves all of it.", options.source)
         options = options.model_copy(update={"center_crop": options.resize})
-    dataset = ImageFolder(
-        list_images(Path(options.source).expanduser()),
-        label_names=_shared_names(Path(options.labels_from).expanduser()) if options.labels_from else None,
-        resize=options.resize,
-        crop=options.crop or options.center_crop,
-        centered=options.center_crop is not None,
-        flip=options.flip,
-    )
+    listing = list_images(Path(options.source).expanduser())
+    names = _shared_names(Path(options.labels_from).expanduser()) if options.labels_from else None
+    dataset = ImageFolder(listing, options, names)
     dataset.check_sizes()
     return Pipeline(
         dataset,
@@ -53,14 +48,11 @@ def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
 
 
 def _shared_names(path: Path) -> list[str]:
-    if path.is_dir():
-        return list_images(path).class_names
-    if (names := read_class_names(path, lambda name: composed(str(name)))) is None:
-        raise SettingsError(
-            f"{path} is neither a folder nor a list of names. "
-            "Give labels_from the training folder, a .json list of class names, or a .txt file with one a line."
-        )
-    return names
+    try:
+        return list_images(path).class_names if path.is_dir() else read_class_names(path, composed)
+    except NotAList as error:
+        advice = "Give labels_from the training folder, a .json list of class names, or a .txt file with one a line."
+        raise SettingsError(f"{error} {advice}") from None
 
 
 def _fingerprint(dataset: ImageFolder, options: ImageOptions) -> str:

@@ -4,4 +4,4 @@ from batchwire_server.sources.options import PackOptions
 
 
 class PythonOptions(PackOptions):
-    """What can be changed from outside in a pipeline that user code has built."""
+    """The options that change a pipeline which user code has built."""

@@ -24,14 +24,17 @@ _EDGE_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Column:
-    """Read-only views of the mapped file. Row `i` is `values[i]`, or `values[offsets[i] : offsets[i + 1]]`."""
+    """One column of a cached table.
+
+    Read-only views of the mapped file. Row `i` is `values[i]`, or `values[offsets[i] : offsets[i + 1]]`.
+    """
 
     values: NDArray[Any]
     offsets: NDArray[np.int64] | None = None
 
 
 class Facts(NamedTuple):
-    """What a conversion found out, kept with its table for later starts."""
+    """The findings of a conversion, kept with its table for later starts."""
 
     digest: str  # Of the values and the label names.
     label_kind: str | None
@@ -43,6 +46,8 @@ class Facts(NamedTuple):
 
 @dataclass(frozen=True)
 class CachedTable:
+    """A converted table, mapped into memory."""
+
     rows: int
     columns: dict[str, Column]
     facts: Facts
@@ -105,6 +110,8 @@ class ColumnSpool:
 
 
 class CacheWriter:
+    """The writer of one cache entry, a column at a time."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files = ExitStack()
@@ -149,7 +156,7 @@ class CacheWriter:
 
 
 class _ReleasingSink:
-    """Copies mapped spools into a file and lets go of their pages as it goes, so resident memory stays small."""
+    """A sink that copies mapped spools into a file, and frees their pages as it goes to keep memory small."""
 
     closed = False
 

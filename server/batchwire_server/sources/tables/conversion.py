@@ -36,6 +36,8 @@ _MAX_NOTES = 20
 
 
 class Conversion:
+    """The conversion of one dataset's files."""
+
     def __init__(
         self, files: Sequence[Path], options: TableOptions, encoder: Encoder, known_labels: Sequence[str] | None
     ) -> None:

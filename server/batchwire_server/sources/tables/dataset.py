@@ -11,7 +11,9 @@ if TYPE_CHECKING:  # Only those who serve files pay for importing PyArrow.
 
 
 class CachedDataset:
-    """Samples are dicts of fresh NumPy values: integers as int64, and other numbers as float32.
+    """The rows of a cached table.
+
+    Samples are dicts of fresh NumPy values: integers as int64, and other numbers as float32.
 
     Args:
         multi_hot: With a number of classes, each row of `labels` lists ids, and is served as that many 0s and 1s.

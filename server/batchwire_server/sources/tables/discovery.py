@@ -1,4 +1,4 @@
-"""From a file, glob or folder to its data files, and from each file to the reader of its format."""
+"""The discovery of the data files in a file, glob or folder, and of each one's format."""
 
 import glob
 import re

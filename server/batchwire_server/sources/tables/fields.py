@@ -1,4 +1,4 @@
-"""Turns a chunk of parsed rows into the arrays of each field. Pure, so several threads can do it at once."""
+"""The arrays of each field, built from a chunk of parsed rows. Pure, so several threads can do it at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ LENGTHS = "lengths"
 
 @dataclass
 class Fields:
+    """The arrays of one chunk, and counts of what was cut from it."""
+
     # For each field its values, and the length of each row where those differ.
     arrays: dict[str, tuple[NDArray[Any], NDArray[np.int64] | None]] = field(default_factory=dict)
     cut: int = 0

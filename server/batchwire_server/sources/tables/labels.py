@@ -20,7 +20,9 @@ MAX_NAME_LENGTH = 1000
 
 
 class Classes:
-    """Gives each label a number as it is met. `finish` then maps those numbers to the ids that are served.
+    """The classes of a label column.
+
+    Each gets a number as it is met, and `finish` maps those numbers to the ids that are served.
 
     Args:
         known: The names in the order of their ids, where another file has fixed them.

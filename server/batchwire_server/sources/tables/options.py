@@ -11,51 +11,39 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "p
 
 
 class TableOptions(LabelOptions, PackOptions):
-    """How a table is read, and how its rows become samples. Columns go by name, or by position from 0."""
+    """The options by which a table's rows become samples. Columns go by name, or by position from 0."""
 
-    text: list[str] = Field(
-        default=[], description="A column of text, or of word lists. Repeat it for several columns."
-    )
+    text: list[str] = Field([], description="A column of text, or of word lists. Repeat it for several columns.")
     combine: Literal["pair", "separate", "join"] | None = Field(
-        default=None,
+        None,
         description="Several text columns become one pair, a field each, or one document. "
         "Default: join when packing, pair for two columns and a label, else separate.",
     )
-    tokens: str | None = Field(default=None, description="A column of ready token ids.")
+    tokens: str | None = Field(None, description="A column of ready token ids.")
     features: list[str] = Field(
-        default=[],
+        [],
         description="A column of numbers, or of number lists. Repeat it, or give a pattern such as 'pixel*'.",
     )
-    label: list[str] = Field(
-        default=[], description="The target column. Repeat it for one 0/1 or float column per target."
-    )
+    label: list[str] = Field([], description="The target column. Repeat it for one 0/1 or float column per target.")
     label_kind: Literal["class", "multi", "float", "token"] | None = Field(
-        default=None,
+        None,
         description="One class, a set of classes, numbers, or one class per token. Default: from the values.",
     )
 
     tokenizer: str | None = Field(
-        default=None, description="A Hugging Face tokenizer's name, folder or tokenizer.json. Default: UTF-8 bytes."
+        None, description="A Hugging Face tokenizer's name, folder or tokenizer.json. Default: UTF-8 bytes."
     )
-    max_length: int | None = Field(
-        default=None, ge=1, description="Cut each row to this many tokens. Default: cut nothing."
-    )
+    max_length: int | None = Field(None, ge=1, description="Cut each row to this many tokens. Default: cut nothing.")
 
     format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "text"] | None = Field(
-        default=None, description="The file format. Default: from the file's name and first bytes."
+        None, description="The file format. Default: from the file's name and first bytes."
     )
-    encoding: str | None = Field(default=None, description="The text encoding. Default: UTF-8, UTF-16 or Windows-1252.")
-    separator: str | None = Field(
-        default=None, description="The character between columns, or 'tab'. Default: detected."
-    )
-    header: bool | None = Field(
-        default=None, description="Whether the table's first row names its columns. Default: detected."
-    )
-    skip_lines: int | None = Field(default=None, ge=0, description="Lines to skip above the table. Default: detected.")
-    quotes: bool | None = Field(
-        default=None, description='Whether " encloses fields, or is plain text. Default: detected.'
-    )
-    decimal: Literal["point", "comma"] | None = Field(default=None, description="The decimal mark. Default: detected.")
+    encoding: str | None = Field(None, description="The text encoding. Default: UTF-8, UTF-16 or Windows-1252.")
+    separator: str | None = Field(None, description="The character between columns, or 'tab'. Default: detected.")
+    header: bool | None = Field(None, description="Whether the table's first row names its columns. Default: detected.")
+    skip_lines: int | None = Field(None, ge=0, description="Lines to skip above the table. Default: detected.")
+    quotes: bool | None = Field(None, description='Whether " encloses fields, or is plain text. Default: detected.')
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark. Default: detected.")
 
     @field_validator("text", "features", "label", mode="before")
     @classmethod

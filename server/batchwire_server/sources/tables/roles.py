@@ -1,4 +1,4 @@
-"""Which columns become which fields: what the options say, completed from the top of the file where that is plain."""
+"""The role of each column: what the options say, completed from the top of the file where that is plain."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,10 @@ _ROW_ID = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|unnamed.*")
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """Columns are held by their names in the first file, and looked up again in each shard."""
+    """The columns that become each field.
+
+    They are held by their names in the first file, and looked up again in each shard.
+    """
 
     text: list[str]
     combine: str  # "pair", "separate" or "join". One column is a join of one.

@@ -1,4 +1,4 @@
-"""From the cells of one row to checked values, ready to be tokenized and stored."""
+"""The parser from the cells of one row to checked values, ready to be tokenized and stored."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -18,6 +18,8 @@ _BETWEEN_CLASSES = r"\s*[,;|]\s*"
 
 
 class ParsedRow(NamedTuple):
+    """The checked values of one row."""
+
     texts: list[Any]  # A string for each text column, or one list of words where each word has a label.
     tokens: NDArray[np.int32] | None
     features: list[float] | None
@@ -26,7 +28,7 @@ class ParsedRow(NamedTuple):
 
 
 class RowParser:
-    """Takes cells in the order of `roles.columns`. `numbers` is replaced for each file."""
+    """A parser of rows whose cells are in the order of `roles.columns`. `numbers` is replaced for each file."""
 
     def __init__(self, roles: ColumnRoles, known_labels: Sequence[str] | None) -> None:
         self._roles = roles

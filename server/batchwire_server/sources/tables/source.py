@@ -9,7 +9,7 @@ from batchwire_server.collate.padding import PadCollate
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.sources.class_names import read_class_names
+from batchwire_server.sources.class_names import NotAList, read_class_names
 from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Facts, cached_table
 from batchwire_server.sources.tables.conversion import Conversion
 from batchwire_server.sources.tables.dataset import CachedDataset
@@ -70,13 +70,14 @@ def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTa
             known_labels = read_class_names(Path(options.labels_from).expanduser(), class_name)
         except BadRow as fault:
             raise SettingsError(f"{options.labels_from}: {fault}") from None
-    if options.labels_from is not None and known_labels is None:
-        # With the same options as the training set, this is the same cache entry, and so costs nothing.
-        training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
-        facts = _table(training, encoder, cache_dir).facts
-        if (known_labels := facts.label_names) is None:
-            raise SettingsError(f"--labels-from needs classes, and {options.labels_from} has none in its label column.")
-        options = options.model_copy(update={"label_kind": facts.label_kind})
+        except NotAList:
+            # With the same options as the training set, this is the same cache entry, and so costs nothing.
+            training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
+            facts = _table(training, encoder, cache_dir).facts
+            if (known_labels := facts.label_names) is None:
+                problem = f"--labels-from needs classes, and {options.labels_from} has none in its label column."
+                raise SettingsError(problem) from None
+            options = options.model_copy(update={"label_kind": facts.label_kind})
     files = find_files(options.source, options.format, _log.info)
 
     def convert(writer: CacheWriter) -> Facts:

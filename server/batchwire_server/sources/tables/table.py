@@ -1,4 +1,4 @@
-"""What every file format is read as: named columns, and rows that know where in the file they came from."""
+"""The interface of every file format: named columns, and rows that know where in the file they came from."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ SAMPLE_SIZE = 4 * 2**20
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message gives the cause, and whoever catches it adds the place."""
+    """A row that cannot be used. The message gives the cause, and whoever catches it adds the place."""
 
 
 # A line or row number from 1, with the cells asked for or the reason that there are none.

@@ -113,7 +113,7 @@ def unexpected(wanted: str, cell: Any) -> BadRow:
 
 
 class NumberReader:
-    """Reads the numbers of one file, which all have the same decimal mark."""
+    """The reader of one file's numbers, which all have the same decimal mark."""
 
     def __init__(self, mark: str | None, may_group_with_points: bool, sample: Iterable[Any]) -> None:
         self._may_group_with_points = may_group_with_points

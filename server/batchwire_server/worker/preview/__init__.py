@@ -1,0 +1,1 @@
+"""Previews: samples and batches as JSON, for people."""

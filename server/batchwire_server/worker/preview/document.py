@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.fields import as_array, flatten, outline
-from batchwire_server.collate.columns import Array
 from batchwire_server.collate.conventions import PREVIEWED_LABELS, PREVIEWED_TOKENS, companion
 from batchwire_server.ipc.jobs import Preview
 from batchwire_server.pipeline.definition import Pipeline
@@ -91,7 +91,7 @@ def _summary(values: Array) -> Field:
 
 @dataclass
 class _Plain:
-    """Makes values that JSON can hold, with no more than `room` characters of text among them."""
+    """A converter to values that JSON can hold, with no more than `room` characters of text among them."""
 
     room: int
     cut: bool = False

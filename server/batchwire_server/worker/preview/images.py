@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 
-from batchwire_server.collate.columns import Array
+from batchwire.wire.codec.arrays import Array
 
 _SIDE = 128  # Pixels along a thumbnail's longer side.
 _SMALLEST = 8  # Pixels along a side. Anything thinner is more likely boxes or coordinates.

@@ -1,15 +1,17 @@
-"""Which positions of a batch are padding. A batch does not say, so this goes by its masks, lengths and values."""
+"""The detection of padding. A batch does not say where it is, so this goes by its masks, lengths and values."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from batchwire_server.collate.columns import Array
+from batchwire.wire.codec.arrays import Array
 from batchwire_server.collate.conventions import COMPANION_ENDINGS, IGNORED_LABEL, PREVIEWED_TOKENS, companion
 
 
 class Padding(NamedTuple):
+    """The padding of one field."""
+
     real: Array  # Rows by positions: True where there is data.
     source: str  # What told, in words.
     mask: str | None = None  # The field that did, if a mask.

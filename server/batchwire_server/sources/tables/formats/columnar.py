@@ -24,7 +24,7 @@ _Batches = Generator[tuple[pa.RecordBatch, float], None, None]
 
 
 class ColumnarTable(Table):
-    """The fields of a struct are columns of their own, named like `meta.label`."""
+    """A Parquet or Arrow file. The fields of a struct are columns of their own, named like `meta.label`."""
 
     unit = "row"
 

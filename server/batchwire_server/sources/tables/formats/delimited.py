@@ -17,10 +17,12 @@ _TOTALS = re.compile(r"\s*((grand )?totals?|sum|average):?\s*", re.IGNORECASE)
 
 
 class _QuoteError(SettingsError):
-    """Quotes do not enclose whole fields, so rows would be merged."""
+    """Quotes that do not enclose whole fields, so that rows would be merged."""
 
 
 class DelimitedTable(Table):
+    """A CSV or TSV file."""
+
     def __init__(
         self, file: TextFile, options: TableOptions, wanted: Sequence[str], usual_separator: str, note: Note
     ) -> None:

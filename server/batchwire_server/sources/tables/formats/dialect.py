@@ -1,4 +1,4 @@
-"""Finds the separator and the header of a delimited file from its first lines."""
+"""The dialect of a delimited file, detected from its first lines."""
 
 import csv
 import re
@@ -20,6 +20,8 @@ _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 @dataclass(frozen=True)
 class Dialect:
+    """A delimited file's separator, header and first rows."""
+
     separator: str
     spaced: bool  # A space follows every separator.
     first_line: int  # How many lines lie above the first row of data.
@@ -31,6 +33,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class _Record:
+    """One row, and the lines that it spans."""
+
     start: int
     end: int
     cells: list[str]

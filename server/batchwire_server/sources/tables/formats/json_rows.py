@@ -21,7 +21,10 @@ _Values = Generator[tuple[int, Any], None, None]
 
 
 class JsonTable(Table):
-    """Rows are objects, whose nested keys are named like `meta.label`, or lists, or bare strings."""
+    """A JSON or JSON Lines file.
+
+    Rows are objects, whose nested keys are named like `meta.label`, or lists, or bare strings.
+    """
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file.path, [])

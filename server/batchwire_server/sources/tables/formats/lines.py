@@ -8,6 +8,8 @@ from batchwire_server.sources.tables.table import Row, Table
 
 
 class LinesTable(Table):
+    """A text file, as a table of one column."""
+
     def __init__(self, file: TextFile, skip_lines: int, note: Note) -> None:
         super().__init__(file.path, ["text"])
         self._file, self._skip_lines, self._note = file, skip_lines, note
