@@ -22,6 +22,12 @@ def test_the_clients_exports():
     assert not hasattr(batchwire, "Loader")
 
 
+def test_the_exports_for_hugging_face():
+    """Read from the source, since importing transformers takes seconds. The Trainer's tests import it."""
+    module = ast.parse((ROOT / "client/batchwire/huggingface.py").read_text())
+    assert [ast.literal_eval(node.value) for node in module.body if isinstance(node, ast.Assign)] == [["RemoteTrainer"]]
+
+
 def test_the_servers_exports():
     names = {"PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally"}
     assert set(batchwire_server.__all__) == names

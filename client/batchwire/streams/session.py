@@ -40,7 +40,7 @@ class Session:
         self._has_session = False
         self._open: set[Prefetcher] = set()
         self._speculation: tuple[Request, Prefetcher] | None = None
-        self._layouts: dict[Request, EpochLayout] = {}  # The latest, by the cursor asked for and as filled in.
+        self._layout: tuple[list[Request], EpochLayout] | None = None  # The latest, and the requests that it answers.
         self._info: dict[str, Any] | None = None
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
@@ -76,11 +76,11 @@ class Session:
     def layout(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
         """How the server would cut the epoch from this cursor. It loads no batch."""
         request = Request(self.dataset, sampling, cursor)
-        if request not in self._layouts:
+        if self._layout is None or request not in self._layout[0]:
             (layout,) = self._stream(request).read(stop=0)
             assert isinstance(layout, EpochLayout)
-            self._layouts = dict.fromkeys((request, replace(request, cursor=layout.cursor)), layout)
-        return self._layouts[request]
+            self._layout = [request, replace(request, cursor=layout.cursor)], layout
+        return self._layout[1]
 
     def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Frame:
         stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, step=step)

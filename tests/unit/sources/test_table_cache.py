@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.registry import DatasetConfig
+from batchwire_server.sources.registry import DatasetConfig, load_source
+from batchwire_server.sources.tables import conversion
 from batchwire_server.sources.tables.conversion import Conversion
 from tests.support.files import batch, load, texts, word_piece, write
 
@@ -137,3 +138,12 @@ def test_converting_leaves_no_thread_for_a_fork_to_lose(tmp_path):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     command = [sys.executable, "-c", NEW_THREADS, str(tmp_path)]
     assert subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout == "0\n"
+
+
+def test_tokenizing_takes_no_more_threads_than_the_quota_allows(tmp_path, monkeypatch):
+    sizes, pool = [], conversion.ThreadPoolExecutor
+    monkeypatch.setattr("batchwire_server.cpus.cgroup_quotas", lambda _: [0.5])
+    monkeypatch.setattr(conversion, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
+    source = write(tmp_path, "a.txt", "new york\n")
+    load_source(DatasetConfig(source=str(source), tokenizer=str(word_piece(tmp_path))), tmp_path)
+    assert sizes == [1]

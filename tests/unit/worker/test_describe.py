@@ -164,3 +164,36 @@ class Moody:
 def test_rare_randomness_of_a_datasets_own_does_not_tell_replicas_apart():
     assert len({fingerprint(Moody()) for _ in range(10)}) == 1
     assert all(list(describe(Fetcher("moody", Pipeline(Moody())), probe=True).probe) == ["steady"] for _ in range(10))
+
+
+class Counted:
+    def __init__(self, sample):
+        self.sample, self.loads = sample, 0
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return self.sample(index)
+
+
+@pytest.mark.parametrize(("sample", "more"), [(int, 1), (lambda _: torch.rand(2), 2)], ids=["fixed", "augmented"])
+def test_the_probe_shares_the_fingerprints_loads(sample, more, monkeypatch):
+    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    shared = describe(Fetcher("train", Pipeline(dataset := Counted(sample))), probe=True).probe
+    assert dataset.loads == 8 * (16 + more) + 1  # The last is for the outline of the fields.
+    assert shared == describe(Fetcher("train", Pipeline(dataset, fingerprint="given")), probe=True).probe != {}
+
+
+def test_a_collate_that_edits_its_samples_leaves_the_fingerprint_alone():
+    def stamp(samples):
+        for sample in samples:
+            sample["seen"] = True
+        return len(samples)
+
+    one, other = (
+        describe(Fetcher("train", Pipeline([{"x": at, "seen": False} for at in range(9)], collate_fn=fn)), probe=True)
+        for fn in (stamp, len)
+    )
+    assert one.fingerprint == other.fingerprint
