@@ -16,7 +16,7 @@ x-ray-token: &ray-token
   RAY_AUTH_TOKEN_PATH: /cache/ray-token
 
 services:
-  # The server is a Ray driver, so it needs a node beside it. That node is the head, and lends no CPU.
+  # The server is a Ray driver, so it needs a node beside it. That node is the head, and offers no CPU.
   server:
     <<: *ray
     extends: {file: compose.yaml, service: server}
