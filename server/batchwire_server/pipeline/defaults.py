@@ -16,6 +16,7 @@ from batchwire_server.sampling.samplers import Sampler, checked_sampler, plain_s
 class LoaderSettings:
     """A pipeline's order, batching and worker set-up."""
 
+    from_loader: bool = True  # False for a bare dataset, which has no say in a mix.
     sampler: Any = None  # A sampler or batch sampler. Without one, `shuffle` decides the order.
     shuffle: bool = False
     batch_size: int | None = 1  # None with a batch sampler, and where unbatched.
@@ -56,9 +57,6 @@ class LoaderSettings:
             seed=next(seed for seed in (own_seed, generator_seed(self), self.seed) if seed is not None),
             sampler=None if sampler.name in plain else sampler,
         )
-
-
-NO_LOADER = LoaderSettings()  # Those of a bare dataset.
 
 
 def as_sampler(source: Any, size: int, served_as: str | None, batched: bool) -> Sampler:

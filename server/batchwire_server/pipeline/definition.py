@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.defaults import NO_LOADER, LoaderSettings
+from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.hugging_face import infer_from
 
 
@@ -40,7 +40,7 @@ class Pipeline:
         fingerprint: str | None = None,
         decode: Callable[[list[int]], list[str]] | None = None,
     ) -> None:
-        self.defaults = NO_LOADER
+        self.defaults = LoaderSettings(from_loader=False)
         if isinstance(dataset, DataLoader):
             collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
             self.defaults, dataset = LoaderSettings.of(dataset), dataset.dataset

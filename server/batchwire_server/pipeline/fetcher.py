@@ -78,7 +78,7 @@ class Fetcher:
                 self.call("worker_init_fn", hook, 0)
             set_worker_info(self.dataset, seed)
             self._init_hooks = ()
-        if hasattr(self.dataset, "set_epoch"):
+        if hasattr(self.dataset, "set_epoch"):  # Seeding costs too much to do in vain.
             seed_generators("set_epoch", 0, epoch, 0)
             self.call("The dataset's set_epoch", set_epoch, self.dataset, epoch)
 
@@ -115,7 +115,7 @@ class Fetcher:
             if self._seeds is not None:
                 self.seed(*self._seeds)
             fetched = self._fetch_each(indices)
-            if not self.skips:
+            if not self.skips and self._seeds is not None:  # A scan may ask for more at once than any batch will.
                 raise self.failure(f"Loading samples {name_indices(indices)}", error) from None
             return fetched
         if self.skips and isinstance(samples, list | tuple) and any(sample is None for sample in samples):

@@ -26,6 +26,8 @@ def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str]
     is_table = len(text) > MAX_ROW_SIZE or (kind == "text" and any("\t" in line for line in items))
     if is_table or not isinstance(items, list) or not all(isinstance(item, str | int) for item in items):
         raise NotAList(f"{path} does not hold a list of names.")
+    if kind == "text" and len("\n".join(items).splitlines()) > len(items):
+        raise SettingsError(f"{path} has a form feed or the like inside a name. Put each name on a line of its own.")
     if not (names := Counter(map(spell, items))):
         raise SettingsError(f"{path} lists no class.")
     if len(names) < len(items):

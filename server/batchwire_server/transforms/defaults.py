@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.defaults import NO_LOADER, LoaderSettings
+from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.definition import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def inherit_defaults(result: Pipeline, sources: Mapping[str, Pipeline]) -> Pipeline:
     """Gives `result` those of the first source that has a `DataLoader`. Messages name the sources by their keys."""
-    settings = {name: _settings(name, one, result) for name, one in sources.items() if one.defaults is not NO_LOADER}
+    settings = {name: _settings(name, one, result) for name, one in sources.items() if one.defaults.from_loader}
     if not settings:
         return result
     (first_name, first), *others = settings.items()

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire.errors import SettingsError
-from batchwire.wire.codec.fields import flatten
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
 from batchwire_server.sampling.keys import derive_key, digest
@@ -168,14 +167,14 @@ def _reading(decode: Callable[[list[int]], list[str]], ids: list[int]) -> list[s
         return "no such tokens"
 
 
-def _fields(sample: Any) -> dict[str, str]:
+def _fields(sample: Any) -> Any:
     """What must agree for samples to share a batch: names or positions, and whether each is a sequence."""
-    return {path: _kind(leaf) for path, leaf in flatten(sample, lambda one: not isinstance(one, Mapping | tuple))}
-
-
-def _kind(leaf: Any) -> str:
-    is_sequence = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
-    return "text" if isinstance(leaf, str) else "sequence" if is_sequence else "value"
+    if isinstance(sample, Mapping):
+        return {key: _fields(value) for key, value in sample.items()}
+    if isinstance(sample, tuple):
+        return tuple(map(_fields, sample))
+    is_sequence = isinstance(sample, list) or getattr(sample, "ndim", 0) > 0
+    return "text" if isinstance(sample, str) else "sequence" if is_sequence else "value"
 
 
 def _same_collate(first: Any, second: Any) -> bool:

@@ -13,7 +13,7 @@ from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
-from batchwire_server.worker.fingerprint import identify, probe_indices
+from batchwire_server.worker.fingerprint import Loads, fingerprint, probe_digests, probe_indices
 from batchwire_server.worker.user_samplers import yields_lists
 
 _MAX_FIELDS = 64
@@ -23,7 +23,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
     pipeline = fetcher.pipeline
     fetcher.begin(0)
     defaults = _defaults(fetcher)
-    fingerprint, digests = identify(fetcher, probe)
+    indices, loads = probe_indices(defaults.size) if probe else [], Loads()
     notes = []
     if pipeline.defaults.has_local_options:
         notes.append("its num_workers and pin_memory are ignored: use --workers here, and device= on the trainer")
@@ -31,10 +31,10 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         notes.append("a sample that was tried killed its worker, so the fingerprint covers no sample")
     return Description(
         name=fetcher.name,
-        fingerprint=fingerprint,
-        probe=digests,
+        fingerprint=str(pipeline.fingerprint or fingerprint(fetcher, indices, loads)),
         defaults=defaults,
-        fields=_fields(fetcher, defaults) if probe else {},
+        fields=_fields(fetcher, indices),
+        probe=probe_digests(fetcher, indices, loads),
         label_names=pipeline.label_names,
         on_error=pipeline.on_error,
         has_lengths=pipeline.lengths is not None and not callable(pipeline.lengths),
@@ -63,9 +63,9 @@ def _padding(collate_fn: Any, *names: str) -> int | None:
     return next((value for name in names if type(value := getattr(collate_fn, name, None)) is int), None)
 
 
-def _fields(fetcher: Fetcher, defaults: Defaults) -> dict[str, dict[str, Any]]:
+def _fields(fetcher: Fetcher, indices: list[int]) -> dict[str, dict[str, Any]]:
     """The fields of a batch of one sample: the first that works."""
-    for index in probe_indices(defaults.size):
+    for index in indices:
         with suppress(DataError):
             fetcher.seed(0, 0, index)
             samples, _, skipped = fetcher.fetch([index])

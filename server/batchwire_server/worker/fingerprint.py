@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchwire.errors import DataError
 from batchwire.wire.codec.fields import as_array, flatten
-from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
@@ -33,27 +32,21 @@ _READING_SECONDS = 0.25
 _WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
 
 Digests = dict[str, str]  # By the path of each field.
+Loads = list[dict[int, Any]]  # The samples of each load, by index.
 
 
 def probe_indices(size: int) -> list[int]:
     return sorted({(size - 1) * number // (_PROBES - 1) for number in range(_PROBES)}) if size else []
 
 
-def identify(fetcher: Fetcher, load_samples: bool) -> tuple[str, Digests]:
-    """The fingerprint and the probe."""
-    given, indices = fetcher.pipeline.fingerprint, probe_indices(len(fetcher.dataset))
-    loads: list[dict[int, Any]] = []
-    samples = _repeatable(_read(fetcher, indices, loads) for _ in count()) if load_samples and not given else []
-    probe = _probe(fetcher, indices, loads) if load_samples else {}
-    return str(given or _fingerprint(fetcher.pipeline, samples)), dict(islice(probe.items(), _PROBE_FIELDS))
-
-
-def _fingerprint(pipeline: Pipeline, samples: list[Digests]) -> str:
-    parts = _stored(pipeline.dataset)
+def fingerprint(fetcher: Fetcher, indices: list[int], loads: Loads) -> str:
+    """It adds each load of the samples at `indices` to `loads`, for the probe."""
+    pipeline, parts = fetcher.pipeline, _stored(fetcher.dataset)
     if pipeline.labels is not None:
         parts.append(label_codes(pipeline.labels)[1].tobytes())
     if pipeline.lengths is not None and not callable(pipeline.lengths):
         parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
+    samples = _repeatable(_read(fetcher, indices, loads) for _ in count())
     parts += [f"{path}={one[path]}".encode() for one in samples for path in sorted(one)]
     return f"{len(pipeline.dataset)}-{digest(*parts)}"
 
@@ -89,8 +82,7 @@ def _keys(keys: Any) -> bytes:
         return content(list(keys)).encode(errors="replace")
 
 
-def _read(fetcher: Fetcher, indices: list[int], loads: list[dict[int, Any]]) -> list[Digests]:
-    """The digests of each sample. If all of them load, they are added to `loads`."""
+def _read(fetcher: Fetcher, indices: list[int], loads: Loads) -> list[Digests]:
     samples, digests = {}, {index: {"": "failed"} for index in indices}
     for index in indices:
         for _ in range(2):  # One failure may be chance.
@@ -98,23 +90,22 @@ def _read(fetcher: Fetcher, indices: list[int], loads: list[dict[int, Any]]) -> 
                 samples[index] = sample = fetcher.sample(index)
                 digests[index] = {key.encode(errors="replace").decode(): _digest(one) for key, one in flatten(sample)}
                 break
-    if len(samples) == len(indices):
+    # Only where these are the very samples that a batch would hold.
+    if all(samples.get(index) is not None for index in indices) and not hasattr(fetcher.dataset, "__getitems__"):
         loads.append(samples)
     return list(digests.values())
 
 
-def _probe(fetcher: Fetcher, indices: list[int], loads: list[dict[int, Any]]) -> Digests:
+def probe_digests(fetcher: Fetcher, indices: list[int], loads: Loads) -> Digests:
     """Of the samples as a trainer gets them, under one seed.
 
-    The fingerprint's loads show which fields repeat themselves. If all do, two readings that agree are enough. Those
-    loads are collated only now, since a collate function may change the samples that a dataset holds.
+    One load is enough where the fingerprint's loads all make that same batch. They are collated only now, since a
+    collate function may change the samples that a dataset holds.
     """
-    if len(loads) >= _READINGS[0]:
-        (steady,) = _repeatable([_batches(fetcher, indices, loaded)] for loaded in loads)
-        found = _batches(fetcher, indices)
-        if found == steady or (found.keys() == steady.keys() and found == _batches(fetcher, indices)):
-            return found
-    return _repeatable([_batches(fetcher, indices)] for _ in count())[0]
+    found = _batches(fetcher, indices)
+    if len(loads) < _READINGS[0] or _repeatable([_batches(fetcher, indices, loaded)] for loaded in loads) != [found]:
+        (found,) = _repeatable(chain([[found]], ([_batches(fetcher, indices)] for _ in count())))
+    return dict(islice(found.items(), _PROBE_FIELDS))
 
 
 def _batches(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None = None) -> Digests:

@@ -56,3 +56,9 @@ def test_numbers_are_names_whose_place_is_their_id(labels_with, name, content):
 def test_a_list_that_gives_no_one_id_to_a_class_is_refused(labels_with, content, message):
     with pytest.raises(SettingsError, match=message):
         labels_with(["ant"], "a.json", content)
+
+
+@pytest.mark.parametrize("between", ["\f", "\u2028"])
+def test_a_line_break_that_only_some_programs_see_is_refused(labels_with, between):
+    with pytest.raises(SettingsError, match="inside a name"):
+        labels_with(["ant"], "a.txt", f"bee{between}cat\nant".encode())

@@ -1,3 +1,5 @@
+import pickle
+from collections import namedtuple
 from functools import partial
 
 import pytest
@@ -106,3 +108,17 @@ def test_parts_that_do_not_belong_together_are_refused(a, b, message):
 def test_bad_settings_are_refused(weights, epoch_size, message):
     with pytest.raises(SettingsError, match=message):
         mix({"a": A}, weights, epoch_size=epoch_size)
+
+
+def test_a_bare_pipeline_has_no_say_in_the_defaults_also_once_it_is_copied():
+    bare = pickle.loads(pickle.dumps(Pipeline([1, 2])))
+    defaults = both(bare, DataLoader([3, 4], batch_size=8, shuffle=True)).defaults
+    assert (defaults.batch_size, defaults.shuffle) == (8, True)
+
+
+def test_parts_are_compared_by_position_or_by_key_as_they_are_collated():
+    named, swapped = namedtuple("Named", "x y"), namedtuple("Swapped", "y x")
+    assert len(both([named([1], "a")], [([2], "b")]).dataset) == 2
+    for one, other in [((5, 6), {0: 3, 1: 4}), (named([1], "a"), swapped("b", [2]))]:
+        with pytest.raises(SettingsError, match="the same fields"):
+            both([one], [other])

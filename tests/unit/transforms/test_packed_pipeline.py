@@ -122,3 +122,12 @@ def test_gsm8k_rows_are_98_percent_full(separator):
     ids = np.array(tokens(packed(Pipeline(documents), 1024, separator=separator)))
     assert np.count_nonzero(ids) == sum(len(document) + (separator is not None) for document in documents)
     assert np.count_nonzero(ids) / ids.size >= 0.98
+
+
+def test_documents_are_measured_one_by_one_where_many_at_once_are_refused():
+    class Limited(list):
+        def __getitems__(self, indices):
+            assert len(indices) <= 100
+            return [self[index] for index in indices]
+
+    assert len(packed(Limited([[1, 2]] * 300), 4).dataset) == 150

@@ -1,5 +1,7 @@
 """What the fingerprint notices and what it lets pass, and how a sample's length is found."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -178,8 +180,8 @@ class Counted:
         return self.sample(index)
 
 
-@pytest.mark.parametrize(("sample", "more"), [(int, 1), (lambda _: torch.rand(2), 2)], ids=["fixed", "augmented"])
-def test_the_probe_shares_the_fingerprints_loads(sample, more, monkeypatch):
+@pytest.mark.parametrize(("sample", "more"), [(int, 1), (lambda _: torch.rand(2), 16)], ids=["fixed", "augmented"])
+def test_the_probe_shares_the_fingerprints_loads_where_they_are_its_own(sample, more, monkeypatch):
     monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
     shared = describe(Fetcher("train", Pipeline(dataset := Counted(sample))), probe=True).probe
     assert dataset.loads == 8 * (16 + more) + 1  # The last is for the outline of the fields.
@@ -197,3 +199,23 @@ def test_a_collate_that_edits_its_samples_leaves_the_fingerprint_alone():
         for fn in (stamp, len)
     )
     assert one.fingerprint == other.fingerprint
+
+
+def test_the_fields_are_those_of_samples_that_the_probe_has_not_collated():
+    def take_labels(samples):
+        return torch.tensor([sample.pop("y") for sample in samples])
+
+    found = describe(Fetcher("train", Pipeline([{"y": at} for at in range(9)], collate_fn=take_labels)), probe=True)
+    assert found.fields == {"value": {"dtype": "int64", "shape": [1]}}
+
+
+def test_randomness_that_only_batched_loading_has_stays_out_of_the_probe(monkeypatch):
+    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    flips = itertools.cycle([0, 0, 0, 0, 1])
+
+    class Batched(list):
+        def __getitems__(self, indices):
+            flip = next(flips)
+            return [index + flip for index in indices]
+
+    assert describe(Fetcher("train", Pipeline(Batched(range(9)))), probe=True).probe == {}

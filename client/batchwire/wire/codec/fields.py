@@ -1,6 +1,6 @@
 """The fields of a sample or batch: its leaves, each named by its path."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,14 @@ def _is_one_field(value: Any) -> bool:
     return isinstance(value, set | frozenset | complex | np.ndarray)
 
 
-def flatten(
-    value: Any, is_leaf: Callable[[Any], bool] = _is_one_field, path: str = "", depth: int = 0
-) -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """(path, leaf) pairs, such as ("targets.0.boxes", tensor)."""
-    container = container_of(value) if depth < _MAX_DEPTH and not is_leaf(value) else None
+    container = container_of(value) if depth < _MAX_DEPTH and not _is_one_field(value) else None
     children = [] if container is None else list(container.items(value))
     if not children:
         yield path or "value", value
     for key, child in children:
-        yield from flatten(child, is_leaf, f"{path}.{key}" if path else str(key), depth + 1)
+        yield from flatten(child, f"{path}.{key}" if path else str(key), depth + 1)
 
 
 def outline(leaf: Any) -> dict[str, Any]:
