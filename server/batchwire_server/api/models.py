@@ -4,30 +4,15 @@ import dataclasses
 import time
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import Depends, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from batchwire.wire.frames import COMPACT_ENCODINGS, MEDIA_TYPE
+from batchwire.wire.frames import COMPACT_ENCODINGS
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
-from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import Session
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
-MSGPACK_TOO: dict[int | str, dict[str, Any]] = {200: {"content": {MEDIA_TYPE: {}}}}
-
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-ServiceDep = Annotated[Service, Depends(_service)]
-
-
-def wants_msgpack(request: Request) -> bool:
-    return "msgpack" in request.headers.get("accept", "")
 
 
 class _Strict(BaseModel):

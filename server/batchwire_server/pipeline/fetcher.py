@@ -1,6 +1,7 @@
 """The one way to fetch samples, skip bad ones, set the epoch and collate, for batches and for scans alike."""
 
 import hashlib
+import logging
 import random
 import struct
 import traceback
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch.utils.data import default_collate
 
 from batchwire.errors import DataError
@@ -18,10 +21,13 @@ from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.torch_internals import Reserve, collate_into, set_worker_info
 from batchwire_server.sampling.plan import name_indices
 
+logger = logging.getLogger("batchwire")
+
 USER_FAILURES = (Exception, SystemExit)
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _SEEDS = struct.Struct("<QIQI")
+_SCAN_CHUNK = 256  # Samples: enough for a batched tokenizer to pay off, and few enough to hold whatever their size.
 
 
 class Fetched(NamedTuple):
@@ -141,6 +147,20 @@ class Fetcher:
                 samples.append(sample)
                 kept.append(index)
         return fetched
+
+    def scan(self, measure: Callable[[Any, int], Any], description: str) -> list[Any]:
+        """`measure(sample, index)` for every sample, with a progress bar. A skipped sample counts as 0."""
+        size, console = len(self.dataset), Console(stderr=True)
+        values, bad = [0] * size, []
+        starts = range(0, size, _SCAN_CHUNK)
+        for start in track(starts, description, console=console, transient=True, disable=not console.is_terminal):
+            samples, indices, skipped = self.fetch(list(range(start, min(start + _SCAN_CHUNK, size))))
+            bad += [index for index, _ in skipped]
+            for index, sample in zip(indices, samples, strict=True):
+                values[index] = measure(sample, index)
+        if bad:
+            logger.warning("%s: skipped %d samples that failed to load, such as %s.", description, len(bad), bad[:5])
+        return values
 
     def collate(self, samples: Any, indices: list[int], reserve: Reserve | None = None) -> Any:
         try:

@@ -19,7 +19,6 @@ from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
 from batchwire_server.sampling.keys import derive_key, digest
 from batchwire_server.transforms.defaults import inherit_defaults
 from batchwire_server.transforms.packed_rows import PackedRows
-from batchwire_server.transforms.scan import scan
 
 Value = TypeVar("Value")
 
@@ -209,7 +208,7 @@ def _joined(pipelines: Mapping[str, Pipeline], fact: str) -> Any:
 def _values(name: str, part: Pipeline, fact: str) -> Any:
     # A joined function could not tell which part a sample came from, so its values are worked out now.
     if callable(given := getattr(part, fact)):
-        return scan(Fetcher(name, part), lambda sample, _: given(sample), f"Finding the {fact} of {name}")
+        return Fetcher(name, part).scan(lambda sample, _: given(sample), f"Finding the {fact} of {name}")
     return np.asarray(given)
 
 

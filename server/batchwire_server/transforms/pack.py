@@ -13,7 +13,6 @@ from batchwire_server.sampling.keys import digest
 from batchwire_server.transforms.defaults import inherit_defaults
 from batchwire_server.transforms.mix import Mixture
 from batchwire_server.transforms.packed_rows import Integers, PackedRows, collate_packed, read_document
-from batchwire_server.transforms.scan import scan
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ def _lengths(pipeline: Pipeline) -> Integers:
     # A length function may give a cost or an estimate. Packing needs the count, which takes the same pass to find.
     if pipeline.lengths is None or callable(pipeline.lengths):
         documents = Fetcher("documents", pipeline)
-        counts = scan(documents, lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
+        counts = documents.scan(lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
         return np.array(counts, np.int64)
     lengths = np.asarray(pipeline.lengths)
     if lengths.ndim != 1 or lengths.dtype.kind not in "iuf" or (lengths < 0).any() or (lengths % 1).any():

@@ -8,15 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from batchwire.errors import NotFoundError, SettingsError
 from batchwire.wire.frames import MEDIA_TYPE
 from batchwire.wire.settings import Cursor, Sampling
-from batchwire_server.api.models import (
-    MSGPACK_TOO,
-    BatchQuery,
-    Count,
-    DatasetInfo,
-    PreviewQuery,
-    ServiceDep,
-    wants_msgpack,
-)
+from batchwire_server.api.models import BatchQuery, Count, DatasetInfo, PreviewQuery
+from batchwire_server.api.routes import MSGPACK_TOO, ServiceDep, wants_msgpack
 from batchwire_server.api.routes.stats import DatasetStats, dataset_stats
 from batchwire_server.ipc.jobs import Preview, ShowSample
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from batchwire.errors import UnavailableError
-from batchwire_server.api.models import ServiceDep
+from batchwire_server.api.routes import ServiceDep
 
 router = APIRouter(tags=["health"])
 

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
-from batchwire_server.api.models import ServiceDep
+from batchwire_server.api.routes import ServiceDep
 from batchwire_server.sessions.service import Service
 
 router = APIRouter(tags=["operations"])

@@ -7,15 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
 
 from batchwire.wire.settings import Cursor
-from batchwire_server.api.models import (
-    MSGPACK_TOO,
-    Count,
-    ServiceDep,
-    SessionInfo,
-    SessionRequest,
-    StreamOptions,
-    wants_msgpack,
-)
+from batchwire_server.api.models import Count, SessionInfo, SessionRequest, StreamOptions
+from batchwire_server.api.routes import MSGPACK_TOO, ServiceDep, wants_msgpack
 from batchwire_server.api.streaming import FrameResponse
 from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import Session

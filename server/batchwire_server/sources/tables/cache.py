@@ -83,11 +83,8 @@ class ColumnSpool:
 
     def narrow(self) -> None:
         """Halves token ids that fit 16 bits, as those of most vocabularies do. Gathering them is bound by memory."""
-        if (
-            len(self.files) == 1
-            or self.dtype != np.int32
-            or any(block.view(np.uint32).max() >> 16 for block in self._blocks())
-        ):
+        is_ids = len(self.files) == 2 and self.dtype == np.int32
+        if not is_ids or any(block.view(np.uint32).max() >> 16 for block in self._blocks()):
             return
         file, size = self.files[-1], 0
         for block in self._blocks():
