@@ -1,5 +1,6 @@
 """The wheel, in environments that hold only what it declares. Dependencies are linked in, so nothing is downloaded."""
 
+import os
 import subprocess
 import sys
 import venv
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def run(*command, cwd):
-    return subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+    """Without PYTHONPATH, which could put a checkout in front of the wheel."""
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture(scope="module")

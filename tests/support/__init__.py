@@ -50,6 +50,11 @@ def is_gone(process):
         return True
 
 
+def python_path(*folders):
+    """The environment that puts these folders first, and keeps any that the tests were given."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))}
+
+
 def batchwire_command(*arguments):
     return [sys.executable, "-m", "batchwire_server.cli", *map(str, arguments)]
 

@@ -23,7 +23,7 @@ from starlette.routing import Mount
 from batchwire import AuthError, RemoteLoader, SettingsError
 from batchwire_server.api.app import create_app
 from batchwire_server.config.server import ServerSettings
-from tests.support import ROOT, Server, http
+from tests.support import ROOT, Server, http, python_path
 from tests.support.apps.deployed import MSGPACK, raw_request, targets
 
 TOKEN = "t0ken-that-must-stay-secret"
@@ -43,7 +43,7 @@ def trap(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(trap):
     arguments = "--workers", 1, "--allowed-hosts", "Data.Example.org:8470"
-    with Server(*targets("numbers"), *arguments, cwd=trap, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{trap}"}) as server:
+    with Server(*targets("numbers"), *arguments, cwd=trap, env=python_path(ROOT, trap)) as server:
         yield server
 
 

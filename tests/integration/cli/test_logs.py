@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from batchwire import DataError, RemoteLoader
-from tests.support import Server
+from tests.support import Server, python_path
 from tests.support.commands import run
 
 APP = """
@@ -26,7 +26,7 @@ rows = packed(Pipeline(SimpleDataset([[1, 2], [3]])), 4)
 def test_json_logs_are_one_object_a_line_from_every_process(tmp_path):
     (app := tmp_path / "logged.py").write_text(APP)
     targets = [f"{app}:{name}" for name in ("rows", "failing", "skipping")]
-    with Server(*targets, "--workers", 1, env={"BATCHWIRE_LOG_FORMAT": "json", "PYTHONPATH": "."}) as server:
+    with Server(*targets, "--workers", 1, env={"BATCHWIRE_LOG_FORMAT": "json", **python_path(".")}) as server:
         with RemoteLoader(server.url, "skipping") as loader:
             loader.peek()
         with RemoteLoader(server.url, "failing") as loader, pytest.raises(DataError):

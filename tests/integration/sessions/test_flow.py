@@ -1,6 +1,5 @@
 """Trainers that are slow, stall or vanish: the server holds a bounded amount for each, and frees it at once."""
 
-import os
 import socket
 import ssl
 import time
@@ -12,7 +11,7 @@ import psutil
 import pytest
 import trustme
 
-from tests.support import http, wait_until
+from tests.support import http, python_path, wait_until
 from tests.support.faults import (
     FaultyServer,
     indices_of,
@@ -33,9 +32,8 @@ def server(tmp_path_factory):
     """With the garbage collector off, so that nothing can lean on it."""
     folder = tmp_path_factory.mktemp("faults")
     (folder / "sitecustomize.py").write_text("import gc\ngc.disable()\n")
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     options = ("--workers", 4, "--read-ahead-mb", READ_AHEAD // MB, "--memory-mb", MEMORY // MB)
-    with FaultyServer(folder, "plain gated held megabytes endless forty", *options, env={"PYTHONPATH": path}) as server:
+    with FaultyServer(folder, "plain gated held megabytes endless forty", *options, env=python_path(folder)) as server:
         yield server
 
 
