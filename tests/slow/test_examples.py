@@ -39,9 +39,6 @@ def run_example(tmp_path, monkeypatch, capsys):
         return server, *map(float, re.findall(r": (\d+\.\d+)$", printed, re.MULTILINE))
 
     with ExitStack() as stack:
-        # These models are too small to gain from threads, which only fight the server for the processors.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
         yield run
 
 

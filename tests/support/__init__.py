@@ -1,9 +1,13 @@
-"""What many tests share: real servers, the real data's folder, and exact comparison of batches."""
+"""What many tests share: real servers, the real data's folder, and exact comparison of batches.
+
+Every server of a module in `apps` imports this one too, so pytest and httpx are imported only where they are used.
+"""
 
 import dataclasses
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -12,10 +16,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import numpy as np
 import psutil
-import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 
 def real_data(name):
     """A path in the folder of public data. Skips the test where that is absent."""
+    import pytest
+
     path = ROOT / os.environ.get("BATCHWIRE_TEST_DATA", "../shared/data") / name
     if not path.exists():
         pytest.skip(f"{name} is not under BATCHWIRE_TEST_DATA")
@@ -128,7 +132,17 @@ class Server:
 
 def http(url, **options):
     """An httpx client for a test's own server."""
-    return httpx.Client(base_url=url, **{"trust_env": False, "timeout": 60, **options})
+    import httpx
+
+    # Left to itself, each client spends 40 ms on loading the public authorities, which signed no test's server.
+    no_authorities = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.Client(base_url=url, **{"trust_env": False, "timeout": 60, "verify": no_authorities, **options})
+
+
+def get_json(url, path, **options):
+    """The answer to one GET, which must succeed."""
+    with http(url, **options) as client:
+        return client.get(path).raise_for_status().json()
 
 
 def assert_same(got, expected, path="batch"):
