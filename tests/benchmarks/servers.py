@@ -1,8 +1,7 @@
 """Starting `batchwire serve` for a benchmark."""
 
 from tests.benchmarks.workloads import pad_file
-from tests.support import Server
-from tests.support.scaling import running
+from tests.support import Server, running
 
 
 def target(source):

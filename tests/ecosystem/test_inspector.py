@@ -10,7 +10,7 @@ import pytest
 from batchwire import DataError, RemoteLoader
 from tests.support import http
 from tests.support.apps.inspected import MARKUP
-from tests.support.inspecting import serving
+from tests.support.loading import serve_inspected
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH
 @pytest.fixture(scope="module")
 def server():
     names = "words augmented pictures odd marked skipping failing slow empty"
-    with serving(names, "--token", TOKEN, "--root-path", "/data", "--share-mb", 8) as server:
+    with serve_inspected(names, "--token", TOKEN, "--root-path", "/data", "--share-mb", 8) as server:
         yield server
 
 

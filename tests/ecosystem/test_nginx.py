@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import WeightedRandomSampler
 
 from batchwire import AuthError, LimitError, RemoteLoader
-from tests.support import Server, free_port, http, wait_until
+from tests.support import Server, free_port, get_json, http, wait_until
 from tests.support.apps.deployed import assert_rest_of_large, targets
 
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
@@ -115,8 +115,7 @@ def test_the_proxys_own_limit_on_a_request_is_named(proxy):
 
 def test_a_round_robin_balancer_hides_the_death_of_a_server(server, tmp_path):
     def streams(one):
-        with http(one.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
-            return client.get("/v1/server").json()["streams"]
+        return get_json(one.url, "/v1/server", headers={"Authorization": f"Bearer {TOKEN}"})["streams"]
 
     with Server(*ARGUMENTS) as doomed:
         upstreams = f"upstream replicas {{ server 127.0.0.1:{doomed.port}; server 127.0.0.1:{server.port}; }}"

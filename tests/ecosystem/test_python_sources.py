@@ -8,8 +8,9 @@ from torch.utils.data import DataLoader, Subset, get_worker_info
 from batchwire import RemoteLoader
 from batchwire.errors import SettingsError, StateError
 from batchwire_server import Pipeline, mix, packed, serve_locally
-from tests.support import assert_same, http
+from tests.support import assert_same
 from tests.support.files import load
+from tests.support.loading import describe
 
 NAMES = ["no", "yes", "maybe"]
 COLUMNS = {
@@ -100,11 +101,6 @@ def url(served):
         yield url
 
 
-def route(url, name):
-    with http(url) as client:
-        return client.get(f"/v1/datasets/{name}").raise_for_status().json()
-
-
 def first_batch(url, name):
     with RemoteLoader(url, name, batch_size=2) as loader:
         return loader.peek()
@@ -168,7 +164,7 @@ def test_class_labels_serve_the_balanced_sampler(url):
 def test_hidden_columns_transforms_and_a_loader_are_respected(url):
     assert list(first_batch(url, "narrowed")) == ["input_ids", "attention_mask"]
     assert first_batch(url, "loader") == ["text 0", "text 1"]
-    assert [route(url, name)["label_names"] for name in ("narrowed", "loader", "tagged")] == [None, NAMES, NAMES]
+    assert [describe(url, name)["label_names"] for name in ("narrowed", "loader", "tagged")] == [None, NAMES, NAMES]
     with RemoteLoader(url, "transformed", max_tokens=22) as loader:
         masks = [batch["attention_mask"] for batch in loader]
     assert max(mask.numel() for mask in masks) <= 22
@@ -220,7 +216,7 @@ def test_what_cannot_be_served_is_explained(served):
 @pytest.mark.parametrize("name", ["packed-loader", "mixed-loaders"])
 def test_a_loader_lends_its_settings_through_packing_and_mixing(url, name):
     lent = {"batch_size": 3, "shuffle": True, "drop_last": True, "seed": 7}
-    assert lent.items() <= route(url, name)["defaults"].items()
+    assert lent.items() <= describe(url, name)["defaults"].items()
     with RemoteLoader(url, name) as loader:
         batches = list(loader)
     assert len(batches) == 6

@@ -6,9 +6,10 @@ import psutil
 import pytest
 
 from batchwire import RemoteLoader
-from tests.support import Server, batchwire_command, free_port, http, is_gone, wait_until
+from tests.support import Server, batchwire_command, free_port, get_json, is_gone, wait_until
 from tests.support.contract import Contract
-from tests.support.scaling import APP, NAMES, RayCluster, assert_same_epoch, epoch, server
+from tests.support.ray_cluster import RayCluster
+from tests.support.scaling import APP, NAMES, assert_same_epoch, epoch, server
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -40,8 +41,7 @@ def url(on_ray):
 
 
 def workers(running):
-    with http(running.url) as client:
-        return client.get("/v1/server").json()["workers"]
+    return get_json(running.url, "/v1/server")["workers"]
 
 
 class TestRay(Contract):

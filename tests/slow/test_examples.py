@@ -13,6 +13,7 @@ import torch
 
 from batchwire import RemoteLoader
 from tests.support import ROOT, Server, real_data
+from tests.support.loading import padding_share
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -42,18 +43,13 @@ def run_example(tmp_path, monkeypatch, capsys):
         yield run
 
 
-def padding_share(loader):
-    masks = [batch["attention_mask"] for batch in loader]
-    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
-
-
 def test_banking77_is_learnt_and_buckets_leave_little_padding(run_example):
     server, accuracy, _ = run_example("banking77")
     assert accuracy >= 0.85
     with RemoteLoader(server.url, "train", batch_size=32, shuffle=True, bucket=True) as loader:
-        bucketed = [padding_share(loader) for _ in range(3)]
+        bucketed = [padding_share([batch["attention_mask"] for batch in loader]) for _ in range(3)]
     with RemoteLoader(server.url, "train", batch_size=32, shuffle=True) as loader:
-        plain = padding_share(loader)
+        plain = padding_share([batch["attention_mask"] for batch in loader])
     print(f"padding: {bucketed} with buckets, {plain} without")
     assert max(bucketed) <= 0.03
     assert plain > 0.5

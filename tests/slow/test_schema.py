@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from schemathesis.checks import CHECKS, load_all_checks
 
 from tests.support import Server, http
-from tests.support.apps.deployed import MSGPACK, frames, targets
+from tests.support.apps.deployed import targets
+from tests.support.raw_http import MSGPACK, frames
 
 EXAMPLES = int(os.environ.get("BATCHWIRE_TEST_EXAMPLES", 25))
 BOUNDED = settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))

@@ -1,4 +1,4 @@
-"""What many tests share: real servers, the real data's folder, and exact comparison of batches.
+"""The helpers that most tests use: real servers, the real data's folder, and exact comparison of batches.
 
 Every server of a module in `apps` imports this one too, so pytest and httpx are imported only where they are used.
 """
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +128,17 @@ class Server:
     def __exit__(self, *_):
         with self._log:
             self.stop()
+
+
+@contextmanager
+def running(*servers):
+    """Starts servers side by side."""
+    with ExitStack() as stack:
+        for one in servers:
+            stack.push(one.start(wait=False))
+        for one in servers:
+            one.wait_until_ready()
+        yield servers
 
 
 def http(url, **options):

@@ -1,4 +1,4 @@
-"""Trainers read through a seeded series of faults, and every batch is compared with that of a clean run.
+"""The chaos run: trainers read through a seeded series of faults, and every batch is compared with a clean run's.
 
     python -m tests.support.chaos --faults 200 --seed 1
 

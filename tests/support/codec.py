@@ -1,4 +1,4 @@
-"""Batches to bytes and back, with no server in between."""
+"""Helpers that take batches to bytes and back, with no server in between."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""What a trainer may count on wherever its batches are computed.
+"""Tests of what a trainer may count on wherever its batches are computed.
 
 A test module takes these in with the fixtures `url`, for the place under test, and `plain`, for one local worker.
 """

@@ -1,8 +1,6 @@
 """Servers of the datasets in `apps.faulty`, and ways to watch them from outside."""
 
-import json
 import os
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -100,17 +98,6 @@ def indices_of(batches):
 
 def warnings_logged(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "batchwire"]
-
-
-def open_stream(server, **request):
-    """A socket that has asked for a stream, and has read nothing."""
-    body = json.dumps(request).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    connection.sendall(
-        b"POST /v1/sessions HTTP/1.1\r\nHost: localhost\r\nAccept: application/msgpack\r\n"
-        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-    )
-    return connection
 
 
 def settled(measure, seconds=0.5):

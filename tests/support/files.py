@@ -1,4 +1,4 @@
-"""What the tests of file sources share."""
+"""Writing data files and a tokenizer, and loading them with no server."""
 
 import json
 

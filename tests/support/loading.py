@@ -1,8 +1,8 @@
-"""What the end-to-end tests of loading and resuming share."""
+"""Servers of the modules in `apps`, and ways to look at what a loader draws from them."""
 
 from itertools import islice
 
-from tests.support import Server
+from tests.support import Server, get_json
 
 
 def serve_module(module, *arguments, **options):
@@ -22,3 +22,18 @@ def flat(batches):
 def dealt(ranks):
     """The ranks' batches in the order that they were dealt."""
     return [rank[step] for step in range(max(map(len, ranks))) for rank in ranks if step < len(rank)]
+
+
+def describe(url, name):
+    """What the server says of a dataset."""
+    return get_json(url, f"/v1/datasets/{name}")
+
+
+def padding_share(masks):
+    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
+
+
+def serve_inspected(names, *arguments, **options):
+    """A server for these names in `apps.inspected`."""
+    targets = [f"tests.support.apps.inspected:{name}" for name in names.split()]
+    return Server(*targets, "--workers", 2, *arguments, **options)

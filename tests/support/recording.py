@@ -1,4 +1,4 @@
-"""Running the cases in golden_orders.json and saved_states.json.
+"""The runner and recorder of the cases in golden_orders.json and saved_states.json.
 
 To add a case, give it all but its results, and run `python -m tests.support.recording`. That fills in only what is
 missing. A recorded result is a promise to people's checkpoints: where one fails, the code is wrong.

@@ -24,7 +24,8 @@ from batchwire import AuthError, RemoteLoader, SettingsError
 from batchwire_server.api.app import create_app
 from batchwire_server.config.server import ServerSettings
 from tests.support import ROOT, Server, http, python_path
-from tests.support.apps.deployed import MSGPACK, raw_request, targets
+from tests.support.apps.deployed import targets
+from tests.support.raw_http import MSGPACK, raw_request
 
 TOKEN = "t0ken-that-must-stay-secret"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}

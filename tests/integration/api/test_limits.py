@@ -12,7 +12,8 @@ from torch.utils.data import RandomSampler, WeightedRandomSampler
 from batchwire import LimitError, RemoteLoader, UnavailableError
 from batchwire.wire.settings import pack_numbers
 from tests.support import Server, http, wait_until
-from tests.support.apps.deployed import MSGPACK, assert_rest_of_large, raw_request, targets
+from tests.support.apps.deployed import assert_rest_of_large, targets
+from tests.support.raw_http import MSGPACK, raw_request
 
 MB = 2**20
 LIMITS = {

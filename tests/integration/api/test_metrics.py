@@ -6,12 +6,12 @@ from torch.utils.data import RandomSampler
 
 from batchwire import DataError, RemoteLoader
 from tests.support import ROOT, http, wait_until
-from tests.support.inspecting import serving
+from tests.support.loading import serve_inspected
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("words augmented pictures skipping failing fatal slow", "--share-mb", 32) as server:
+    with serve_inspected("words augmented pictures skipping failing fatal slow", "--share-mb", 32) as server:
         yield server
 
 

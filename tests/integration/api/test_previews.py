@@ -7,12 +7,12 @@ import torch
 
 from batchwire import RemoteLoader
 from tests.support import assert_same, http
-from tests.support.inspecting import serving
+from tests.support.loading import serve_inspected
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("words augmented pictures odd marked skipping failing slow huge given empty") as server:
+    with serve_inspected("words augmented pictures odd marked skipping failing slow huge given empty") as server:
         yield server
 
 

@@ -11,7 +11,7 @@ from batchwire import DataError, RemoteLoader, SettingsError
 from tests.support import free_port, http
 from tests.support.apps.inspected import MARKUP
 from tests.support.commands import has_no_controls, invoke, run
-from tests.support.inspecting import serving
+from tests.support.loading import serve_inspected
 from tests.support.proxy import Proxy
 
 TOKEN = "command-token"
@@ -19,7 +19,7 @@ TOKEN = "command-token"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("augmented words pictures odd marked skipping failing slow empty", "--token", TOKEN) as server:
+    with serve_inspected("augmented words pictures odd marked skipping failing slow empty", "--token", TOKEN) as server:
         yield server
 
 

@@ -13,19 +13,12 @@ import torch
 from batchwire import RemoteLoader, UnavailableError
 from tests.support import assert_same, wait_until
 from tests.support.faults import FaultyServer, indices_of, take_until_error, warnings_logged
-from tests.support.proxy import Proxy
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with FaultyServer(tmp_path_factory.mktemp("faults"), "plain tiny gated megabytes", "--workers", 2) as server:
         yield server
-
-
-@pytest.fixture
-def proxy(server):
-    with Proxy(server.port) as proxy:
-        yield proxy
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import torch
 from batchwire import NotFoundError, RemoteLoader, StateError
 from tests.support import http, wait_until
 from tests.support.faults import FaultyServer, take_until_error, warnings_logged
-from tests.support.proxy import Proxy
 
 SIZE = 50_000
 
@@ -24,12 +23,6 @@ def changed(tmp_path_factory):
     (folder / "changed").touch()
     with FaultyServer(folder, "values sizes collated", "--workers", 1) as server:
         yield server
-
-
-@pytest.fixture
-def proxy(server):
-    with Proxy(server.port) as proxy:
-        yield proxy
 
 
 def begin(loader, proxy, passed=20_000):

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from tests.support import wait_until
-from tests.support.faults import FaultyServer, open_stream, shared_bytes, wait_until_gone
+from tests.support.faults import FaultyServer, shared_bytes, wait_until_gone
+from tests.support.raw_http import open_stream
 
 DEADLINE = 15  # Seconds. It takes two at most on a quiet machine, and any wait that is not cut short takes 30.
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 from batchwire import BatchwireError, DataError, NotFoundError, RemoteLoader, SettingsError, UnavailableError
-from tests.support import assert_same, free_port, http, wait_until
+from tests.support import assert_same, free_port, get_json, wait_until
 from tests.support.apps import loading as app
 from tests.support.loading import drawn, flat, serve_module
 
@@ -53,8 +53,7 @@ def wait_for_clean_up(server):
         sockets = [one for one in psutil.Process().net_connections() if one.raddr and one.raddr.port == server.port]
         if sockets or set(threading.enumerate()) - threads:
             return False
-        with http(server.url) as client:
-            return not any(session["waiting_for"] for session in client.get("/v1/sessions").json())
+        return not any(session["waiting_for"] for session in get_json(server.url, "/v1/sessions"))
 
     gc.collect()
     gc.disable()
@@ -226,8 +225,7 @@ def test_clean_up_after_a_whole_epoch_and_after_dropping_the_loader(server, wait
 
 def test_close_ends_a_running_loop_and_the_session(server, remote, wait_for_clean_up):
     def sessions():
-        with http(server.url) as client:
-            return {session["id"] for session in client.get("/v1/sessions").json()}
+        return {session["id"] for session in get_json(server.url, "/v1/sessions")}
 
     before = sessions()
     with remote("endless") as loader:

@@ -7,10 +7,10 @@ import pytest
 from batchwire import AuthError, RemoteLoader, SettingsError, StateError, UnavailableError
 from batchwire.streams.stream import EpochLayout, Identity
 from batchwire.wire.settings import Batching, Cursor
-from tests.support import assert_same, free_port, http, wait_until
+from tests.support import assert_same, free_port, get_json, running, wait_until
 from tests.support.contract import Contract
 from tests.support.proxy import Proxy
-from tests.support.scaling import assert_same_epoch, epoch, running, server
+from tests.support.scaling import assert_same_epoch, epoch, server
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,7 @@ def slow_epoch(plain):
 
 def sent(replica):
     """Batches, to the loaders that are open."""
-    with http(replica.url) as client:
-        return sum(session["totals"]["batches"] for session in client.get("/v1/sessions").json())
+    return sum(session["totals"]["batches"] for session in get_json(replica.url, "/v1/sessions"))
 
 
 class TestReplicas(Contract):

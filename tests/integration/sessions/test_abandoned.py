@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import Server, http, wait_until
-from tests.support.apps.deployed import MSGPACK, raw_request, targets
+from tests.support.apps.deployed import targets
+from tests.support.raw_http import MSGPACK, raw_request
 
 
 @pytest.fixture(scope="module")

@@ -11,16 +11,9 @@ import psutil
 import pytest
 import trustme
 
-from tests.support import http, python_path, wait_until
-from tests.support.faults import (
-    FaultyServer,
-    indices_of,
-    nameless_files,
-    open_files,
-    open_stream,
-    settled,
-    shared_bytes,
-)
+from tests.support import get_json, http, python_path, wait_until
+from tests.support.faults import FaultyServer, indices_of, nameless_files, open_files, settled, shared_bytes
+from tests.support.raw_http import open_stream
 
 MB = 2**20
 READ_AHEAD = 12 * MB
@@ -38,8 +31,7 @@ def server(tmp_path_factory):
 
 
 def metric(server, name):
-    with http(server.url) as client:
-        state = client.get("/v1/server").json()
+    state = get_json(server.url, "/v1/server")
     return state[name] - (state["cache_bytes"] if name == "buffered_bytes" else 0)
 
 

@@ -15,8 +15,9 @@ from PIL import Image
 
 from batchwire import RemoteLoader
 from batchwire.errors import DataError
-from tests.support import Server, assert_same, batchwire_command, http, wait_until
+from tests.support import Server, assert_same, batchwire_command, wait_until
 from tests.support.files import word_piece, write
+from tests.support.loading import describe
 
 ROWS = [
     {"body": "NA", "stars": "good"},
@@ -196,11 +197,6 @@ def whole(server, name):
         return batch, loader.label_names
 
 
-def route(server, name):
-    with http(server.url) as client:
-        return client.get(f"/v1/datasets/{name}").raise_for_status().json()
-
-
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_batch_and_fingerprint(server, name):
     texts = [list(row["body"].encode()) for row in ROWS]
@@ -210,7 +206,7 @@ def test_every_format_gives_the_same_batch_and_fingerprint(server, name):
         "labels": torch.tensor([2, 0, 1, 2]),
     }
     assert_same(whole(server, name), (expected, NAMES))
-    assert route(server, name)["fingerprint"] == route(server, "csv")["fingerprint"]
+    assert describe(server.url, name)["fingerprint"] == describe(server.url, "csv")["fingerprint"]
 
 
 @pytest.mark.parametrize("name", FIELDS)
@@ -243,7 +239,7 @@ def test_a_bad_row_stops_the_server_with_its_place(tmp_path):
     [("validation", NAMES), ("both", NAMES), ("tags", ["B", "I", "O"]), ("multi", ["x", "y", "z"]), ("numbers", None)],
 )
 def test_label_names_are_on_the_route_and_the_loader(server, name, names):
-    assert route(server, name)["label_names"] == whole(server, name)[1] == names
+    assert describe(server.url, name)["label_names"] == whole(server, name)[1] == names
 
 
 def test_the_log_says_what_was_chosen(server):

@@ -8,6 +8,7 @@ from batchwire import RemoteLoader
 from batchwire.errors import SettingsError
 from tests.support import Server, real_data
 from tests.support.files import write
+from tests.support.loading import padding_share
 
 BANKING = """
 import csv
@@ -68,10 +69,6 @@ def masks_and_batches(loader):
     epoch = [(batch["attention_mask"], loader.last.indices) for batch in loader]
     assert sorted(index for _, indices in epoch for index in indices) == list(range(10_003))
     return [mask for mask, _ in epoch], {frozenset(indices) for _, indices in epoch}
-
-
-def padding_share(masks):
-    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
 
 
 @pytest.mark.parametrize("name", ["file", "measured", "by_function"])

@@ -1,18 +1,13 @@
-"""Datasets for the tests of access, limits and proxies, and a bare way to read a stream."""
+"""Datasets for the tests of access, limits and proxies."""
 
-import json
 import os
-import socket
 import time
 
-import msgpack
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from batchwire_server import Pipeline, pad_collate
-
-MSGPACK = {"Accept": "application/msgpack"}
 
 
 def targets(*names):
@@ -73,20 +68,3 @@ def tokens():
         labels=[label for _, label in samples],
         samplers={"backwards": list(range(199, -1, -1)), "pairs": [[0, 1], [2, 3], [4]]},
     )
-
-
-def raw_request(port, method, path, body=None, headers=()):
-    """Sends a request and returns its socket, unread."""
-    data = b"" if body is None else json.dumps(body).encode()
-    fields = {"Host": "127.0.0.1", "Content-Type": "application/json", "Content-Length": len(data), **dict(headers)}
-    head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-    connection = socket.create_connection(("127.0.0.1", port), 60)
-    connection.sendall(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode() + data)
-    return connection
-
-
-def frames(data):
-    """The headers in a stream's bytes, read with the stock unpacker."""
-    unpacker = msgpack.Unpacker(max_buffer_size=0)
-    unpacker.feed(data)
-    return [item for item in unpacker if isinstance(item, dict)]

@@ -1,4 +1,4 @@
-"""What the resume tests serve. Each batch says which samples it holds."""
+"""Datasets for the tests of resuming. Each batch says which samples it holds."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""What the scaling tests serve. Variables make one server differ from the others."""
+"""Datasets for the tests of replicas, Ray and shared work. Variables make one server differ from the others."""
 
 import os
 import random

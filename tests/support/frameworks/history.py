@@ -1,4 +1,4 @@
-"""What jobs record, and what tests ask of it."""
+"""A record of the batches that a job trained on, and assertions about it."""
 
 from dataclasses import dataclass, field
 

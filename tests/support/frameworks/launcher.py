@@ -1,4 +1,4 @@
-"""Runs jobs on real ranks, forked from one process that has already paid for a framework's import."""
+"""A launcher of jobs on real ranks, forked from one process that has already paid for a framework's import."""
 
 import faulthandler
 import importlib
@@ -17,7 +17,8 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 
-ROOT = Path(__file__).parents[3]
+from tests.support import ROOT
+
 EXAMPLES = ROOT / "docs/examples"
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "MASTER_ADDR": "127.0.0.1"}
 _HANG_SECONDS = 150  # Then a rank shows its stacks and exits, before the test itself times out.
