@@ -4,8 +4,14 @@ import pytest
 
 from tests.support.frameworks.history import assert_resumed, assert_whole_epochs
 from tests.support.frameworks.launcher import EXAMPLES, JobFailed, Killed, Launcher, accuracy
+from tests.support.frameworks.server import serve_with
 
-DEMO = EXAMPLES / "with_trainer_data.py"
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """With the example's data in place of the demo's."""
+    with serve_with(EXAMPLES / "with_trainer_data.py", tmp_path_factory.mktemp("served")) as served:
+        yield served
 
 
 @pytest.fixture(scope="module")

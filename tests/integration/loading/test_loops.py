@@ -17,26 +17,7 @@ from torch.utils import data
 from batchwire import BatchwireError, DataError, NotFoundError, RemoteLoader, SettingsError, UnavailableError
 from tests.support import assert_same, free_port, get_json, wait_until
 from tests.support.apps import loading as app
-from tests.support.loading import drawn, flat, serve_module
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve_module(app, "--workers", 2) as server:
-        yield server
-
-
-@pytest.fixture
-def remote(server):
-    loaders = []
-
-    def make(name="numbers", **options):
-        loaders.append(RemoteLoader(server.url, name, **options))
-        return loaders[-1]
-
-    yield make
-    for loader in loaders:
-        loader.close()
+from tests.support.loading import drawn, flat
 
 
 @pytest.fixture(scope="module")

@@ -5,21 +5,10 @@ import pytest
 import torch
 from torch.utils import data
 
-from batchwire import RemoteLoader, SettingsError
+from batchwire import SettingsError
 from tests.support import assert_same
 from tests.support.apps import loading as app
-from tests.support.loading import dealt, drawn, flat, serve_module
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve_module(app, "--workers", 2) as server:
-        yield server
-
-
-@pytest.fixture
-def remote(server):
-    return lambda name, **options: RemoteLoader(server.url, name, **options)
+from tests.support.loading import dealt, drawn, flat
 
 
 @pytest.mark.parametrize("name", ["bare", "ten", "array", "empty"])

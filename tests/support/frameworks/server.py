@@ -1,0 +1,30 @@
+"""A server of `apps.frameworks` that tells which samples it loaded."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import Server
+
+_OWN = [f"tests.support.apps.frameworks:{name}" for name in ("points", "other", "held_out", "two", "listed", "tuples")]
+
+
+@dataclass
+class Served:
+    url: str
+    _log: Path
+
+    def loads(self):
+        """The (epoch, index) of each sample of `points` that was loaded since the last call."""
+        lines = self._log.read_text().splitlines()
+        self._log.write_text("")
+        return {tuple(map(int, line.split())) for line in lines if not line.startswith("None")}
+
+
+@contextmanager
+def serve_with(demo, folder):
+    """The test data, and `train` and `test` from the module or file `demo`."""
+    log = folder / "loads"
+    log.touch()
+    with Server(*_OWN, f"{demo}:train", f"{demo}:test", "--workers", 1, env={"LOADS": str(log)}) as server:
+        yield Served(server.url, log)
