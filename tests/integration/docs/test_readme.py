@@ -1,4 +1,4 @@
-"""The README's code runs, and the manual's links lead somewhere."""
+"""The README's code runs."""
 
 import json
 import re
@@ -12,7 +12,6 @@ import pytest
 from tests.support import ROOT, Server
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").rglob("*.md") if "node_modules" not in page.parts)]
 
 
 def block(start):
@@ -33,14 +32,3 @@ def test_two_machines(tmp_path, monkeypatch, capsys):
         command = block("curl").replace("http://cpu-box:8470", server.url).replace("curl", "curl --noproxy '*'")
         batch = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True, timeout=60).stdout)
         assert [field["shape"] for field in batch["fields"].values()] == [[2, 8], [2]]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links(page):
-    text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor

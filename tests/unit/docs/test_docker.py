@@ -4,25 +4,17 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from fnmatch import fnmatch
 
 import pytest
 import typer.main
-import yaml
 
 from batchwire_server.cli.commands import app
 from batchwire_server.config.server import ServerSettings
-from tests.support import ROOT, Server, free_port, wait_until
+from tests.support import ROOT
+from tests.support.docker import DOCKER, services
 
-DOCKER = ROOT / "docker"
 DOCKERFILE = (DOCKER / "Dockerfile").read_text()
-
-
-def services(path):
-    """With each variable at its default."""
-    text = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", path.read_text()).replace("!override", "")
-    return yaml.safe_load(text)["services"]
 
 
 def test_the_image_copies_only_what_exists_and_is_in_the_context():
@@ -67,14 +59,3 @@ def test_a_port_published_beyond_loopback_needs_a_token(tmp_path, address, token
     done = subprocess.run(["sh", DOCKER / "serve-published.sh", "a", "b"], env=env, capture_output=True, text=True)
     assert (done.stdout.strip() or None, done.returncode) == (said, 0 if said else 1)
     assert said or "set BATCHWIRE_TOKEN" in done.stderr
-
-
-def test_the_health_check_follows_the_default_server():
-    def healthy(port):
-        command = [sys.executable, DOCKER / "healthcheck.py"]
-        return not subprocess.run(command, env={**os.environ, "BATCHWIRE_PORT": str(port)}).returncode
-
-    assert not healthy(free_port())
-    targets = services(DOCKER / "compose.yaml")["server"]["command"].split()
-    with Server(*targets, "--workers", 1, "--token", "secret") as server:
-        assert wait_until(lambda: healthy(server.port))

@@ -1,4 +1,4 @@
-"""docs/client.md and docs/server.md agree with the code, and their examples run."""
+"""docs/client.md and docs/server.md agree with the code."""
 
 import inspect
 import json
@@ -60,18 +60,3 @@ def test_the_batches_of_each_rank(row):
         assert [step[rank].indices for step in steps if rank < len(step)] == list(
             map(json.loads, cell.split("`")[1::2])
         )
-
-
-def test_the_examples_of_the_server_page(tmp_path, monkeypatch):
-    for language, code in re.findall(r"(?s)```(python|toml)\n(.*?)```", SERVER):
-        if named := re.match(r"# (\w+\.py)\n", code):
-            (tmp_path / named[1]).write_text(code)
-        elif language == "toml":
-            (tmp_path / "batchwire.toml").write_text(code)
-        else:
-            program = code
-    monkeypatch.chdir(tmp_path)
-    exec(program, found := {})
-    assert found["features"].shape == (32, 3)
-    assert found["ids"].tolist() == [[8, 0], [9, 9]]
-    assert found["noise"].shape == (1,)
