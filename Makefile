@@ -2,13 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 
-.PHONY: demo test lint bench constraints
+# Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+SMOKE := $(addprefix tests/integration/loading/,test_resume.py test_golden.py test_parity.py)
+
+.PHONY: demo test test-quick bytecode lint bench constraints
 
 demo: .venv/server
 	$(BIN)/batchwire demo
 
-test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile
+test: bytecode
+	$(PYTEST)
+
+test-quick: bytecode
+	$(PYTEST) $(SMOKE) tests/unit
+
+# Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
+bytecode: .venv/dev
+	@$(BIN)/python -m compileall -q client server tests/support
 
 lint: .venv/dev
 	$(BIN)/ruff check .
