@@ -4,7 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 
 # Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-SMOKE := $(addprefix tests/integration/loading/,test_resume.py test_golden.py test_parity.py)
+# Through real servers: the same batches as DataLoader, the recorded orders, and resuming from the recorded states.
+SMOKE := tests/integration/loading/test_parity.py tests/integration/loading/test_golden.py
+# Finding every installed plugin takes seconds in each process.
+FEW_PLUGINS := --disable-plugin-autoload -p xdist.plugin -p pytest_timeout -p _hypothesis_pytestplugin
 
 .PHONY: demo test test-quick bytecode lint bench constraints
 
@@ -15,7 +18,7 @@ test: bytecode
 	$(PYTEST)
 
 test-quick: bytecode
-	$(PYTEST) $(SMOKE) tests/unit
+	$(PYTEST) $(FEW_PLUGINS) $(SMOKE) tests/unit
 
 # Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
 bytecode: .venv/dev

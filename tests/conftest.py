@@ -1,12 +1,13 @@
-"""Settings and fixtures for every test."""
+"""Settings and fixtures for every test.
 
+xdist's controller runs no test but reads this before it starts a worker, so torch is imported only where it is used.
+"""
+
+import gc
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
-
-from tests.support import scaling
 
 pytest.register_assert_rewrite("tests.support.contract")
 
@@ -15,8 +16,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Nothing here is large enough to gain from threads, which only fight the servers for the processors.
-torch.set_num_threads(1)
+
+@pytest.fixture(scope="session", autouse=True)
+def _lean_process():
+    import torch
+
+    torch.set_num_threads(1)  # Nothing here is large enough to gain from threads, which fight the servers for cores.
+    gc.freeze()  # Or each full collection walks all that the test modules imported.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,10 +42,14 @@ def _own_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain():
     """The reference for the scaling tests: one local worker."""
+    from tests.support import scaling
+
     with scaling.server("--workers", 1) as running:
         yield running.url
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,6 +1,7 @@
 """Every way of ordering an epoch, planned as the server plans it, with no server."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from hypothesis import strategies as st
@@ -73,7 +74,12 @@ def steps_of(plans):
 
 def saved_after(plan, batch):
     """The cursor of a trainer that has received `batch`, once it has been through a checkpoint."""
-    return from_state(to_state(replace(plan.cursor, step=batch.step + 1, consumed=batch.consumed)))
+    return _through_a_checkpoint(replace(plan.cursor, step=batch.step + 1, consumed=batch.consumed))
+
+
+@lru_cache(maxsize=256)  # Each rank of a step comes with the same cursor, unless the test is about to fail.
+def _through_a_checkpoint(cursor):
+    return from_state(to_state(cursor))
 
 
 def cuts(batching):
