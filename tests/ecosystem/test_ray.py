@@ -6,9 +6,10 @@ import psutil
 import pytest
 
 from batchwire import RemoteLoader
-from tests.support import Server, batchwire_command, free_port, http, is_gone, wait_until
+from tests.support import Server, batchwire_command, free_port, get_json, is_gone, wait_until
 from tests.support.contract import Contract
-from tests.support.scaling import APP, NAMES, RayCluster, assert_same_epoch, epoch, server
+from tests.support.ray_cluster import RayCluster
+from tests.support.scaling import APP, NAMES, assert_same_epoch, epoch, server
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -40,8 +41,7 @@ def url(on_ray):
 
 
 def workers(running):
-    with http(running.url) as client:
-        return client.get("/v1/server").json()["workers"]
+    return get_json(running.url, "/v1/server")["workers"]
 
 
 class TestRay(Contract):
@@ -59,7 +59,9 @@ def test_losing_a_node_mid_epoch_changes_nothing(cluster, on_ray, plain):
 
 def test_a_new_actor_with_other_data_gets_no_work(cluster, on_ray):
     (on_ray.cwd / "size").write_text("11")
-    cluster.add_node(cpus=1)
+    if len(cluster.nodes) == 2:  # Unless one is lost already, no new actor would be needed.
+        cluster.kill_node(cluster.nodes.pop())
+    cluster.nodes.append(cluster.add_node(cpus=1))
     wait_until(lambda: re.search(r"Ray actor .* has other data for 'data'", on_ray.output), 120)
     assert workers(on_ray) == 1
     (on_ray.cwd / "size").write_text("10")

@@ -1,21 +1,23 @@
-"""What many tests share: real servers, the real data's folder, and exact comparison of batches."""
+"""The helpers that most tests use: real servers, the real data's folder, and exact comparison of batches.
+
+Every server of a module in `apps` imports this one too, so pytest and httpx are imported only where they are used.
+"""
 
 import dataclasses
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import numpy as np
 import psutil
-import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 
 def real_data(name):
     """A path in the folder of public data. Skips the test where that is absent."""
+    import pytest
+
     path = ROOT / os.environ.get("BATCHWIRE_TEST_DATA", "../shared/data") / name
     if not path.exists():
         pytest.skip(f"{name} is not under BATCHWIRE_TEST_DATA")
@@ -48,6 +52,11 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def python_path(*folders):
+    """The environment that puts these folders first, and keeps any that the tests were given."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))}
 
 
 def batchwire_command(*arguments):
@@ -121,9 +130,30 @@ class Server:
             self.stop()
 
 
+@contextmanager
+def running(*servers):
+    """Starts servers side by side."""
+    with ExitStack() as stack:
+        for one in servers:
+            stack.push(one.start(wait=False))
+        for one in servers:
+            one.wait_until_ready()
+        yield servers
+
+
 def http(url, **options):
     """An httpx client for a test's own server."""
-    return httpx.Client(base_url=url, **{"trust_env": False, "timeout": 60, **options})
+    import httpx
+
+    # Left to itself, each client spends 40 ms on loading the public authorities, which signed no test's server.
+    no_authorities = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.Client(base_url=url, **{"trust_env": False, "timeout": 60, "verify": no_authorities, **options})
+
+
+def get_json(url, path, **options):
+    """The answer to one GET, which must succeed."""
+    with http(url, **options) as client:
+        return client.get(path).raise_for_status().json()
 
 
 def assert_same(got, expected, path="batch"):
