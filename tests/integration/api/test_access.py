@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import cloudpickle
 import pytest
 import torch
-from fastapi.routing import iter_route_contexts
+from fastapi import routing
 from starlette.routing import Mount
 
 from batchwire import AuthError, RemoteLoader, SettingsError
@@ -59,8 +59,9 @@ def routes():
     """Every method and path of the real application, with its parameters filled in."""
     app = create_app(SimpleNamespace(settings=ServerSettings()))
     found = set()
-    for route in iter_route_contexts(app.routes):
-        mounted = isinstance(route.original_route, Mount)
+    # Older versions of FastAPI keep a flat list of the routes themselves.
+    for route in getattr(routing, "iter_route_contexts", iter)(app.routes):
+        mounted = isinstance(getattr(route, "original_route", route), Mount)
         path = re.sub(r"{name}", "numbers", route.path) if route.path.startswith("/v1") else route.path
         path = re.sub(r"{[^}]*}", "0" if path.startswith("/v1") else "x", path) + "/x" * mounted
         found |= {(method, path) for method in (["GET"] if mounted else route.methods) if method != "HEAD"}

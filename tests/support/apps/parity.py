@@ -1,6 +1,7 @@
 """Loaders as people write them, to be run both locally and through a server."""
 
 from functools import cache
+from inspect import signature
 
 import datasets
 import numpy as np
@@ -78,5 +79,7 @@ records = DataLoader(Records(), batch_size=4)
 arrow = DataLoader(ENCODED, batch_size=8, collate_fn=DataCollatorWithPadding(tokenizer()))
 COMPARED = ["pairs", "table", "sequences", "lengths", "masked", "padded", "detection", "triplets", "records", "arrow"]
 
-language_model = DataLoader(ENCODED, batch_size=8, collate_fn=DataCollatorForLanguageModeling(tokenizer(), seed=1))
+# The transformers that goes with the lowest tokenizers has no seed here.
+SEED = {"seed": 1} if "seed" in signature(DataCollatorForLanguageModeling).parameters else {}
+language_model = DataLoader(ENCODED, batch_size=8, collate_fn=DataCollatorForLanguageModeling(tokenizer(), **SEED))
 SERVED = [*COMPARED, "language_model"]

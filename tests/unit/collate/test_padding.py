@@ -21,11 +21,18 @@ def same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def pad_on(side, rows, value):
+    """`pad_sequence` has `padding_side` only from torch 2.5."""
+    if side == "left":
+        return pad_on("right", [row.flip(0) for row in rows], value).flip(1)
+    return pad_sequence(rows, batch_first=True, padding_value=value)
+
+
 def reference(rows, value, side="right", multiple=1):
     tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
     width = -(-max(map(len, rows)) // multiple) * multiple
     tensors.append(torch.zeros(width, dtype=torch.int64))
-    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)[:-1]
+    return pad_on(side, tensors, value)[:-1]
 
 
 def as_lists(batch):
@@ -70,7 +77,7 @@ def test_float_sequences_keep_their_type_and_trailing_dimensions(lengths, traili
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randn(length, *trailing, generator=generator).to(dtype) for length in lengths]
     batch = PadCollate(pad_value=-1.5, side=side, masks=False, lengths=True)([(row, 1) for row in rows])
-    padded = pad_sequence(rows, batch_first=True, padding_value=-1.5, padding_side=side)
+    padded = pad_on(side, rows, -1.5)
     same(batch, (padded, torch.ones(len(rows), dtype=torch.int64), torch.tensor(lengths)))
 
 

@@ -42,6 +42,8 @@ def as_flags(name, value):
 
 def parse(*arguments):
     options = SERVE.make_context("serve", list(map(str, arguments))).params
+    # Typer makes lists of these only as it calls the command, in its older versions.
+    options = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
     return read_arguments(options.pop("targets"), options)
 
 
