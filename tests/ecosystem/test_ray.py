@@ -58,9 +58,10 @@ def test_losing_a_node_mid_epoch_changes_nothing(cluster, on_ray, plain):
 
 
 def test_a_new_actor_with_other_data_gets_no_work(cluster, on_ray):
-    (on_ray.cwd / "size").write_text("11")
     if len(cluster.nodes) == 2:  # Unless one is lost already, no new actor would be needed.
+        wait_until(lambda: workers(on_ray) == 2, 120)
         cluster.kill_node(cluster.nodes.pop())
+    (on_ray.cwd / "size").write_text("11")
     cluster.nodes.append(cluster.add_node(cpus=1))
     wait_until(lambda: re.search(r"Ray actor .* has other data for 'data'", on_ray.output), 120)
     assert workers(on_ray) == 1
