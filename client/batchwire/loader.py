@@ -148,8 +148,8 @@ class RemoteLoader(DataLoaderAttributes):
         check_int("step", step := _integer(step), 0)
         cursor = self._progress.base if self._running else self._progress.upcoming()
         delivery = self._deliver()
-        frame = self._remote.one_batch(self._ranked(), cursor, step, delivery.allocate)
-        return build_batch(frame, delivery.claim(delivery.stage(frame)))
+        message = self._remote.one_batch(self._ranked(), cursor, step, delivery.allocate)
+        return build_batch(message, delivery.claim(delivery.stage(message)))
 
     def stats(self) -> Stats:
         """Time waited, throughput, and the bottleneck with what to change. Print it."""
@@ -248,13 +248,14 @@ class RemoteLoader(DataLoaderAttributes):
             progress.move_to(base, used=True)
             self._steps = layout.steps
             accelerate = AccelerateLoop.join(layout, partial(self._fewest_steps, sampling, layout))
-            for (step, consumed, indices, skipped, repeated, _), batch in batches(source, delivery, meter):
+            for message, batch in batches(source, delivery, meter):
+                step, consumed, indices, skipped, repeated = message[:5]
                 if repeated and not skipped:
                     self._warn_once("repeated", _REPEATED)
                 if not speculating and (source.complete or step + SPECULATIVE_STEPS >= layout.steps):
                     speculating = True
                     self._remote.speculate(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
-                self.last = BatchInfo(base.epoch, step, indices, skipped, repeated)
+                self.last = BatchInfo(base.epoch, step, indices, [*skipped], repeated)
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 if accelerate is not None:
                     accelerate.advance(step, consumed)

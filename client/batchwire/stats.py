@@ -87,7 +87,7 @@ class Meter:
     def count(self, batch: Batch, waited: float) -> None:
         self.batches += 1
         self.samples += len(batch.indices)
-        self.bytes += batch.frame.size
+        self.bytes += batch.size
         self.waited += waited
 
     def read(self, sessions: list[dict[str, Any]]) -> Stats:

@@ -6,6 +6,7 @@ import torch
 
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.codec.encode import encode_batch
+from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import FrameReader
 
 ENCODINGS = [(), ("narrow",), ("mask",), ("mask", "narrow")]
@@ -20,7 +21,7 @@ DTYPES = [
 
 
 def frame_bytes(batch, encodings=(), step=0, **options):
-    return b"".join(encode_batch(batch, {"step": step}, encodings, **options))
+    return b"".join(encode_batch(batch, {"step": step, "consumed": step + 1}, encodings, **options))
 
 
 def reader_of(data, at_once=None, **options):
@@ -30,7 +31,7 @@ def reader_of(data, at_once=None, **options):
 
 
 def batch_of(frame):
-    return build_batch(frame, decode_arrays(frame))
+    return build_batch(message := parse_batch(frame), decode_arrays(message))
 
 
 def round_trip(batch, encodings=(), at_once=None):

@@ -34,11 +34,11 @@ def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[t
             return
         message, staged = current
         ahead = _stage_next(source, delivery) if delivery.ahead and source.ready() else None
-        batch = build_batch(message.frame, delivery.claim(staged))
+        batch = build_batch(message, delivery.claim(staged))
         meter.count(message, time.perf_counter() - asked)
         yield message, batch
 
 
 def _stage_next(source: Prefetcher, delivery: Delivery) -> tuple[Batch, Staged] | None:
     message = source.get()
-    return (message, delivery.stage(message.frame)) if isinstance(message, Batch) else None
+    return (message, delivery.stage(message)) if isinstance(message, Batch) else None

@@ -10,7 +10,7 @@ from batchwire.delivery.buffers import Buffers
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.decode import decode_arrays
-from batchwire.wire.frames import Frame
+from batchwire.wire.messages import Batch
 from batchwire.wire.reader import LARGE_BYTES
 
 _ALIGNMENT = 64
@@ -31,8 +31,8 @@ class Delivery:
         """Memory to receive a large array into. Runs on the reader's thread."""
         return self._buffers.take(size)
 
-    def stage(self, frame: Frame) -> Staged:
-        arrays = decode_arrays(frame)
+    def stage(self, message: Batch) -> Staged:
+        arrays = decode_arrays(message)
         if self._device.type != "cpu":
             arrays = [one.to(self._device) if isinstance(one, torch.Tensor) else one for one in arrays]
         elif self._pin:
@@ -70,8 +70,8 @@ class CudaDelivery(PinnedDelivery):
         super().__init__(device, pin, device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def stage(self, frame: Frame) -> Staged:
-        arrays = decode_arrays(frame)
+    def stage(self, message: Batch) -> Staged:
+        arrays = decode_arrays(message)
         tensors = {place: one for place, one in enumerate(arrays) if isinstance(one, torch.Tensor)}
         small = {place: one for place, one in tensors.items() if 0 < one.nbytes < LARGE_BYTES}
         with torch.cuda.stream(self._stream):

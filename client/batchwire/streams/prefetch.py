@@ -95,7 +95,7 @@ class Prefetcher:
                     if self._closed:
                         return
                     self._items.append(item)
-                    self._bytes += item.frame.size if isinstance(item, Batch) else 0
+                    self._bytes += item.size if isinstance(item, Batch) else 0
                     if self._loop_waits:
                         self._loop_waits = False
                         self._changed.notify_all()
@@ -107,7 +107,7 @@ class Prefetcher:
 
     def _pop(self) -> EpochLayout | Batch:
         item = self._items.popleft()
-        self._bytes -= item.frame.size if isinstance(item, Batch) else 0
+        self._bytes -= item.size if isinstance(item, Batch) else 0
         # Waking the reader for every small batch would cost more than the batch.
         if self._reader_waits and not self._is_full(0.5):
             self._reader_waits = False

@@ -16,7 +16,6 @@ from batchwire.streams.retry import Retry
 from batchwire.streams.stream import Identity, Request, Stream
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.frames import Frame
 from batchwire.wire.messages import Batch, EpochLayout
 from batchwire.wire.reader import Allocate
 from batchwire.wire.settings import Cursor, Sampling
@@ -82,14 +81,14 @@ class Session:
             self._layout = [request, replace(request, cursor=layout.cursor)], layout
         return self._layout[1]
 
-    def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Frame:
+    def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Batch:
         stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, step=step)
         with closing(stream.read(stop=step + 1)) as items:
             layout, batch = next(items), next(items, None)
         assert isinstance(layout, EpochLayout)
         if not isinstance(batch, Batch):
             raise NotFoundError(f"There is no step {step}: epoch {cursor.epoch} has {layout.steps}.")
-        return batch.frame
+        return batch
 
     def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> Prefetcher:
         request = Request(self.dataset, sampling, cursor, self._id)

@@ -27,14 +27,20 @@ class EpochLayout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A `batch` frame: its place in the epoch and its samples. The codec builds the batch itself from `frame`."""
+    """A `batch` frame: its place in the epoch, its samples, and what the codec builds the batch from.
+
+    It does not keep the frame. Hundreds wait in the prefetch queue, and every object in it is work for the collector.
+    """
 
     step: int
     consumed: int
     indices: list[int]
-    skipped: list[int]
+    skipped: Sequence[int]
     repeated: int
-    frame: Frame
+    tree: Any
+    arrays: list[Any]  # The spec of each.
+    payloads: list[Any]
+    size: int  # On the wire, in bytes.
 
 
 class End(NamedTuple):
@@ -58,15 +64,21 @@ def error_frame(error: BatchwireError) -> bytes:
     return pack_header({"type": "error", "code": error.code, "message": str(error)})
 
 
+def parse_batch(frame: Frame) -> Batch:
+    header, payloads, size = frame
+    step, consumed, indices = header.get("step", ""), header.get("consumed", ""), header.get("indices", [])
+    skipped, repeated = header.get("skipped", ()), header.get("repeated", 0)
+    is_whole = type(step) is int and type(consumed) is int and "tree" in header and "arrays" in header
+    if not (is_whole and type(indices) is list and type(skipped) in (list, tuple) and type(repeated) is int):
+        raise ProtocolError(f"The server's batch frame cannot be read: {quoted(header)}")
+    return Batch(step, consumed, indices, skipped, repeated, header["tree"], header["arrays"], payloads, size)
+
+
 def parse(frame: Frame, url: str) -> EpochLayout | Batch | End | None:
     """`None` for a heartbeat, or a frame of a later release. Raises the error that an `error` frame holds."""
     get = frame.header.get
-    kind = get("type")
-    if kind == "batch":
-        batch: Any = get("step"), get("consumed"), get("indices", []), get("skipped", []), get("repeated", 0)
-        if tuple(map(type, batch)) != (int, int, list, list, int):
-            raise ProtocolError(f"The server's batch frame cannot be read: {quoted(batch)}")
-        return Batch._make((*batch, frame))
+    if (kind := get("type")) == "batch":
+        return parse_batch(frame)
     if kind == "start":
         try:
             cursor, steps = Cursor.from_dict(frame.header["cursor"]), int(frame.header["steps"])

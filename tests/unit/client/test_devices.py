@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from batchwire.delivery import devices
 from batchwire.wire.codec.decode import build_batch
+from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import LARGE_BYTES
 from tests.support import assert_same
 from tests.support.apps.numbered import STEPS, numbered
@@ -34,7 +35,7 @@ def tensors_of(batch):
 
 def delivered(batch, delivery):
     frame = reader_of(frame_bytes(batch, ("mask", "narrow")), allocate=delivery.allocate).read()
-    return build_batch(frame, delivery.claim(delivery.stage(frame)))
+    return build_batch(message := parse_batch(frame), delivery.claim(delivery.stage(message)))
 
 
 @pytest.mark.parametrize("pin", [False, True])

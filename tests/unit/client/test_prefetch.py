@@ -7,7 +7,6 @@ import pytest
 
 from batchwire import BatchwireError, DataError
 from batchwire.streams.prefetch import Prefetcher
-from batchwire.wire.frames import Frame
 from batchwire.wire.messages import Batch
 from tests.support import wait_until
 
@@ -29,7 +28,7 @@ class Steps:
             if self.sent == self.fail_at:
                 raise DataError("torn page")
             self.sent += 1
-            yield Batch(self.sent - 1, self.sent, [], [], 0, Frame({}, [], self.size))
+            yield Batch(self.sent - 1, self.sent, [], [], 0, None, [], [], self.size)
 
     def close(self):
         self.closed.set()

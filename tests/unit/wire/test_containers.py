@@ -135,9 +135,10 @@ def test_a_trainer_without_transformers_gets_a_mapping_that_acts_alike():
 import sys
 sys.modules["transformers"] = None
 from batchwire.wire.codec.decode import build_batch, decode_arrays
+from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import FrameReader
 frame = FrameReader(sys.stdin.buffer.readinto).read()
-batch = build_batch(frame, decode_arrays(frame))
+batch = build_batch(message := parse_batch(frame), decode_arrays(message))
 print(batch.input_ids.tolist(), list(dict(**batch)), batch.to("meta")["input_ids"].device, hasattr(batch, "other"))
 """
     data = frame_bytes(BatchEncoding({"input_ids": torch.tensor([[1, 2]]), "labels": None}))

@@ -66,7 +66,7 @@ def decode(data):
     connection = SimpleNamespace(url="http://test", stream=lambda *_, **__: nullcontext(io.BytesIO(data).readinto))
     request = stream.Request("train", Sampling(), Cursor())
     items = stream.read_span(connection, request, None, None, Interrupt(), allocate_aligned)
-    return [build_batch(item.frame, decode_arrays(item.frame)) for item in items if isinstance(item, Batch)]
+    return [build_batch(item, decode_arrays(item)) for item in items if isinstance(item, Batch)]
 
 
 @contextmanager

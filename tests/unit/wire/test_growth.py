@@ -133,7 +133,7 @@ def test_a_header_of_any_number_of_entries_is_a_fixmap_and_arrives_whole(kind, e
     stock = next(msgpack.Unpacker(io.BytesIO(data)))
     assert (data[0] >> 4, {key: stock[key] for key in known}) == (8, known)
     if kind == "batch":
-        assert build_batch(frame, decode_arrays(frame))[0].tolist() == [0, 1, 2]
+        assert build_batch(message := parse(frame, "url"), decode_arrays(message))[0].tolist() == [0, 1, 2]
 
 
 def test_messages_are_read_as_they_were_packed():
@@ -141,7 +141,7 @@ def test_messages_are_read_as_they_were_packed():
     assert parse(read(layout.pack("session")), "url") == layout._replace(url="url")
     assert parse(read(End(3).pack()), "url") == End(3)
     frame = read(b"".join(encode_batch(None, batch_entries(5, 6, [7], (), 0))))
-    assert parse(frame, "url") == Batch(5, 6, [7], [], 0, frame)
+    assert parse(frame, "url") == Batch(5, 6, [7], (), 0, None, [], [], frame.size)
     assert parse(read(pack_header({"type": "progress"})), "url") is None
 
 
@@ -150,4 +150,13 @@ def test_messages_are_read_as_they_were_packed():
 )
 def test_a_batch_frame_with_a_value_of_the_wrong_type_is_refused(wrong):
     with pytest.raises(ProtocolError, match="batch frame cannot be read"):
-        parse(Frame({"type": "batch", "step": 0, "consumed": 1, **wrong}, [], 0), "url")
+        parse(Frame({"type": "batch", "step": 0, "consumed": 1, "tree": None, "arrays": [], **wrong}, [], 0), "url")
+
+
+@pytest.mark.parametrize("missing", ["step", "consumed", "tree", "arrays"])
+def test_a_batch_frame_that_lacks_an_entry_is_refused(missing):
+    header = {"type": "batch", "step": 0, "consumed": 1, "tree": None, "arrays": []}
+    assert parse(Frame(header, [], 0), "url").step == 0
+    del header[missing]
+    with pytest.raises(ProtocolError, match="batch frame cannot be read"):
+        parse(Frame(header, [], 0), "url")

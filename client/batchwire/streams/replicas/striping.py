@@ -255,7 +255,7 @@ class _Read:
                         check_same(self._stream.layout or item, item)
                         replica.workers, started = item.workers, True
                         continue
-                    size += item.frame.size
+                    size += item.size
                     replica.log_recovery()
                     with self._lock:
                         self._table.add(lease, item)

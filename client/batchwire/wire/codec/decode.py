@@ -5,19 +5,21 @@ from typing import Any
 from batchwire.errors import ProtocolError
 from batchwire.wire.codec.arrays import decode_array
 from batchwire.wire.codec.containers import BY_TAG
-from batchwire.wire.frames import Frame
+from batchwire.wire.messages import Batch
+
+_NODES = (dict, list)  # Anything else stands for itself.
 
 
-def decode_arrays(frame: Frame) -> list[Any]:
+def decode_arrays(message: Batch) -> list[Any]:
     try:
-        return list(map(decode_array, frame.header["arrays"], frame.payloads))
+        return list(map(decode_array, message.arrays, message.payloads))
     except Exception as error:
         raise ProtocolError(f"The server sent an array that this client cannot build: {error!r}") from error
 
 
-def build_batch(frame: Frame, arrays: list[Any]) -> Any:
+def build_batch(message: Batch, arrays: list[Any]) -> Any:
     try:
-        return _build(frame.header["tree"], arrays)
+        return _build(message.tree, arrays)
     except Exception as error:
         raise ProtocolError(f"The server sent a batch that this client cannot build: {error!r}") from error
 
@@ -25,7 +27,7 @@ def build_batch(frame: Frame, arrays: list[Any]) -> Any:
 def _build(node: Any, arrays: list[Any]) -> Any:
     kind = type(node)
     if kind is list:
-        return [_build(child, arrays) for child in node]
+        return [_build(child, arrays) if type(child) in _NODES else child for child in node]
     if kind is not dict:
         return node
     tag = node["t"]

@@ -13,6 +13,7 @@ import uvloop
 from rich.progress import Progress
 
 from batchwire.errors import BatchwireError, DataError, LimitError, SettingsError, UnavailableError
+from batchwire.wire.messages import parse_batch
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server.cli.serve import has_no_batching
 from batchwire_server.config.server import ServerSettings
@@ -233,9 +234,9 @@ def _contents(frame_bytes: bytes) -> dict[str, Any]:
     from batchwire.wire.codec.fields import as_array, flatten, outline
     from batchwire.wire.reader import FrameReader
 
-    frame = FrameReader(io.BytesIO(frame_bytes).readinto).read()
-    contents: dict[str, Any] = {"(indices)": frame.header["indices"]}
-    for path, leaf in flatten(build_batch(frame, decode_arrays(frame))):
+    message = parse_batch(FrameReader(io.BytesIO(frame_bytes).readinto).read())
+    contents: dict[str, Any] = {"(indices)": message.indices}
+    for path, leaf in flatten(build_batch(message, decode_arrays(message))):
         values = as_array(leaf)
         if values is not None:
             contents[path] = outline(leaf), repr(values.tolist()) if values.dtype.hasobject else values.tobytes()
