@@ -28,21 +28,22 @@ class Prefetcher:
         self._speculative_steps = speculative_steps
         self._items: deque[EpochLayout | Batch] = deque()
         self._bytes = 0
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # Taken directly: through the condition, it costs two Python calls a batch.
+        self._changed = threading.Condition(self._lock)
         self._reader_waits = self._loop_waits = self._closed = self._paused = False
         self._error: BaseException | None = None
         self.complete = False  # The stream has ended, well or badly.
         self._launch()
 
     def confirm(self) -> None:
-        with self._changed:
+        with self._lock:
             self._speculative_steps, paused = None, self._paused
         if paused:
             self._launch()
 
     def get(self) -> EpochLayout | Batch | None:
         """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
-        with self._changed:
+        with self._lock:
             while not self._items and not self.complete and not self._closed:
                 self._loop_waits = True
                 self._changed.wait()
@@ -63,7 +64,7 @@ class Prefetcher:
         self.stream.close()
         # The garbage collector may call this on the reader's own thread, which may hold the lock.
         if self._thread is not threading.current_thread():
-            with self._changed:
+            with self._lock:
                 self._items.clear()
                 self._changed.notify_all()
             self._thread.join(_JOIN_SECONDS)
@@ -76,7 +77,7 @@ class Prefetcher:
         if (stop := self._speculative_steps) is not None:
             with suppress(Exception):  # Whatever it was comes up again if the read is confirmed.
                 self._read(stop)
-            with self._changed:
+            with self._lock:
                 if self._speculative_steps is not None:
                     self._paused = True
                     return
@@ -84,14 +85,14 @@ class Prefetcher:
             self._read(None)
         except BaseException as error:
             self._error = error
-        with self._changed:
+        with self._lock:
             self.complete = True
             self._changed.notify_all()
 
     def _read(self, stop: int | None) -> None:
         with closing(self.stream.read(stop, speculative=stop is not None)) as items:
             for item in items:
-                with self._changed:
+                with self._lock:
                     if self._closed:
                         return
                     self._items.append(item)

@@ -54,7 +54,8 @@ class FrameReader:
 
     def read(self) -> Frame:
         """The next frame. A stream closes with a frame of its own, so running out of bytes is always an error."""
-        self._need(HEAD.size)
+        if self._end - self._start < HEAD.size:
+            self._need(HEAD.size)
         marker, key, size = HEAD.unpack_from(self._buffer, self._start)
         if marker & 0xF0 != FIXMAP or key != SIZE_KEY or size < HEAD.size:
             found = bytes(self._buffer[self._start : min(self._end, self._start + 40)])
@@ -97,10 +98,10 @@ class FrameReader:
         return memory
 
     def _need(self, size: int) -> None:
+        """Moves what is held to the front of the buffer, and receives until that is `size` bytes."""
         held = self._end - self._start
-        if held < size:
-            self._buffer[:held] = self._buffer[self._start : self._end]
-            self._start, self._end = 0, self._receive(self._buffer, held, size)
+        self._buffer[:held] = self._buffer[self._start : self._end]
+        self._start, self._end = 0, self._receive(self._buffer, held, size)
 
     def _fill(self, view: memoryview) -> memoryview:
         held = min(self._end - self._start, len(view))

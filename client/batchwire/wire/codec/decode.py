@@ -40,4 +40,5 @@ def _build(node: Any, arrays: list[Any]) -> Any:
     if (container := BY_TAG.get(tag)) is None:
         raise ValueError(f"unknown container {tag!r}")
     keys = _build(node["k"], arrays) if container.keys else None
-    return container.build(keys, [_build(child, arrays) for child in node["v"]], node)
+    values = [arrays[n["i"]] if type(n) is dict and n["t"] == "array" else _build(n, arrays) for n in node["v"]]
+    return container.build(keys, values, node)
