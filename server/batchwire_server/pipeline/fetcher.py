@@ -124,29 +124,28 @@ class Fetcher:
             if not self.skips and self._seeds is not None:  # A scan may ask for more at once than any batch will.
                 raise self.failure(f"Loading samples {name_indices(indices)}", error) from None
             return fetched
-        if self.skips and isinstance(samples, list | tuple) and any(sample is None for sample in samples):
-            kept = [place for place, sample in enumerate(samples) if sample is not None]
-            skipped = [(indices[place], "is None") for place, sample in enumerate(samples) if sample is None]
-            return Fetched([samples[place] for place in kept], [indices[place] for place in kept], skipped)
-        return Fetched(samples, indices, [])
+        return self._without_bad(samples, indices, {})
 
     def _fetch_each(self, indices: list[int]) -> Fetched:
-        dataset = self.dataset
-        samples, kept, skipped = fetched = Fetched([], [], [])
+        dataset, faults = self.dataset, {}
+        samples: list[Any] = []
         for index in indices:
             try:
-                sample = dataset[index]
+                samples.append(dataset[index])
             except USER_FAILURES as error:
                 if not self.skips:
                     raise self.failure(f"Sample {index}", error) from None
-                skipped.append((index, f"raised {_summary(error):.300}"))
-                continue
-            if sample is None and self.skips:
-                skipped.append((index, "is None"))
-            else:
-                samples.append(sample)
-                kept.append(index)
-        return fetched
+                faults[len(samples)] = f"raised {_summary(error):.300}"
+                samples.append(None)
+        return self._without_bad(samples, indices, faults)
+
+    def _without_bad(self, samples: Any, indices: list[int], faults: dict[int, str]) -> Fetched:
+        """`faults` goes by place, since a sample that is drawn twice may fail only once."""
+        if not (self.skips and isinstance(samples, list | tuple) and any(sample is None for sample in samples)):
+            return Fetched(samples, indices, [])
+        kept = [place for place, sample in enumerate(samples) if sample is not None]
+        skipped = [(indices[at], faults.get(at, "is None")) for at, sample in enumerate(samples) if sample is None]
+        return Fetched([samples[place] for place in kept], [indices[place] for place in kept], skipped)
 
     def scan(self, measure: Callable[[Any, int], Any], description: str) -> list[Any]:
         """`measure(sample, index)` for every sample, with a progress bar. A skipped sample counts as 0."""
