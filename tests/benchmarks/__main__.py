@@ -84,7 +84,7 @@ def _options(arguments):
 
 def _measure(name, options):
     try:
-        return pkgutil.resolve_name(f"tests.benchmarks.{BENCHMARKS[name]}")(options)
+        return pkgutil.resolve_name(f"tests.benchmarks.suites.{BENCHMARKS[name]}")(options)
     except Skipped as error:
         return Result("", [], skipped={name: str(error)})
     except Exception as error:

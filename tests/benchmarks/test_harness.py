@@ -31,7 +31,7 @@ def test_a_quick_race_is_reported_beside_earlier_results(tmp_path):
 
 
 def test_every_benchmark_can_be_imported():
-    assert all(callable(pkgutil.resolve_name(f"tests.benchmarks.{target}")) for target in BENCHMARKS.values())
+    assert all(callable(pkgutil.resolve_name(f"tests.benchmarks.suites.{target}")) for target in BENCHMARKS.values())
 
 
 def test_wrong_data_is_caught():

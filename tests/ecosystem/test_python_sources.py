@@ -215,8 +215,8 @@ def test_what_cannot_be_served_is_explained(served):
 
 @pytest.mark.parametrize("name", ["packed-loader", "mixed-loaders"])
 def test_a_loader_lends_its_settings_through_packing_and_mixing(url, name):
-    lent = {"batch_size": 3, "shuffle": True, "drop_last": True, "seed": 7}
-    assert lent.items() <= describe(url, name)["defaults"].items()
+    inherited = {"batch_size": 3, "shuffle": True, "drop_last": True, "seed": 7}
+    assert inherited.items() <= describe(url, name)["defaults"].items()
     with RemoteLoader(url, name) as loader:
         batches = list(loader)
     assert len(batches) == 6

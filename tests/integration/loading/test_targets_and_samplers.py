@@ -1,4 +1,4 @@
-"""Every kind of target and sampler, and what a served `DataLoader` lends as defaults."""
+"""Every kind of target and sampler, and what a served `DataLoader` sets as defaults."""
 
 import numpy as np
 import pytest
@@ -32,11 +32,11 @@ def test_a_function_a_dotted_name_and_a_pipeline(remote):
 
 
 def test_a_dataloader_lends_defaults_that_the_trainer_can_replace(server, remote):
-    batches = list(remote("lent"))
+    batches = list(remote("inherited"))
     assert [(type(batch), len(batch)) for batch in batches] == [(tuple, 4)] * 2
     assert flat(batches) != list(range(8))
-    assert list(remote("lent", shuffle=False)) == [(0, 1, 2, 3), (4, 5, 6, 7)]
-    assert list(remote("lent", shuffle=False, batch_size=6, drop_last=False)) == [(0, 1, 2, 3, 4, 5), (6, 7, 8, 9)]
+    assert list(remote("inherited", shuffle=False)) == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    assert list(remote("inherited", shuffle=False, batch_size=6, drop_last=False)) == [(0, 1, 2, 3, 4, 5), (6, 7, 8, 9)]
     assert list(remote("rewrapped")) == [6, 22]
     assert server.output.count("num_workers and pin_memory are ignored") == 1
 

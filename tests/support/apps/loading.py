@@ -138,7 +138,7 @@ empty = []
 endless = range(10**9)
 numbers = DataLoader(range(50), batch_size=4, shuffle=True)
 piped = Pipeline(range(5), collate_fn=lambda samples: {"sum": sum(samples)}, label_names=["no", "yes"])
-lent = DataLoader(range(10), batch_size=4, shuffle=True, drop_last=True, collate_fn=tuple, num_workers=1)
+inherited = DataLoader(range(10), batch_size=4, shuffle=True, drop_last=True, collate_fn=tuple, num_workers=1)
 rewrapped = Pipeline(DataLoader(range(10), batch_size=4, drop_last=True), collate_fn=sum)
 seeded = DataLoader(range(50), batch_size=4, shuffle=True, generator=torch.Generator().manual_seed(7))
 single = DataLoader([{"x": np.full(2, index)} for index in range(3)], batch_size=None)
@@ -177,7 +177,19 @@ picky = DataLoader(range(10), batch_size=3, collate_fn=picky_collate)
 stuck = Stuck()
 
 SERVED = [
-    *["factory", "holder.inner", "bare", "ten", "array", "empty", "endless", "numbers", "piped", "lent", "rewrapped"],
+    *[
+        "factory",
+        "holder.inner",
+        "bare",
+        "ten",
+        "array",
+        "empty",
+        "endless",
+        "numbers",
+        "piped",
+        "inherited",
+        "rewrapped",
+    ],
     *["seeded", "single", "by_lists", "many_at_once", "curriculum", "initialised", "held_out", "weighted", "classes"],
     *["own_sampler", "own_batches", "torch_batches", "distributed", "distributed_subclass", "named", "text_keys"],
     *["texts", "faulty", "picky", "stuck"],
