@@ -45,14 +45,14 @@ class Identity:
     def known(self) -> bool:
         return self._first is not None
 
-    def check(self, start: EpochLayout) -> None:
-        self._first = self._first or start
-        _compare(self._first, start, self._lasting)
+    def check(self, layout: EpochLayout) -> None:
+        self._first = self._first or layout
+        _compare(self._first, layout, self._lasting)
 
-    def _lasting(self, start: EpochLayout) -> dict[str, Any]:
+    def _lasting(self, layout: EpochLayout) -> dict[str, Any]:
         # Among replicas with other served defaults, each rank might follow another one, and so cut epochs differently.
-        cut = start.cursor.cut if self._replicas else None
-        return {"fingerprint": start.cursor.fingerprint, "cut": cut and replace(cut, world_size=1)}
+        cut = layout.cursor.cut if self._replicas else None
+        return {"fingerprint": layout.cursor.fingerprint, "cut": cut and replace(cut, world_size=1)}
 
 
 def _compare(first: EpochLayout, other: EpochLayout, facts: Callable[[EpochLayout], dict[str, Any]]) -> None:

@@ -51,15 +51,11 @@ def pack(targets: Mapping[str, Target], copies: Path) -> CodeBundle:
     return CodeBundle(targets, cwd, roots)
 
 
-def _python(target: Target) -> tuple[str, str] | None:
-    return split_python_target(target.source) if isinstance(target, SourceOptions) else None
-
-
 def _root(target: Target, cwd: Path) -> Path | None:
     """`None` for data, and for a module that is installed and must be so on every node."""
     if isinstance(target, Pickled):
         return Path(target.path).parent
-    if not (python := _python(target)):
+    if not isinstance(target, SourceOptions) or not (python := split_python_target(target.source)):
         return None
     if python[0].endswith(".py"):
         return (cwd / python[0]).parent
@@ -90,7 +86,8 @@ def _moved(target: Target, cwd: Path, places: Mapping[Path, Path]) -> Target:
     if isinstance(target, Pickled):
         path = Path(target.path)
         return replace(target, path=str(places[path.parent] / path.name))
-    if isinstance(target, SourceOptions) and (python := _python(target)) and python[0].endswith(".py"):
+    python = split_python_target(target.source) if isinstance(target, SourceOptions) else None
+    if python and python[0].endswith(".py"):
         path = cwd / python[0]
         return target.model_copy(update={"source": f"{places[path.parent] / path.name}:{python[1]}"})
     return target

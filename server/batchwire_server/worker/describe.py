@@ -29,6 +29,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         notes.append("its num_workers and pin_memory are ignored: use --workers here, and device= on the trainer")
     if not probe:
         notes.append("a sample that was tried killed its worker, so the fingerprint covers no sample")
+    # Fingerprint, fields and probe must come in this order: a collate function may change the dataset's samples.
     return Description(
         name=fetcher.name,
         fingerprint=str(pipeline.fingerprint or fingerprint(fetcher, indices, loads)),

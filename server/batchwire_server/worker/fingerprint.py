@@ -79,7 +79,7 @@ def _keys(keys: Any) -> bytes:
     try:
         return np.asarray(keys).astype(np.int64, casting="same_kind").tobytes()
     except (TypeError, ValueError):  # A Subset is how a dataset with other keys than integers gets served.
-        return content(list(keys)).encode(errors="replace")
+        return _content(list(keys)).encode(errors="replace")
 
 
 def _read(fetcher: Fetcher, indices: list[int], loads: Loads) -> list[Digests]:
@@ -126,14 +126,14 @@ def _batch(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None) 
 
 
 def _digest(leaf: Any, dtype: str = "") -> str:
-    return digest((dtype + content(leaf)).encode(errors="replace"))
+    return digest((dtype + _content(leaf)).encode(errors="replace"))
 
 
-def content(leaf: Any) -> str:
+def _content(leaf: Any) -> str:
     if isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and os.sep in leaf and os.path.exists(leaf)):
         return os.path.basename(leaf)
     if isinstance(leaf, list | tuple):
-        return ",".join(map(content, leaf))
+        return ",".join(map(_content, leaf))
     values = np.asarray(leaf) if isinstance(leaf, float) else as_array(leaf)
     if values is None or values.dtype.hasobject:
         return repr(leaf) if isinstance(leaf, bool | int | str | bytes) else type(leaf).__name__

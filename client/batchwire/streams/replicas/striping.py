@@ -39,7 +39,7 @@ class Striped(Stream):
     _read: "_Read | None" = None
 
     def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
-        self._read = read = _Read(self, speculative, 0 if speculative else self.retry_for)
+        self._read = read = _Read(self, speculative)
         with closing(read):
             if self._interrupt.is_set():
                 return
@@ -62,8 +62,9 @@ class Striped(Stream):
 class _Read:
     """One `read` of a striped stream: its threads, and the health of each replica."""
 
-    def __init__(self, stream: Striped, speculative: bool, patience: float) -> None:
-        self._stream, self._replicas, self._speculative, self._patience = stream, stream.replicas, speculative, patience
+    def __init__(self, stream: Striped, speculative: bool) -> None:
+        self._stream, self._replicas, self._speculative = stream, stream.replicas, speculative
+        self._patience = 0 if speculative else stream.retry_for
         self._lock = threading.RLock()  # Reentrant, since the garbage collector may close a loader on any thread.
         self._arrived, self._freed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._over = threading.Event()

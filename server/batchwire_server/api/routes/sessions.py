@@ -17,7 +17,7 @@ from batchwire_server.sessions.session import Session
 class _ForgetsBody(APIRoute):
     """A route that frees the request's body.
 
-    A request keeps it, raw and parsed, until its answer ends, and a stream lasts hours.
+    A request keeps it, raw and parsed, until its answer ends, and a stream lasts hours. So a copy reads it.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
