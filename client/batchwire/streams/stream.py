@@ -9,7 +9,7 @@ from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import Batch, End, EpochLayout, parse
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
 from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
@@ -25,7 +25,7 @@ class Request:
     session: str | None = None
 
     def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
-        options = {"id": self.session, "start": start, "stop": stop, "encodings": COMPACT_ENCODINGS}
+        options = {"id": self.session, "start": start, "stop": stop, "encodings": ENCODINGS}
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
 
 

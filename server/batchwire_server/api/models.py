@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
@@ -33,7 +33,7 @@ class StreamOptions(_Strict):
     heartbeat: float = Field(5, ge=0.05, le=3600, description="The most seconds between frames while the server works.")
 
     def known_encodings(self) -> list[str]:
-        return sorted({name for names in self.encodings for name in names.split(",")} & set(COMPACT_ENCODINGS))
+        return sorted({name for names in self.encodings for name in names.split(",")} & set(ENCODINGS))
 
 
 class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  # type: ignore[misc]

@@ -33,6 +33,10 @@ class Description:
     max_length: int | None
     notes: list[str]  # For the start-up log.
     probe: dict[str, str] = field(default_factory=dict)  # Digests of one fixed batch's fields.
+    attributes: dict[str, Any] = field(default_factory=dict)  # Of the dataset, that trainers may read.
+    content: str = ""  # The second part of the fingerprint.
+    warnings: list[str] = field(default_factory=list)  # For the start-up log, and for every trainer.
+    slow_epochs: bool = False  # The dataset's `set_epoch` is too slow to call for an epoch that may not come.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ class LoaderSettings:
     """A pipeline's order, batching and worker set-up."""
 
     from_loader: bool = True  # False for a bare dataset, which has no say in a mix.
+    loader: Any = None  # The user's own, where the pipeline's batches are meant to be its batches.
     sampler: Any = None  # A sampler or batch sampler. Without one, `shuffle` decides the order.
     shuffle: bool = False
     batch_size: int | None = 1  # None with a batch sampler, and where unbatched.
@@ -32,6 +33,7 @@ class LoaderSettings:
         batches = loader.batch_sampler
         stock = batches if type(batches) is BatchSampler else None
         return cls(
+            loader=loader,
             sampler=loader.sampler if batches is None else batches if stock is None else stock.sampler,
             batch_size=None if stock is None else stock.batch_size,
             drop_last=stock is not None and stock.drop_last,

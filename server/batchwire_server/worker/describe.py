@@ -8,6 +8,7 @@ from typing import Any
 from batchwire.errors import DataError, SettingsError
 from batchwire.wire.codec.fields import flatten, outline
 from batchwire_server.ipc.jobs import Description
+from batchwire_server.pipeline.attributes import exposed
 from batchwire_server.pipeline.defaults import as_sampler
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.resolve import Defaults
@@ -42,6 +43,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         pad_multiple=_padding(pipeline.collate_fn, "multiple", "pad_to_multiple_of") or 1,
         max_length=_padding(pipeline.collate_fn, "max_length") if hasattr(pipeline.collate_fn, "multiple") else None,
         notes=notes,
+        attributes=exposed(pipeline),
     )
 
 

@@ -20,14 +20,14 @@ def _is_one_field(value: Any) -> bool:
     return isinstance(value, set | frozenset | complex | np.ndarray)
 
 
-def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """(path, leaf) pairs, such as ("targets.0.boxes", tensor)."""
+def flatten(value: Any, path: str = "", depth: int = 0, *, typed: bool = True) -> Iterator[tuple[str, Any]]:
+    """(path, leaf) pairs, such as ("targets.0.boxes", tensor). Without `typed`, as the first release found them."""
     container = container_of(value) if depth < _MAX_DEPTH and not _is_one_field(value) else None
     children = [] if container is None else list(container.items(value))
     if not children:
         yield path or "value", value
     for key, child in children:
-        yield from flatten(child, f"{path}.{key}" if path else str(key), depth + 1)
+        yield from flatten(child, f"{path}.{key}" if path else str(key), depth + 1, typed=typed)
 
 
 def outline(leaf: Any) -> dict[str, Any]:
