@@ -1,24 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
+ECOSYSTEM := .venv-ecosystem
 
 # Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(PARALLEL)
 # Through real servers: the same batches as DataLoader, the recorded orders, and resuming from the recorded states.
 SMOKE := tests/integration/loading/test_parity.py tests/integration/loading/test_golden.py
 # Finding every installed plugin takes seconds in each process.
 FEW_PLUGINS := --disable-plugin-autoload -p xdist.plugin -p pytest_timeout -p _hypothesis_pytestplugin
 
-.PHONY: demo test test-quick bytecode lint bench constraints
+.PHONY: demo test test-quick test-ecosystem bytecode lint bench constraints
 
 demo: .venv/server
 	$(BIN)/batchwire demo
 
 test: bytecode
-	$(PYTEST)
+	$(PYTEST) --ignore tests/ecosystem
 
 test-quick: bytecode
 	$(PYTEST) $(FEW_PLUGINS) $(SMOKE) tests/unit
+
+# For some of them only: make test-ecosystem ARGS="-k monai"
+test-ecosystem: $(ECOSYSTEM)/ready
+	@$(ECOSYSTEM)/bin/python -m compileall -q client server tests/support
+	BATCHWIRE_TEST_ALL_LIBRARIES=1 $(ECOSYSTEM)/bin/pytest $(PARALLEL) $(FEW_PLUGINS) tests/ecosystem $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
 bytecode: .venv/dev
@@ -37,6 +44,9 @@ bench: .venv-bench/ready .venv-tf/ready
 constraints:
 	{ echo "# The development environment. Regenerate with: make constraints"; \
 	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > .ci/constraints.txt
+	pins=$$($(ECOSYSTEM)/bin/python -m pip freeze --exclude-editable --exclude uv) && \
+	  printf '%s\n' "# The environment of tests/ecosystem. Regenerate with: make constraints" "$$pins" \
+	  | sed 's/+cpu$$//' > .ci/constraints-ecosystem.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "batchwire needs Python 3.11 or later")'
@@ -49,6 +59,14 @@ $(BIN)/python:
 .venv/dev: pyproject.toml .ci/constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[server,dev]'
 	@touch $@ .venv/server
+
+# It takes 7 GB on Linux, where PyPI's torch comes with CUDA. uv installs that several times faster than pip.
+$(ECOSYSTEM)/ready: pyproject.toml .ci/constraints-ecosystem.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
+	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) --compile-bytecode \
+	  -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
+	@touch $@
 
 .venv-bench/ready: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv $(@D)
