@@ -23,9 +23,10 @@ from batchwire.ranks import find_ranks
 from batchwire.stats import Meter, Stats
 from batchwire.streams.session import SPECULATIVE_STEPS, Session
 from batchwire.transport.connection import connect
+from batchwire.wire.batching import rank_draws
 from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.messages import EpochLayout
-from batchwire.wire.samplers import generator_seed, sampler_spec
+from batchwire.wire.samplers import generator_seed, indices_spec, sampler_spec
 from batchwire.wire.settings import MAX_WORLD_SIZE, Cursor, SamplerSpec, Sampling, check_int
 
 
@@ -40,7 +41,8 @@ class RemoteLoader(DataLoaderAttributes):
         batch_size: Samples per batch on each rank.
         shuffle: Shuffle anew each epoch.
         sampler: One of torch's `SequentialSampler`, `RandomSampler`, `SubsetRandomSampler` and
-            `WeightedRandomSampler`; "balanced"; or the name of one of the served pipeline's samplers.
+            `WeightedRandomSampler`; a list, range, array or tensor of indices, taken in order; "balanced"; or the
+            name of one of the served pipeline's samplers.
         drop_last: Drop the final incomplete step.
         seed: Seeds the order and all augmentation. Default: the restored state's, else the generator's, else 0.
         bucket: Batch samples of similar length together.
@@ -204,6 +206,13 @@ class RemoteLoader(DataLoaderAttributes):
         size: int = self._remote.info()["size"]
         return size
 
+    def _samples(self) -> int:
+        """This rank's, in the running epoch or else the next. As in torch, those that `drop_last` drops count too."""
+        cursor = self._progress.base if self._running and self._progress.base.cut else self._upcoming().cursor
+        assert cursor.draws is not None and cursor.cut is not None
+        sampling = self._ranked()
+        return rank_draws(cursor.draws, replace(cursor.cut, drop_last=False), sampling.rank, sampling.even_batches)
+
     def _fewest_steps(self, sampling: Sampling, layout: EpochLayout) -> int:
         if sampling.even_batches:
             return layout.epoch_steps
@@ -244,6 +253,7 @@ class RemoteLoader(DataLoaderAttributes):
             assert isinstance(layout, EpochLayout)
             meter.waited += time.perf_counter() - started
             self._check_length(layout, self._told.get(sampling.world_size))
+            self._check_mix()
             base, speculating = layout.cursor, False
             progress.move_to(base, used=True)
             self._steps = layout.steps
@@ -279,6 +289,18 @@ class RemoteLoader(DataLoaderAttributes):
                 "A fixed batch_size, or a sampler without replacement, keeps it constant.",
             )
 
+    def _check_mix(self) -> None:
+        """Indices in order, and weights for each sample, say exactly what is wanted. The other samplers do not."""
+        spec = self._sampling.sampler
+        is_uniform = isinstance(spec, SamplerSpec) and spec.kind != "weighted" and not spec.lists_indices
+        if is_uniform and (weights := self._remote.info().get("mix_weights")):
+            self._warn_once(
+                "mix",
+                f"{self._remote.dataset!r} is a mix, and this sampler ignores its weights, {weights}: it draws from "
+                "the parts joined end to end. Leave sampler out, and pass shuffle=, to draw by the weights. To "
+                "choose the samples yourself, pass a list or range of indices, or a WeightedRandomSampler.",
+            )
+
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
@@ -305,7 +327,7 @@ def _check_seconds(name: str, value: object, low: float, high: float) -> None:
 def _as_data(sampler: Any) -> SamplerSpec | str | None:
     if sampler is None or isinstance(sampler, str):
         return sampler
-    if (spec := sampler_spec(sampler)) is None:
+    if (spec := sampler_spec(sampler) or indices_spec(sampler)) is None:
         raise SettingsError(
             f"A {type(sampler).__name__} cannot be sent, since no code crosses the network. Serve it with "
             'Pipeline(..., samplers={"mine": sampler}) and pass sampler="mine". Ranks need no DistributedSampler.'

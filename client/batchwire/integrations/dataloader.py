@@ -14,7 +14,10 @@ import torch
 
 from batchwire.errors import SettingsError
 from batchwire.integrations.accelerate import Prepared
+from batchwire.integrations.assignments import GuardedLoader, refuse_change
 from batchwire.integrations.lightning import FitLoop
+from batchwire.streams.attributes import dataset_attribute
+from batchwire.wire.settings import Cursor
 
 if TYPE_CHECKING:
     from batchwire.loader import RemoteLoader
@@ -26,20 +29,36 @@ _NO_SAMPLES = (
 )
 
 
-class DataLoaderAttributes(Prepared):
+class _DropLast:
+    """A loader's `drop_last`. Unlike a property, it gives way to an attribute that a subclass keeps of that name."""
+
+    def __get__(self, loader: Any, kind: object = None) -> Any:
+        if loader is None:
+            return self
+        sampling = loader._sampling
+        if sampling.drop_last is not None:
+            return sampling.drop_last
+        served = loader._remote.info()["defaults"]["drop_last"]
+        if served and isinstance(sampling.sampler, str):  # It may be a batch sampler, which the default is not for.
+            return loader._remote.layout(sampling, Cursor()).cursor.cut.drop_last
+        return served
+
+
+class DataLoaderAttributes(GuardedLoader, Prepared):
     """The base class of `RemoteLoader`. Its views are made on demand, so that they form no reference cycle."""
 
     num_workers = 0
     prefetch_factor = None
+    drop_last = _DropLast()
 
     @property
     def dataset(self: Any) -> "DatasetView":
-        """Has a `len()`: the number of samples served."""
+        """Has a `len()`, the number of samples served, and the attributes that the server exposes."""
         return DatasetView(self)
 
     @property
     def sampler(self: Any) -> "SamplerView":
-        """Has `set_epoch`, as a `DistributedSampler` does."""
+        """Has a `len()` and `set_epoch`, as a `DistributedSampler` does."""
         return SamplerView(self)
 
     @property
@@ -60,11 +79,31 @@ class DataLoaderAttributes(Prepared):
         raise SettingsError(_NO_SAMPLES)
 
 
-class SamplerView:
-    """A loader's `sampler`, which only sets the epoch."""
+class _View:
+    """A stand-in for a part of a `DataLoader` that is on the server, where an assignment cannot reach it."""
+
+    _name: str
+    _loader: "RemoteLoader"
 
     def __init__(self, loader: "RemoteLoader") -> None:
-        self._loader = loader
+        vars(self)["_loader"] = loader
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        if name == "epoch":
+            refuse_change(f"loader.{self._name}.epoch", "To name the next epoch, call loader.set_epoch(n).")
+        refuse_change(f"loader.{self._name}.{name}")
+
+
+class SamplerView(_View):
+    """A loader's `sampler`, which counts this rank's samples and sets the epoch."""
+
+    _name = "sampler"
+
+    def __len__(self) -> int:
+        return self._loader._samples()
+
+    def __bool__(self) -> bool:
+        return True  # `if loader.sampler:` must need neither the server nor the rank.
 
     def set_epoch(self, epoch: int) -> None:
         if fit := FitLoop.calling():
@@ -100,6 +139,8 @@ class _Iteration:
 class Tickets(SamplerView):
     """A loader's `batch_sampler`: one placeholder a step, which `DatasetView` exchanges for the batch."""
 
+    _name = "batch_sampler"
+
     @property
     def sampler(self) -> SamplerView:
         return self._loader.sampler
@@ -117,11 +158,21 @@ class Tickets(SamplerView):
             iteration.close()
 
 
-class DatasetView:
-    """A loader's `dataset`, which has a length and no samples."""
+class DatasetView(_View):
+    """A loader's `dataset`, which has a length and the exposed attributes, and no samples."""
 
-    def __init__(self, loader: "RemoteLoader") -> None:
-        self._loader = loader
+    _name = "dataset"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # pickle, copy and frameworks probe for these, perhaps with no server.
+            raise AttributeError(f"loader.dataset has no attribute {name!r}, and expose takes only public ones.")
+        if name == "set_epoch":
+            # It cannot stand for loader.set_epoch: a script that gave it epoch // 10 would repeat one order ten times.
+            raise AttributeError(
+                "loader.dataset has no set_epoch: the server calls the dataset's own with the loader's epoch. "
+                "Leave the call out, or call loader.set_epoch(n)."
+            )
+        return dataset_attribute(self._loader._remote, name)
 
     def __len__(self) -> int:
         return self._loader._size()

@@ -39,7 +39,7 @@ def _check_bool(name: str, value: object, *, optional: bool = False) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSpec:
-    """One of torch's own samplers, as data."""
+    """One of torch's own samplers, or indices to take in order, as data."""
 
     kind: Literal["sequential", "random", "subset", "weighted"]
     size: int | None = _setting(None, "sequential, random: draw from range(size). Default: the whole dataset.")
@@ -47,10 +47,25 @@ class SamplerSpec:
     replacement: bool = False
     indices: list[int] | str | None = _setting(None, "subset: a list, or base64 of little-endian int64.")
     weights: list[float] | str | None = _setting(None, "weighted: a list, or base64 of little-endian float64.")
+    # Keys of their own, which a server that does not know them refuses. It would ignore `indices` here.
+    index_list: list[int] | str | None = _setting(None, "sequential: take these samples. Written as `indices` is.")
+    index_range: tuple[int, int, int] | None = _setting(None, "sequential: take range(start, stop, step).")
 
     def __post_init__(self) -> None:
         check_int("The sampler's size", self.size, 0, optional=True)
         check_int("num_samples", self.num_samples, 1, optional=True)
+        for number in self.index_range or ():
+            check_int("Each number of the sampler's range", number, -MAX_COUNT)
+        if self.index_range is not None and not self.index_range[2]:
+            raise SettingsError("The step of index_range cannot be 0.")
+        if self.lists_indices and (
+            self.kind != "sequential" or (self.size, self.index_list, self.index_range).count(None) < 2
+        ):
+            raise SettingsError('index_list and index_range need kind="sequential", and exclude each other and size.')
+
+    @property
+    def lists_indices(self) -> bool:
+        return self.index_list is not None or self.index_range is not None
 
 
 def pack_numbers(values: Any, dtype: str) -> str:

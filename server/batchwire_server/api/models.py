@@ -90,6 +90,8 @@ class DatasetInfo(BaseModel):
     samplers: list[str] = Field(description="The names that `sampler` takes.")
     label_names: list[str] | None
     on_error: str
+    attributes: list[str] = Field(description="The names of the dataset's attributes that trainers can read.")
+    mix_weights: list[float] | None = Field(description="The weight of each part, where the dataset is a mix.")
 
     @classmethod
     def of(cls, dataset: Description) -> Self:
@@ -103,7 +105,15 @@ class DatasetInfo(BaseModel):
             samplers=list(served.samplers),
             label_names=None if dataset.label_names is None else list(map(printable, dataset.label_names)),
             on_error=dataset.on_error,
+            attributes=list(dataset.attributes),
+            mix_weights=None if served.mix is None else list(served.mix[1]),
         )
+
+
+class Attribute(BaseModel):
+    """An exposed attribute of a dataset."""
+
+    frame: str = Field(description="Base64 of a `batch` frame whose batch is the attribute's value.")
 
 
 class SessionError(BaseModel):

@@ -6,8 +6,10 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
+from batchwire_server.pipeline.attributes import read_attributes
 from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.hugging_face import infer_from
+from batchwire_server.pipeline.torchvision_folders import folder_classes
 
 
 class Pipeline:
@@ -24,6 +26,8 @@ class Pipeline:
         reseed: Called with each batch's seed before it is loaded, to seed generators that user code owns.
         fingerprint: Names this version of the data in checkpoints. Defaults to a digest of a few samples.
         decode: Turns a row of token ids into one string per token, for the inspector.
+        expose: Attributes of the dataset that trainers can read on `loader.dataset`, as they are at start-up.
+            `classes` and `class_to_idx` need no naming.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Pipeline:
         reseed: Callable[[int], object] | None = None,
         fingerprint: str | None = None,
         decode: Callable[[list[int]], list[str]] | None = None,
+        expose: Sequence[str] = (),
     ) -> None:
         self.defaults = LoaderSettings(from_loader=False)
         if isinstance(dataset, DataLoader):
@@ -49,6 +54,12 @@ class Pipeline:
         lengths = inferred.lengths if lengths is None else lengths
         if labels is None:
             labels, label_names = inferred.labels, inferred.label_names if label_names is None else label_names
+        # What a torchvision folder gave. Checkpoints and mixes from before it gave anything must keep working.
+        self.folder_labels: Any = None
+        self.folder_names: list[str] | None = None
+        if labels is None:
+            self.folder_labels, self.folder_names = folder_classes(dataset)
+            labels = self.folder_labels
         if on_error not in ("raise", "skip"):
             raise SettingsError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         _check_column("lengths", None if callable(lengths) else lengths, len(dataset))
@@ -64,12 +75,18 @@ class Pipeline:
         self.collate_fn: Callable[[Any], Any] = inferred.collate_fn if collate_fn is None else collate_fn
         self.lengths = lengths
         self.labels = labels
-        self.label_names = None if label_names is None else [str(name) for name in label_names]
+        self.label_names = self.folder_names if label_names is None else [str(name) for name in label_names]
         self.samplers = dict(samplers or {})
         self.on_error = on_error
         self.reseed = reseed
         self.fingerprint = fingerprint
         self.decode = decode
+        self.attributes = read_attributes(dataset, expose)
+
+    @property
+    def fingerprinted_labels(self) -> Any:
+        """The labels that the fingerprint of the first release covers, if any."""
+        return None if self.labels is self.folder_labels else self.labels
 
 
 def is_map_style(dataset: object) -> bool:

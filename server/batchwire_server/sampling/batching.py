@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchwire.wire.batching import fixed_cut
 from batchwire.wire.settings import Batching
 from batchwire_server.sampling.keys import Indices
 
@@ -31,20 +32,9 @@ class Batches:
 
 
 def fixed_batches(first: int, draws: int, cut: Batching) -> Batches:
-    size, ranks = cut.batch_size or 1, cut.world_size
-    steps, rest = divmod(draws - first, size * ranks)
-    if cut.drop_last or not rest:
-        return Batches(np.array([draws - rest]), steps * ranks, size)
-    if rest < ranks and steps and size > 1:
-        # Too few draws are left for one step, so the step before shares its own.
-        steps, rest, count = steps - 1, rest + size * ranks, 2 * ranks
-    else:
-        count = min(rest, ranks)
-    if -(-rest // size) == count:
-        tail = np.minimum(np.arange(count + 1) * size, rest)
-    else:
-        tail = -(-np.arange(count + 1) * rest // count)
-    return Batches(draws - rest + tail, steps * ranks, size)
+    steps, tail = fixed_cut(draws - first, cut)
+    regular, size = steps * cut.world_size, cut.batch_size or 1
+    return Batches(first + regular * size + tail, regular, size)
 
 
 def listed_batches(bounds: Indices, cut: Batching, *, splittable: bool) -> Batches:

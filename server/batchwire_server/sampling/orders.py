@@ -52,6 +52,19 @@ class Sequential(_Computed):
         return positions
 
 
+class Ranged:
+    """The samples of a range, which is never listed. A negative index counts from the end of `size` samples."""
+
+    def __init__(self, indices: range, size: int) -> None:
+        self._indices, self._size = indices, size
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def at(self, positions: Indices) -> Indices:
+        return (self._indices.start + positions * self._indices.step) % self._size
+
+
 class Shuffled(_Computed):
     """Uniform draws without replacement. Those past `size` come from further shuffles, as in torch."""
 

@@ -17,12 +17,13 @@ from batchwire_server.sampling.mixing import MixOrder
 class Sampler:
     """The description of an order, from which each epoch's is built."""
 
-    kind: Literal["sequential", "random", "subset", "weighted", "balanced", "mix", "user"]
+    kind: Literal["sequential", "listed", "random", "subset", "weighted", "balanced", "mix", "user"]
     name: str  # Checkpoints store it and compare it, so its form cannot change.
     draws: int = 0
     size: int = 0
     replacement: bool = False
-    values: NDArray[Any] | None = None  # A subset's indices, or the weights of samples or of a mix's parts.
+    values: NDArray[Any] | None = None  # Listed or a subset's indices, or the weights of samples or a mix's parts.
+    span: range | None = None  # Listed indices that are a range.
     parts: tuple[int, ...] = ()  # The sizes of a mix's parts.
     shuffled: bool = True
     served_as: str | None = None  # A user's sampler: its key in `Pipeline.samplers`, or None for the DataLoader's.
@@ -39,6 +40,8 @@ def mix_sampler(sizes: tuple[int, ...], weights: tuple[float, ...], epoch_size: 
 
 
 def checked_sampler(spec: SamplerSpec, dataset_size: int) -> Sampler:
+    if spec.lists_indices:
+        return _listed(spec, dataset_size)
     if spec.kind == "subset":
         indices = unpack_numbers("indices", spec.indices, "<i8")
         check_indices(indices, dataset_size, "The subset")
@@ -56,6 +59,18 @@ def checked_sampler(spec: SamplerSpec, dataset_size: int) -> Sampler:
         raise SettingsError(f"The sampler cannot draw {draws:,} samples from none.")
     name = f"random(size={size}, num_samples={draws}, replacement={spec.replacement})"
     return Sampler("random", name, draws, size, spec.replacement)
+
+
+def _listed(spec: SamplerSpec, size: int) -> Sampler:
+    """A negative index counts from the end, as it does in a local dataset."""
+    if spec.index_range is not None:
+        span = range(*spec.index_range)
+        check_indices(np.array([*span[:1], *span[-1:]], np.int64), size, "The sampler's range", lowest=-size)
+        return Sampler("listed", f"listed({span})", len(span), size, span=span, shuffled=False)
+    indices = unpack_numbers("index_list", spec.index_list, "<i8")
+    check_indices(indices, size, "The sampler's list", lowest=-size)
+    name = f"listed(size={len(indices)}, indices={digest(indices.tobytes())})"
+    return Sampler("listed", name, len(indices), values=indices % size, shuffled=False)
 
 
 def _weighted(spec: SamplerSpec, dataset_size: int) -> Sampler:
@@ -77,8 +92,8 @@ def _weighted(spec: SamplerSpec, dataset_size: int) -> Sampler:
     return Sampler("weighted", name, draws, replacement=spec.replacement, values=weights)
 
 
-def check_indices(indices: Indices, size: int, owner: str) -> None:
-    if (bad := indices[(indices < 0) | (indices >= size)]).size:
+def check_indices(indices: Indices, size: int, owner: str, lowest: int = 0) -> None:
+    if (bad := indices[(indices < lowest) | (indices >= size)]).size:
         raise SettingsError(f"{owner} holds index {bad[0]}, but the dataset has {size:,} samples.")
 
 
@@ -92,7 +107,11 @@ def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None 
     if sampler.kind == "balanced":
         assert labels is not None
         return orders.Balanced(labels, key)
+    if sampler.span is not None:
+        return orders.Ranged(sampler.span, sampler.size)
     assert sampler.values is not None
+    if sampler.kind == "listed":
+        return orders.Listed(sampler.values)
     if sampler.kind == "subset":
         return orders.Subset(sampler.values, key)
     if sampler.kind == "mix":

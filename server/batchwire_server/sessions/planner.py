@@ -44,7 +44,7 @@ class Planner:
     async def plan(self, dataset: jobs.Description, settings: Resolved, cursor: Cursor) -> Plan:
         cursor = replace(cursor, fingerprint=dataset.fingerprint)
         sampler, origin = settings.sampler, origin_of(cursor, settings.cut)
-        if sampler.kind in ("sequential", "random", "mix") and not origin.by_length:
+        if sampler.kind in ("sequential", "listed", "random", "mix") and not origin.by_length:
             epoch = Epoch(build_order(sampler, settings.seed, cursor.epoch))
         else:
             key = (dataset.name, sampler.name, settings.seed, cursor.epoch, origin.by_length and origin)

@@ -1,6 +1,7 @@
 """The pipeline that draws from several others by weight."""
 
 import json
+import logging
 import math
 import pickle
 from bisect import bisect_right
@@ -14,11 +15,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire.errors import SettingsError
+from batchwire_server.pipeline.attributes import shared_attributes
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
 from batchwire_server.sampling.keys import derive_key, digest
 from batchwire_server.transforms.defaults import inherit_defaults
 from batchwire_server.transforms.packed_rows import PackedRows
+
+logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -107,6 +111,9 @@ def mix(
         fingerprint=_fingerprint(pipelines, dataset),
         decode=next((pipeline.decode for pipeline in pipelines.values() if pipeline.decode is not None), None),
     )
+    if any(part.fingerprinted_labels is None for part in pipelines.values()):
+        result.folder_labels = result.labels
+    result.attributes = shared_attributes(pipelines.values())
     return inherit_defaults(result, {repr(name): part for name, part in pipelines.items()})
 
 
@@ -188,6 +195,17 @@ def _same_collate(first: Any, second: Any) -> bool:
 
 def _label_names(pipelines: Mapping[str, Pipeline]) -> list[str] | None:
     named = {name: pipeline.label_names for name, pipeline in pipelines.items() if pipeline.label_names is not None}
+    given = {name: names for name, names in named.items() if names is not pipelines[name].folder_names}
+    agreed = _agreed_names(given)
+    try:
+        return _agreed_names(named)
+    except SettingsError as error:
+        # No refusal, since folders of unrelated classes are rightly mixed where the labels go unused.
+        logger.warning("One label stands for different classes in this mix. %s", error)
+        return agreed
+
+
+def _agreed_names(named: Mapping[str, list[str]]) -> list[str] | None:
     advice = "Give them one list of names, with labels_from or label_names."
     _shared({name: len(names) for name, names in named.items()}, "number of labels", advice)
     for label, names in enumerate(zip(*named.values(), strict=True)):

@@ -45,6 +45,7 @@ class ImageFolder:
         self.listing = listing
         self.label_names = list(listing.class_names if label_names is None else label_names)
         ids = {name: label for label, name in enumerate(self.label_names)}
+        self.classes, self.class_to_idx = self.label_names, ids  # As torchvision names them.
         if unknown := [name for name in listing.class_names if name not in ids]:
             raise SettingsError(
                 f"{listing.root} has the classes {unknown[:10]}, which are not among the {len(ids)} of labels_from "
