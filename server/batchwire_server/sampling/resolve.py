@@ -33,7 +33,13 @@ class Resolved:
     even_batches: bool = True
 
 
-def resolve(asked: Sampling, served: Defaults) -> Resolved:
+def resolve(asked: Sampling, served: Defaults, dataset: str = "") -> Resolved:
+    if asked.sampler == "balanced" and served.mix is not None:
+        named = f" {dataset!r}" if dataset else ""
+        raise SettingsError(
+            f'sampler="balanced" would draw by class from all parts of the mix{named}, and '
+            f"ignore its weights, {list(served.mix[1])}. Leave sampler out, or serve a part by itself and balance that."
+        )
     sampler = _choose_sampler(asked, served)
     batch_size = asked.batch_size
     if sampler.batched or served.unbatched:

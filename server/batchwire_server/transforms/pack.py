@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from batchwire.errors import SettingsError
+from batchwire_server.pipeline.attributes import shared_attributes
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
 from batchwire_server.transforms.defaults import inherit_defaults
+from batchwire_server.transforms.documents import Integers, read_document
+from batchwire_server.transforms.masking_collates import check_collate
 from batchwire_server.transforms.mix import Mixture
-from batchwire_server.transforms.packed_rows import Integers, PackedRows, collate_packed, read_document
+from batchwire_server.transforms.packed_rows import PackedRows, collate_packed
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +25,9 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
 
     Args:
         pipeline: A pipeline, `DataLoader` or dataset. Its samples are dicts with `input_ids`, and perhaps `labels`
-            per token, or bare token sequences. A loader's settings carry over, and then count rows. Collation, named
-            samplers and class labels describe documents, so they do not.
+            per token or a mask such as `completion_mask`, or bare token sequences. A loader's settings carry over, and
+            then count rows. Collation, named samplers and class labels describe documents, so they do not. A collate
+            that masks tokens is refused.
         row_length: Tokens in a row. A longer document is split over several rows.
         pad_value: The token that fills the end of a row.
         separator: A token to append to each document, such as the tokenizer's end of text.
@@ -37,10 +41,13 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
         pipeline = Pipeline(pipeline)
     if isinstance(pipeline.dataset, Mixture):
         raise SettingsError("Packing a mix would lose its weights. Pack each part, then mix the packed parts.")
-    lengths = _lengths(pipeline)
+    # TRL's collator can be told to train on the prompt all the same.
+    unused = ("completion_mask",) if getattr(pipeline.collate_fn, "completion_only_loss", None) is False else ()
+    lengths = _lengths(pipeline, unused)
     if not lengths.any():
         raise SettingsError(f"There is nothing to pack: none of the {len(lengths)} samples has a token.")
-    rows = PackedRows(pipeline.dataset, lengths, row_length, pad_value=pad_value, separator=separator)
+    check_collate(pipeline, lengths, unused)
+    rows = PackedRows(pipeline.dataset, lengths, row_length, pad_value=pad_value, separator=separator, unused=unused)
     logger.info(
         "Packed %d documents into %d rows of %d tokens, %.1f%% full. %d longer ones were split, and %d were empty.",
         len(lengths),
@@ -59,14 +66,17 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
         fingerprint=_fingerprint(pipeline.fingerprint, rows, f"{row_length}:{pad_value}:{separator}"),
         decode=pipeline.decode,
     )
+    result.attributes = shared_attributes([pipeline])
     return inherit_defaults(result, {"the documents": pipeline})
 
 
-def _lengths(pipeline: Pipeline) -> Integers:
+def _lengths(pipeline: Pipeline, unused: tuple[str, ...]) -> Integers:
     # A length function may give a cost or an estimate. Packing needs the count, which takes the same pass to find.
     if pipeline.lengths is None or callable(pipeline.lengths):
         documents = Fetcher("documents", pipeline)
-        counts = documents.scan(lambda sample, index: len(read_document(sample, index)[0]), "Measuring documents")
+        counts = documents.scan(
+            lambda sample, index: len(read_document(sample, index, unused)[0]), "Measuring documents"
+        )
         return np.array(counts, np.int64)
     lengths = np.asarray(pipeline.lengths)
     if lengths.ndim != 1 or lengths.dtype.kind not in "iuf" or (lengths < 0).any() or (lengths % 1).any():

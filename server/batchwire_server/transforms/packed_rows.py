@@ -1,20 +1,18 @@
 """Documents packed into rows of one length, for language models."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import IGNORED_LABEL
 from batchwire_server.pipeline.fetcher import get_items, set_epoch
-
-Integers = NDArray[np.int64]
+from batchwire_server.transforms.documents import Integers, read_document
 
 # The search for a pair stops at a gap of 1/256 of the row, or after 128 tries. Searching on gained nothing on gsm8k.
 _TIGHT = 256
@@ -101,47 +99,28 @@ def _next_pattern(stocked: list[int], waiting: Mapping[int, Integers], row_lengt
     return pattern
 
 
-def read_document(sample: Any, index: int) -> tuple[Integers, Integers]:
-    """A sample's tokens, and its labels: its own if it has one per token, else the tokens again."""
-    labels = None
-    if isinstance(sample, Mapping):
-        if "input_ids" not in sample:
-            raise SettingsError(f"Packing needs input_ids, but sample {index} has the fields {list(sample)}.")
-        if sample.get("attention_mask") is not None and not np.asarray(sample["attention_mask"]).all():
-            raise SettingsError(f"Sample {index} is already padded. Tokenize without padding before packing.")
-        sample, labels = sample["input_ids"], sample.get("labels")
-    elif isinstance(sample, tuple) and sample and np.ndim(sample[0]) > 0:
-        sample = sample[0]
-    tokens = np.asarray(sample)
-    if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
-        raise SettingsError(
-            f"Packing needs a sequence of token ids, but sample {index} is a {type(sample).__name__} of shape "
-            f"{tokens.shape} and type {tokens.dtype}. Tokenize in the dataset, not in collate_fn."
-        )
-    if labels is None or (labels := np.asarray(labels)).ndim == 0:
-        return tokens, tokens
-    if labels.shape != tokens.shape or (labels.dtype.kind not in "iu" and labels.size):
-        raise SettingsError(
-            f"Sample {index} has {len(tokens)} tokens, but labels of shape {labels.shape} and type {labels.dtype}. "
-            "For packing give one integer label per token, or none."
-        )
-    return tokens, labels
-
-
 class PackedRows:
     """A dataset of rows with `input_ids`, `position_ids` and `labels`.
 
-    `lengths` are the documents' own, without the separator.
+    `lengths` are the documents' own, without the separator. `unused` names fields of theirs that do not count.
     """
 
     def __init__(
-        self, documents: Any, lengths: Integers, row_length: int, *, pad_value: int = 0, separator: int | None = None
+        self,
+        documents: Any,
+        lengths: Integers,
+        row_length: int,
+        *,
+        pad_value: int = 0,
+        separator: int | None = None,
+        unused: Collection[str] = (),
     ) -> None:
         self.documents = documents
         self.row_length = row_length
         self._lengths = lengths
         self._pad_value = pad_value
         self._separator = separator
+        self._unused = unused
         self.layout = lay_out(lengths if separator is None else lengths + (lengths > 0), row_length)
 
     @property
@@ -167,7 +146,7 @@ class PackedRows:
         set_epoch(self.documents, epoch)
 
     def _read(self, sample: Any, index: int) -> tuple[Integers, Integers]:
-        tokens, labels = read_document(sample, index)
+        tokens, labels = read_document(sample, index, self._unused)
         if len(tokens) != self._lengths[index]:
             raise SettingsError(
                 f"Sample {index} has {len(tokens)} tokens, but was packed as {self._lengths[index]}. "
@@ -175,7 +154,9 @@ class PackedRows:
             )
         if self._separator is None:
             return tokens, labels
-        return np.append(tokens, self._separator), np.append(labels, self._separator)
+        # After a masked ending, such as a prompt that was cut short, the model must not learn to stop.
+        ending = IGNORED_LABEL if IGNORED_LABEL in labels[-1:].tolist() else self._separator
+        return np.append(tokens, self._separator), np.append(labels, ending)
 
     def _row(self, span: slice, read: Mapping[int, tuple[Integers, Integers]]) -> dict[str, Integers]:
         input_ids = np.full(self.row_length, self._pad_value, np.int64)

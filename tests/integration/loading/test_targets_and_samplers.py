@@ -1,11 +1,13 @@
 """Every kind of target and sampler, and what a served `DataLoader` sets as defaults."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
-from batchwire import SettingsError
+from batchwire import SettingsError, StateError
 from tests.support import assert_same
 from tests.support.apps import loading as app
 from tests.support.loading import dealt, drawn, flat
@@ -76,6 +78,73 @@ def test_a_subset_from_the_trainer(remote, kind):
     first, second = flat(drawn(loader)), flat(drawn(loader))
     assert sorted(first) == sorted(second) == [5, 7, 7, 11, 13, 17, 19, 49]
     assert first != second
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
+def test_indices_from_the_trainer_come_in_order(remote, kind):
+    loader = remote("numbers", sampler=kind([7, 3, 3, -1, 20]))
+    assert drawn(loader) == drawn(loader) == [[7, 3, 3, 49], [20]]
+
+
+def test_a_range_from_the_trainer_is_never_listed(remote):
+    assert flat(drawn(remote("numbers", sampler=range(9, -3, -3)))) == [9, 6, 3, 0]
+    assert drawn(remote("numbers", sampler=range(0))) == drawn(remote("numbers", sampler=[])) == []
+    loader = remote("endless", sampler=range(10**9 - 1, 0, -1), batch_size=2)
+    assert (len(loader.sampler), loader.peek(10**8).tolist()) == (10**9 - 1, [799_999_999, 799_999_998])
+
+
+@pytest.mark.parametrize("indices", [[0, 50], range(40, 51), range(-51, 0)], ids=str)
+def test_indices_past_the_dataset_are_refused(remote, indices):
+    with pytest.raises(SettingsError, match=r"holds index (50|-51), but the dataset has 50"):
+        len(remote("numbers", sampler=indices))
+
+
+def test_indices_resume_and_other_indices_do_not(remote):
+    loader = remote("numbers", sampler=range(30, 20, -1))
+    next(iter(loader))
+    resumed = remote("numbers", sampler=range(30, 20, -1))
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(drawn(resumed)) == [26, 25, 24, 23, 22, 21]
+    with pytest.raises(StateError, match="sampler: the loader's state has listed"):
+        remote("numbers", sampler=range(20, 30)).load_state_dict(loader.state_dict())
+
+
+def test_a_mix_never_loses_its_weights_in_silence(remote):
+    with pytest.raises(SettingsError, match=r"all parts of the mix.* weights, \[1.0, 0.0\]"):
+        len(remote("lopsided", sampler="balanced"))
+    with pytest.warns(UserWarning, match="'lopsided' is a mix, and this sampler ignores its weights"):
+        assert sorted(flat(drawn(remote("lopsided", sampler=data.RandomSampler(range(10)))))) == list(range(10))
+    with warnings.catch_warnings(action="error"):
+        assert drawn(remote("lopsided", sampler=[9, 0])) == [[9], [0]]
+
+
+def test_drop_last_and_the_samplers_length_are_as_they_are_locally(remote):
+    for name in ("inherited", "numbers", "held_out", "torch_batches"):
+        local = getattr(app, name)
+        assert (len(remote(name).sampler), remote(name).drop_last) == (
+            len(local.sampler),
+            local.batch_sampler.drop_last,
+        )
+    assert remote("inherited", drop_last=False).drop_last is False
+    loader = remote("named", sampler="longer")
+    assert [[len(loader.sampler) for _ in loader] for _ in range(2)] == [[2] * 2, [3] * 3]
+
+
+@pytest.mark.filterwarnings("ignore:The last step has too few")
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 1}, {"batch_size": 1, "even_batches": False}])
+def test_the_samplers_length_is_what_this_rank_gets(remote, options):
+    for rank in range(3):
+        loader = remote("ten", rank=rank, world_size=3, **options)
+        assert len(loader.sampler) == len(flat(drawn(loader)))
+
+
+def test_what_the_dataset_does_not_expose_is_absent(remote):
+    dataset = remote("ten").dataset
+    assert not any(hasattr(dataset, name) for name in ("classes", "class_to_idx", "transform", "set_epoch"))
+    with pytest.raises(AttributeError, match=r"expose=\['targets'\]"):
+        _ = dataset.targets
+    with pytest.raises(AttributeError, match=r"call loader\.set_epoch"):
+        remote("curriculum").dataset.set_epoch(1)
 
 
 def test_a_served_subset_never_leaks_the_rest(remote):

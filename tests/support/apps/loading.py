@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from batchwire_server import Pipeline
+from batchwire_server import Pipeline, mix
 
 LABELS = [0] * 900 + [1] * 100
 WEIGHTS = [1 / 900] * 900 + [1 / 100] * 100
@@ -123,6 +123,12 @@ class Stuck(Squares):
         return index
 
 
+class Animals(Squares):
+    def __init__(self):
+        self.classes, self.class_to_idx = ["cat", "dog"], {"cat": 0, "dog": 1}
+        self.facts = {3: (1, "a"), "mean": torch.tensor([0.5, 0.25]), "counts": np.arange(100_000)}
+
+
 def factory():
     return DataLoader(range(4), batch_size=2)
 
@@ -169,6 +175,8 @@ named = Pipeline(
         "outside": [0, 10],
     },
 )
+animals = Pipeline(data.Subset(Animals(), [4, 2]), expose=["facts"])
+lopsided = mix({name: Pipeline(range(5), labels=[0, 0, 0, 1, 1]) for name in "ab"}, {"a": 1, "b": 0})
 text_keys = DataLoader(range(2), sampler=["a", "b"])
 texts = Pipeline([[1] * (1 + index * 37 % 90) for index in range(300)], collate_fn=list)
 
@@ -192,5 +200,5 @@ SERVED = [
     ],
     *["seeded", "single", "by_lists", "many_at_once", "curriculum", "initialised", "held_out", "weighted", "classes"],
     *["own_sampler", "own_batches", "torch_batches", "distributed", "distributed_subclass", "named", "text_keys"],
-    *["texts", "faulty", "picky", "stuck"],
+    *["texts", "faulty", "picky", "stuck", "animals", "lopsided"],
 ]
