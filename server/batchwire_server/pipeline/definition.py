@@ -6,8 +6,8 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.attributes import read_attributes
 from batchwire_server.pipeline.defaults import LoaderSettings
+from batchwire_server.pipeline.exposure import read_attributes
 from batchwire_server.pipeline.hugging_face import infer_from
 from batchwire_server.pipeline.torchvision_folders import folder_classes
 

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.attributes import shared_attributes
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.exposure import shared_attributes
 from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
 from batchwire_server.sampling.keys import derive_key, digest
 from batchwire_server.transforms.defaults import inherit_defaults

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.attributes import shared_attributes
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.exposure import shared_attributes
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
 from batchwire_server.transforms.defaults import inherit_defaults
