@@ -14,6 +14,7 @@ from batchwire.errors import (
     StateError,
     UnavailableError,
 )
+from batchwire.wire.codec.registration import register
 
 if TYPE_CHECKING:
     from batchwire.loader import RemoteLoader
@@ -29,6 +30,7 @@ __all__ = [
     "SettingsError",
     "StateError",
     "UnavailableError",
+    "register",
 ]
 
 

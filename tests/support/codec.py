@@ -1,9 +1,12 @@
 """Helpers that take batches to bytes and back, with no server in between."""
 
+import copy
 import io
 
 import torch
 
+from batchwire.delivery.devices import Delivery
+from batchwire.wire import frames
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.messages import parse_batch
@@ -36,6 +39,23 @@ def batch_of(frame):
 
 def round_trip(batch, encodings=(), at_once=None):
     return batch_of(reader_of(frame_bytes(batch, encodings), at_once).read())
+
+
+def with_types(batch, device="cpu", pin=False):
+    """What a trainer of this release gets."""
+    delivery = Delivery(torch.device(device), pin)
+    message = parse_batch(reader_of(frame_bytes(batch, frames.ENCODINGS), allocate=delivery.allocate).read())
+    return build_batch(message, delivery.claim(delivery.stage(message)))
+
+
+def sent(batch):
+    """The message of a batch with its types, whose tree a test may change before it calls `built`."""
+    message = parse_batch(reader_of(frame_bytes(batch, [frames.TYPES])).read())
+    return message._replace(tree=copy.deepcopy(message.tree))  # Frames of one layout share theirs.
+
+
+def built(message):
+    return build_batch(message, decode_arrays(message))
 
 
 def random_bits(dtype, shape, seed=0):

@@ -17,7 +17,7 @@ FRAMEWORKS = {"transformers", "accelerate", "lightning"}  # Used where the train
 
 def test_the_clients_exports():
     errors = ["Auth", "Batchwire", "Data", "Limit", "NotFound", "Protocol", "Settings", "State", "Unavailable"]
-    assert set(batchwire.__all__) == {"RemoteLoader", *[f"{name}Error" for name in errors]}
+    assert set(batchwire.__all__) == {"RemoteLoader", "register", *[f"{name}Error" for name in errors]}
     assert all(issubclass(getattr(batchwire, f"{name}Error"), batchwire.BatchwireError) for name in errors)
     assert not hasattr(batchwire, "Loader")
 

@@ -9,7 +9,7 @@ import torch
 from batchwire.delivery.buffers import Buffers
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
-from batchwire.wire.codec.decode import decode_arrays
+from batchwire.wire.codec.decode import Placed, Placement, decode_arrays
 from batchwire.wire.messages import Batch
 from batchwire.wire.reader import LARGE_BYTES
 
@@ -26,6 +26,7 @@ class Delivery:
     def __init__(self, device: torch.device, pin: bool) -> None:
         self._device, self._pin = device, pin
         self._buffers = Buffers()
+        self._placement = Placement(device, pin) if pin or device.type != "cpu" else None
 
     def allocate(self, size: int) -> Array | torch.Tensor:
         """Memory to receive a large array into. Runs on the reader's thread."""
@@ -40,7 +41,7 @@ class Delivery:
         return arrays, None
 
     def claim(self, staged: Staged) -> list[Any]:
-        return staged[0]
+        return staged[0] if self._placement is None else Placed(staged[0], self._placement)
 
 
 class PinnedDelivery(Delivery):
@@ -105,7 +106,7 @@ class CudaDelivery(PinnedDelivery):
         for one in arrays:
             if isinstance(one, torch.Tensor):
                 one.record_stream(training)
-        return arrays
+        return super().claim(staged)
 
 
 def _pinned(size: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """All use of torch's internals: what `get_worker_info()` returns, and where default collation stacks its tensors.
 
 Left alone in a worker, default collation takes fresh shared memory for every batch, which is slow and fills /dev/shm.
+So do MONAI's and PyG's.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 from torch.utils.data._utils import collate, worker
+
+from batchwire.wire.codec.arrays import is_channels_last
 
 _RESERVED_BYTES = 2**20  # From this size a tensor is worth stacking where it will be sent from.
 
@@ -21,6 +24,12 @@ def set_worker_info(dataset: Any, seed: int) -> None:
 def stack_in_plain_memory() -> None:
     if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
         collate.default_collate_fn_map[torch.Tensor] = _stack
+    # Other libraries ask for it themselves. What user code sends to a process of its own is still shared on the way.
+    torch.UntypedStorage._new_shared = classmethod(_plain_storage)  # type: ignore[assignment, method-assign]
+
+
+def _plain_storage(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+    return cls(size, device=device)
 
 
 def collate_into(reserve: Reserve, samples: Any) -> Any:
@@ -51,4 +60,5 @@ def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
 
 def _is_plain(one: Any) -> bool:
     is_dense = type(one) is torch.Tensor and one.is_cpu and one.layout is torch.strided
-    return is_dense and not (one.is_nested or one.is_quantized or one.requires_grad)
+    # torch.stack keeps the order of channels-last samples, which it cannot in memory that is given to it.
+    return is_dense and not (one.is_nested or one.is_quantized or one.requires_grad or is_channels_last(one))

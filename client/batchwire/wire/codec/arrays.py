@@ -38,13 +38,14 @@ _TORCH_NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
 }
-_TORCH = {name: dtype for dtype, name in _TORCH_NAMES.items()}
+TORCH_DTYPES = {name: dtype for dtype, name in _TORCH_NAMES.items()}
 # NumPy has no bfloat16, float8 or complex32, so their bits travel in an integer of the same size.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _NARROW = [(name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("uint8", "int8", "uint16", "int16")]
 _NARROW += [("int32", -(2**31), 2**31 - 1)]
 _NARROW_NAMES = {name for name, _, _ in _NARROW}
 _MASKS = ("ones-first", "ones-last")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _COUNT = np.dtype("<u4")
 
 
@@ -79,18 +80,35 @@ def encode_stand_in(value: Narrow | Mask, narrow: bool, mask: bool) -> tuple[Spe
     return ("torch", name, values.shape, encoding), data, values.size * itemsize
 
 
-def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec, Array]:
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Of a dense tensor. One that is also in row-major order, as with a single channel, counts as that."""
+    memory_format = _CHANNELS_LAST.get(tensor.ndim)
+    return (
+        memory_format is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=memory_format)
+    )
+
+
+def encode_tensor(tensor: torch.Tensor, narrow: bool, mask: bool, typed: bool = False) -> tuple[Spec, Array]:
+    """With `typed`, it refuses a channels-last tensor too, which then has a better form."""
     name = _TORCH_NAMES.get(tensor.dtype)
     if name is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
-        raise Unsupported("a sparse, nested, quantized or meta tensor; only dense tensors can be sent")
+        raise Unsupported("a quantized, meta or opaque tensor, which cannot be sent")
     if name not in _NUMPY:
-        tensor = tensor.detach().resolve_conj().resolve_neg().view(_TORCH[_CARRIERS[tensor.dtype.itemsize]])
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(TORCH_DTYPES[_CARRIERS[tensor.dtype.itemsize]])
     try:
         values = tensor.numpy()
     except (RuntimeError, TypeError):  # Needs grad, is conjugate, or is on another device.
         values = tensor.numpy(force=True)
+    if typed and values.ndim > 3 and is_channels_last(tensor):
+        raise Unsupported("a channels-last tensor")
     encoding, data = _compact(name, values, narrow, mask)
     return ("torch", name, values.shape, encoding), data
+
+
+def encode_host_tensor(tensor: torch.Tensor, narrow: bool, mask: bool) -> tuple[Spec, Array]:
+    """Its bits as a NumPy array, which no delivery moves or pins."""
+    (_, name, shape, encoding), data = encode_tensor(tensor, narrow, mask)
+    return ("numpy", name if name in _NUMPY else _CARRIERS[tensor.dtype.itemsize], shape, encoding), data
 
 
 def encode_ndarray(values: Array, narrow: bool, mask: bool) -> tuple[Spec, Array]:
@@ -185,7 +203,7 @@ def _sizes(library: str, name: str, encoding: str, *shape: int) -> tuple[int, in
 
 def _itemsize(library: str, name: str) -> int:
     if library == "torch":
-        return _TORCH[name].itemsize
+        return TORCH_DTYPES[name].itemsize
     if library == "numpy" and (name in _NUMPY or _NUMPY_ONLY.fullmatch(name)):
         return int(np.dtype(name).itemsize)
     raise KeyError(name)
@@ -197,12 +215,12 @@ def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
     if isinstance(payload, torch.Tensor):
         if library == "torch" and encoding == "raw":
             # Staying in torch lets its allocator hold pinned memory back until a copy from it has finished.
-            return payload.view(_TORCH[name]).reshape(shape)
+            return payload.view(TORCH_DTYPES[name]).reshape(shape)
         payload = payload.numpy()
     values: Array
     if encoding == "raw":
         if library == "torch" and name not in _NUMPY:
-            dtype = _TORCH[name]
+            dtype = TORCH_DTYPES[name]
             return torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype.itemsize], payload)).view(dtype)
         values = np.ndarray(shape, _NUMPY.get(name, name), payload)
     elif encoding in _MASKS:

@@ -1,7 +1,6 @@
-"""The registry of container types: how each is taken apart, and built again.
+"""The containers that every client reads: how each is taken apart, and built again.
 
-Every walk over a batch goes through it: encoding, decoding, previews and fingerprints. A tag that is not in the first
-release may be sent only to a client that has asked for it.
+Released clients and fingerprints rest on this list as it is. Any other type belongs in `types.registry`.
 """
 
 import dataclasses

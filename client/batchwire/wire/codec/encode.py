@@ -4,6 +4,7 @@
 its kind.
 """
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -19,12 +20,18 @@ from batchwire.wire.codec.arrays import (
     Narrow,
     Spec,
     Unsupported,
+    encode_host_tensor,
     encode_ndarray,
     encode_stand_in,
     encode_tensor,
 )
 from batchwire.wire.codec.containers import LIST, OBJECTS, Container, Items, container_of
-from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, pack_header, pack_layout
+from batchwire.wire.codec.registration import full_name
+from batchwire.wire.codec.types.kind import Kind
+from batchwire.wire.codec.types.registry import how_to_register, kind_of, name_class
+from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, TYPES, pack_header, pack_layout
+
+logger = logging.getLogger("batchwire")
 
 Piece = bytes | memoryview
 _Form = type | tuple[str, ...]  # `tuple`, `list`, or the keys of a dict.
@@ -34,20 +41,20 @@ _TENSOR = {torch.Tensor}
 _FLAT_TENSORS = 16
 _JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.
 _MAX_DEPTH = 64
-_ACCEPTED = "tensors, NumPy arrays, numbers, text, bytes, None, and lists, tuples, dicts or dataclasses of them"
+_UPGRADE = 'Upgrade batchwire on the trainer: its client does not ask for the encoding "types"'
 
 
 def encode_batch(
     batch: Any, header: dict[str, Any], encodings: Collection[str] = (), max_bytes: int = MAX_BATCH_BYTES
 ) -> list[Piece]:
     """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries."""
-    narrow, mask = "narrow" in encodings, "mask" in encodings
+    narrow, mask, typed = "narrow" in encodings, "mask" in encodings, TYPES in encodings
     if (form := _flat_form(batch)) is not None:
         tensors = batch.values() if type(batch) is dict else batch
-        with suppress(Unsupported):  # The walk below says which it is.
-            specs, data = zip(*[encode_tensor(one, narrow, mask) for one in tensors], strict=True)
+        with suppress(Unsupported):  # The walk below sends it in another way, or says which it is.
+            specs, data = zip(*[encode_tensor(one, narrow, mask, typed) for one in tensors], strict=True)
             return _frame(header, _flat_layout(form, specs), data, sum([one.nbytes for one in tensors]), max_bytes)
-    encoder = _Encoder(narrow, mask)
+    encoder = _Encoder(narrow, mask, typed)
     try:
         tree = encoder.node(batch, 0)
     except Unsupported as error:
@@ -109,26 +116,41 @@ def _check_size(size: int, max_bytes: int) -> None:
         )
 
 
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
 class _Encoder:
     """One walk over a batch, which collects its arrays."""
 
-    def __init__(self, narrow: bool, mask: bool) -> None:
-        self._narrow, self._mask = narrow, mask
+    def __init__(self, narrow: bool, mask: bool, typed: bool) -> None:
+        self._narrow, self._mask, self._typed = narrow, mask, typed
+        self._on_host = False  # Within a part that delivery must leave on the CPU.
+        self._shared: dict[int, tuple[Any, ...]] = {}  # A part and its node. Keeping the part keeps its id its own.
         self.specs: list[Spec] = []
         self.data: list[Array] = []
         self.size = 0
         self.path: list[str] = []  # Filled innermost first, while a failure unwinds.
 
     def node(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if kind in _PLAIN:
+        cls = type(value)
+        if cls in _PLAIN:
             return value
-        if isinstance(value, torch.Tensor):
-            return self._array("array", encode_tensor(value, self._narrow, self._mask), value.nbytes)
-        if kind is int:
+        if cls is int:
             return value if -(2**63) <= value < 2**64 else {"t": "int", "v": hex(value)}
-        if depth >= _MAX_DEPTH:
+        if depth >= _MAX_DEPTH and cls is not torch.Tensor:
             raise Unsupported(f"nested more than {_MAX_DEPTH} deep, or holds itself")
+        if (kind := kind_of(value)) is None:
+            return self._plain(value, depth)
+        return self._parts(kind, value, depth) if self._typed else self._without_type(kind, value, depth)
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            if not self._on_host:
+                return self._array("array", encode_tensor(value, self._narrow, self._mask), value.nbytes)
+            node = self._array("host", encode_host_tensor(value, self._narrow, self._mask), value.nbytes)
+            return {**node, "dtype": str(value.dtype).removeprefix("torch.")}
         if (container := container_of(value)) is not None:
             return self._container(container, value, depth)
         if isinstance(value, np.ma.MaskedArray):
@@ -142,7 +164,37 @@ class _Encoder:
             return self.node(int(value) if isinstance(value, int) else float(value), depth)
         if isinstance(value, bytes | bytearray):
             return bytes(value)
-        raise Unsupported(f"a {type(value).__module__}.{type(value).__qualname__}. A batch can hold {_ACCEPTED}")
+        cls = type(value)
+        is_data = cls.__module__ != "builtins"
+        raise Unsupported(f"a {full_name(cls)}{f'. {how_to_register(cls)}' if is_data else ', which cannot be sent'}")
+
+    def _parts(self, kind: Kind, value: Any, depth: int) -> dict[str, Any]:
+        named, parts = name_class(kind, value), kind.parts(value)
+        if "warning" in named:
+            _warn_once(named["warning"])
+        outer, is_whole, nodes = self._on_host, kind.moves_whole(kind.class_of(value)), []
+        for name, part in parts.items():
+            self._on_host = outer or is_whole or kind.stays_on_cpu(name)
+            sent = self._shared if name in kind.shared else {}
+            if id(part) not in sent:
+                sent[id(part)] = part, *self._children([(name, part)], depth, ".{}" if name.isidentifier() else "")
+            nodes.append(sent[id(part)][1])
+        self._on_host = outer
+        return {"t": kind.tag, **named, "k": list(parts), "v": nodes}
+
+    def _without_type(self, kind: Kind, value: Any, depth: int) -> Any:
+        """What the first release sent for it, if anything."""
+        name, unwound = full_name(type(value)), len(self.path)
+        try:
+            node = self._plain(value, depth)
+        except (Unsupported, RuntimeError, TypeError):  # A library may refuse to be read as a plain value.
+            del self.path[unwound:]
+            raise Unsupported(f"a {name} ({kind.tag}). {_UPGRADE}") from None
+        if kind.means_more:
+            _warn_once(
+                f"A {name} in the batch is sent as plain data, without its class and what that holds. {_UPGRADE}."
+            )
+        return node
 
     def _array(self, tag: str, encoded: tuple[Spec, Array], size: int) -> dict[str, Any]:
         self.specs.append(encoded[0])

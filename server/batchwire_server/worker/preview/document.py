@@ -13,7 +13,7 @@ from batchwire.wire.codec.fields import as_array, flatten, outline
 from batchwire_server.collate.conventions import PREVIEWED_LABELS, PREVIEWED_TOKENS, companion
 from batchwire_server.ipc.jobs import Preview
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.worker.preview.images import as_pictures, thumbnails
+from batchwire_server.worker.preview.images import as_pictures, known_pictures, thumbnails
 from batchwire_server.worker.preview.padding import Padding, find_padding
 from batchwire_server.worker.preview.text import Decode, decoder, join_pieces, pad_value
 
@@ -21,13 +21,15 @@ _MAX_FIELDS = 256
 _FULL_FIELDS = 8  # With more fields than this, they share as many values as this many may show.
 _CHARACTERS_PER_VALUE = 16  # A field's text may be this many times `limit` long.
 _MAX_THUMBNAILS = 64
+_GEOMETRY = ("BoundingBoxes", "KeyPoints")
+_GEOMETRY_FIELDS = ("affine", "canvas_size", "edge_index")
 
 Field = dict[str, Any]
 
 
 def preview_json(place: dict[str, Any], value: Any, pipeline: Pipeline, preview: Preview) -> bytes:
     """`place` has the `indices` of a batch, and none for a sample."""
-    found = list(islice(flatten(value), _MAX_FIELDS + 1))
+    found = list(islice(flatten(value, details=False), _MAX_FIELDS + 1))
     leaves: dict[str, Any] = {}
     for path, leaf in found[:_MAX_FIELDS]:
         while path in leaves:  # The keys 1 and "1" have the same path.
@@ -37,7 +39,10 @@ def preview_json(place: dict[str, Any], value: Any, pipeline: Pipeline, preview:
     arrays = {path: array for path, leaf in leaves.items() if (array := as_array(leaf)) is not None}
     fields = {path: _field(leaf, arrays.get(path), limit) for path, leaf in leaves.items()}
     rows = None if pipeline.defaults.unbatched or "indices" not in place else len(place["indices"])
-    paddings = find_padding(arrays, pad_value(pipeline)) if "indices" in place else {}
+    pictures = {path: known for path, leaf in leaves.items() if (known := known_pictures(leaf)) is not None}
+    # Of the rest, only their shapes and values tell whether they are tokens, padding or pictures.
+    plain = {path: one for path, one in arrays.items() if path not in pictures and not _is_geometry(path, leaves)}
+    paddings = find_padding(plain, pad_value(pipeline)) if "indices" in place else {}
     for path, padding in paddings.items():
         fields[path]["padding"] = {"share": _padded_share([padding]), "source": padding.source}
     document = {
@@ -51,10 +56,16 @@ def preview_json(place: dict[str, Any], value: Any, pipeline: Pipeline, preview:
         for path, leaf in leaves.items():
             if isinstance(leaf, list | tuple) and leaf and all(type(item) is int for item in leaf):
                 arrays[path] = np.array(leaf)
-        _add_tokens(fields, arrays, paddings, pipeline, rows, limit)
-        _add_thumbnails(fields, {path: array for path, array in arrays.items() if path not in paddings}, rows)
+                if not _is_geometry(path, leaves):
+                    plain[path] = arrays[path]
+        _add_tokens(fields, plain, paddings, pipeline, rows, limit)
+        _add_thumbnails(fields, {path: one for path, one in plain.items() if path not in paddings}, pictures, rows)
         document["labels"] = _row_labels(arrays, paddings, pipeline.label_names, rows, limit)
     return json.dumps(document, allow_nan=False).encode()
+
+
+def _is_geometry(path: str, leaves: dict[str, Any]) -> bool:
+    return type(leaves[path]).__name__ in _GEOMETRY or path.rpartition(".")[2] in _GEOMETRY_FIELDS
 
 
 def _field(leaf: Any, values: Array | None, limit: int) -> Field:
@@ -165,13 +176,16 @@ def _decoded(decode: Decode, ids: Array, real: Array) -> Field:
     return {"pieces": pieces.tolist(), "text": join_pieces(rows)}
 
 
-def _add_thumbnails(fields: dict[str, Field], arrays: dict[str, Array], rows: int | None) -> None:
+def _add_thumbnails(
+    fields: dict[str, Field], arrays: dict[str, Array], known: dict[str, Array], rows: int | None
+) -> None:
     room = _MAX_THUMBNAILS
-    for path, values in arrays.items():
-        in_a_list = "." in path and path.rpartition(".")[2].isdigit()
-        stacked = values.shape[:1] == (rows,) and not in_a_list
-        table = values.ndim == 2 and (rows is not None or "tokens" in fields[path])
-        if room and not table and (pictures := as_pictures(values, stacked)) is not None:
+    for path in fields:
+        pictures, values = known.get(path), arrays.get(path)
+        if values is not None and not (values.ndim == 2 and (rows is not None or "tokens" in fields[path])):
+            in_a_list = "." in path and path.rpartition(".")[2].isdigit()
+            pictures = as_pictures(values, stacked=values.shape[:1] == (rows,) and not in_a_list)
+        if room and pictures is not None:
             fields[path]["thumbnails"] = urls = thumbnails(pictures[:room])
             room -= len(urls)
 

@@ -2,14 +2,19 @@
 
 import base64
 import io
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from batchwire.wire.codec.arrays import Array
+from batchwire.wire.codec.fields import as_array
+from batchwire.wire.codec.types.registry import kind_of
 
 _SIDE = 128  # Pixels along a thumbnail's longer side.
 _SMALLEST = 8  # Pixels along a side. Anything thinner is more likely boxes or coordinates.
 _CHANNELS = (1, 3, 4)
+_MASKS = 16  # The most that are shown of one field.
 
 
 def as_pictures(values: Array, stacked: bool) -> Array | None:
@@ -24,6 +29,21 @@ def as_pictures(values: Array, stacked: bool) -> Array | None:
         values = values.transpose(0, 2, 3, 1)
     fits = values.ndim == 4 and values.shape[3] in _CHANNELS and min(values.shape[1:3]) >= _SMALLEST
     return values if fits else None
+
+
+def known_pictures(leaf: Any) -> Array | None:
+    """As `as_pictures`, for a Pillow image or a torchvision `Mask`, whose class says what it is."""
+    tag = getattr(kind_of(leaf), "tag", None)
+    if tag == "PIL" and min(leaf.size):
+        is_shown_as_it_is = leaf.mode in ("L", "RGB", "I", "F") or leaf.mode.startswith("I;")
+        with suppress(ValueError):  # Pillow cannot convert every mode.
+            values = np.asarray(leaf if is_shown_as_it_is else leaf.convert("RGBA"))
+            return np.atleast_3d(values)[None]
+    if tag == "tv_tensor" and type(leaf).__name__ == "Mask" and leaf.ndim > 1 and leaf.numel():
+        # As floats, which are stretched to fit: class ids would all look black as bytes.
+        mask = as_array(leaf)
+        return None if mask is None else mask.reshape(-1, *mask.shape[-2:], 1)[:_MASKS].astype(np.float32)
+    return None
 
 
 def thumbnails(pictures: Array) -> list[str]:
