@@ -1,13 +1,15 @@
 """The jobs that the HTTP process gives to workers, and their results. Each job is pure, so any worker may redo it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwire.errors import BatchwireError
+from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sampling.resolve import Defaults
 
 MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means that the data is gone, not dirty.
+MAX_COMPARED_DRAWS = 2**22  # In an epoch whose order `check` compares. A local sampler holds each as a Python int.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Description:
     content: str = ""  # The second part of the fingerprint.
     warnings: list[str] = field(default_factory=list)  # For the start-up log, and for every trainer.
     slow_epochs: bool = False  # The dataset's `set_epoch` is too slow to call for an epoch that may not come.
+    has_loader: bool = False  # The user's own, whose order `check` can compare.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +125,63 @@ class ReadLengths:
     indices: range
 
 
-Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths
+@dataclass(frozen=True)
+class RepeatBatch:
+    """The job that makes one batch again, and gives the paths at which it differs from an earlier frame."""
+
+    dataset: str
+    batch: MakeBatches
+    earlier: bytes
+
+
+@dataclass(frozen=True)
+class CompareBatch:
+    """The job that gives a `Comparison` of one batch with the real loader's."""
+
+    dataset: str
+    batch: MakeBatches
+
+
+class Difference(NamedTuple):
+    """One way in which a served batch is not the real loader's."""
+
+    path: str  # Such as batch[1][0]['boxes'].
+    aspect: str  # type, attribute, format, dtype, keys, length, shape or value.
+    own: str
+    served: str
+    unregistered: str = ""  # The class that loses something on the way.
+    method: str = ""  # The loader's own method that causes it.
+    harmless: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The result of `CompareBatch`."""
+
+    differences: list[Difference] = field(default_factory=list)
+    unsteady: list[str] = field(default_factory=list)  # The paths at which the served batch does not equal itself.
+    failure: str | None = None  # Of serving the batch again.
+
+
+@dataclass(frozen=True, eq=False)
+class CompareOrder:
+    """The job that gives an `OrderComparison` of the served epoch 0 with the real loader's."""
+
+    dataset: str
+    seed: int
+    indices: Indices
+    sizes: Indices  # Of each batch.
+
+
+class OrderComparison(NamedTuple):
+    """The result of `CompareOrder`."""
+
+    fault: str | None
+    summary: str = ""  # What agrees, where there is no fault.
+
+
+CheckJob = RepeatBatch | CompareBatch | CompareOrder
+Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths | CheckJob
 
 
 def name_batch(dataset: str, epoch: int, draws: Draws) -> str:
@@ -133,9 +192,13 @@ def name_job(job: Job) -> str:
     if isinstance(job, MakeBatches):
         first = name_batch(job.dataset, job.epoch, job.batches[0])
         return first if len(job.batches) == 1 else f"{len(job.batches)} batches from {first}"
+    if isinstance(job, RepeatBatch | CompareBatch):
+        return name_job(job.batch)
     if isinstance(job, ShowSample):
         return f"sample {job.index} of {job.dataset!r}"
     if isinstance(job, ReadLengths):
         return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
-    subject = {Describe: "first samples", RunSampler: "sampler", ReadLabels: "labels"}[type(job)]
+    subject = {Describe: "first samples", RunSampler: "sampler", CompareOrder: "sampler", ReadLabels: "labels"}[
+        type(job)
+    ]
     return f"the {subject} of {job.dataset!r}"

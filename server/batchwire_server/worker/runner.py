@@ -1,6 +1,8 @@
 """The runner of jobs. One lives in each worker, wherever that worker is."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
@@ -11,6 +13,8 @@ from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
 from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import label_codes, read_lengths
+from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
+from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.describe import describe
 from batchwire_server.worker.preview.document import preview_json
 from batchwire_server.worker.user_samplers import run_sampler, yields_lists
@@ -43,13 +47,26 @@ class Runner:
             self._fetchers[name] = fetcher
         return self._fetchers[name]
 
+    def _serve(
+        self, fetcher: Fetcher, reserve: Reserve | None, job: jobs.MakeBatches, write: Write
+    ) -> jobs.BatchResult:
+        max_bytes = int(self._settings.max_batch_mb * MB)
+        return make_batches(fetcher, self._flat[job.dataset], job, write, max_bytes, reserve)
+
     def _run(self, fetcher: Fetcher, job: jobs.Job, write: Write, reserve: Reserve | None) -> Any:
         match job:
             case jobs.MakeBatches():
-                max_bytes = int(self._settings.max_batch_mb * MB)
-                return make_batches(fetcher, self._flat[job.dataset], job, write, max_bytes, reserve)
+                return self._serve(fetcher, reserve, job, write)
+            case jobs.RepeatBatch():
+                return repeat_batch(partial(self._serve, fetcher, None), job.batch, job.earlier)
+            case jobs.CompareBatch():
+                # A stream's large tensors are stacked into reserved memory, by other code than small ones.
+                serve = partial(self._serve, fetcher, lambda size: memoryview(bytearray(size)))
+                return compare_batch(fetcher, serve, job.batch)
+            case jobs.CompareOrder():
+                return compare_order(fetcher, job)
             case jobs.Describe():
-                return describe(fetcher, job.probe)
+                return replace(describe(fetcher, job.probe), has_loader=fetcher.pipeline.defaults.loader is not None)
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)

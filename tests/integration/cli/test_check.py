@@ -1,13 +1,15 @@
 """`batchwire check`, with real workers."""
 
 import re
+from typing import get_args
 
 import pytest
 
+from batchwire_server.cli.check.findings import FaultKind
 from tests.support.apps.inspected import MARKUP
 from tests.support.commands import has_no_controls, run
 
-FAULTY = "raising skipping ragged unsendable crashing stuck noisy per_load reordered hopeless"
+FAULTY = "refused raising skipping ragged unsendable crashing stuck noisy per_load reordered boxed in_place hopeless"
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def report():
 
 
 def faults(text):
-    return re.findall(r"^  (bad sample|bad batch|collation|not repeatable|no epoch)  (.*)", text, re.MULTILINE)
+    return re.findall(rf"^  ({'|'.join(get_args(FaultKind))})  (.*)", text, re.MULTILINE)
 
 
 def test_every_bad_sample_is_named_with_one_traceback_for_them_all(report):
@@ -60,9 +62,32 @@ def test_it_survives_and_names_a_sample_that_kills_or_hangs_a_worker(report, nam
 
 
 def test_what_does_not_repeat_is_named(report):
-    assert [line.partition(". Seen")[0] for _, line in faults(report["noisy"])] == ["These fields differ: noise"]
+    assert [line.partition(". Seen")[0] for _, line in faults(report["noisy"])] == [
+        "These fields differ: batch['noise']"
+    ]
     assert "The fingerprint changes" in report["per_load"]
     assert [line[:31] for _, line in faults(report["reordered"])] == ["The sampler gives another order"]
+
+
+def test_a_collate_that_changes_stored_samples_is_not_taken_for_a_difference(report):
+    assert {kind for kind, _ in faults(report["in_place"])} == {"not repeatable"}
+    assert "changes stored samples in place" in report["in_place"]
+
+
+def test_a_difference_is_told_once_with_what_to_do(report):
+    ((kind, line),) = faults(report["boxed"])
+    assert kind == "differs"
+    assert line.startswith(
+        "batch['boxes'][0]: the real loader gives type _Box, and a trainer gets a stand-in without area"
+    )
+    assert "batchwire.register(_Box)" in report["boxed"]
+    assert "0 of 3 batches equalled the real loader's" in report["boxed"]
+    assert report["boxed"].count("Harmless: batch: the real loader gives type defaultdict") == 1
+
+
+def test_a_refused_target_is_a_fault_that_does_not_stop_the_others(report):
+    ((kind, line),) = faults(report["refused"])
+    assert (kind, "_Endless is an IterableDataset" in line) == ("refused", True)
 
 
 def test_it_gives_up_on_a_dataset_that_is_all_bad(report):
@@ -79,6 +104,9 @@ def test_sound_targets_pass_with_their_cost(tmp_path):
     assert "reviews  99 samples; tried 3 of 4 batches (96 samples)" in done.stdout
     assert len(re.findall(r"cost +[\d.]+ m?s a batch .* kB .* batches/s per worker", done.stdout)) == 2
     assert "2 of 2 batches came out the same" in done.stdout
+    # With the table's short last batch, which --batches does not reach.
+    assert re.findall(r"(\d+ of \d+) batches equalled the real loader's", done.stdout) == ["4 of 4", "2 of 2"]
+    assert done.stdout.count("as the real loader has") == 1
     assert done.stdout.endswith("No faults found.\n")
 
 

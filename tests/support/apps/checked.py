@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from batchwire_server import Pipeline
 from tests.support.apps.inspected import CONTROLS, MARKUP, Made
@@ -39,7 +41,27 @@ class _Unseeded(Sampler):
         return iter(np.random.default_rng().permutation(40).tolist())
 
 
-_own_generator = np.random.default_rng()
+class _Endless(IterableDataset):
+    def __iter__(self):
+        return iter(int, 1)
+
+
+@dataclass
+class _Box:
+    corners: torch.Tensor
+
+    def area(self):
+        return self.corners.prod()
+
+
+def _boxes(samples):
+    return defaultdict(list, boxes=[_Box(torch.rand(2)) for _ in samples])
+
+
+def _halving(samples):
+    return torch.stack([sample.div_(2) for sample in samples])
+
+
 _drawn_at_import = os.getpid()
 
 raising = _loader(_raising)
@@ -48,7 +70,10 @@ ragged = Made(40, lambda index: torch.zeros(1 + (index == 35)))
 unsendable = _loader(lambda index: index, size=4, collate_fn=lambda samples: {"thing": object()})
 crashing = _loader(_crashing)
 stuck = _loader(_stuck)
-noisy = _loader(lambda index: {"steady": torch.rand(2), "noise": _own_generator.random()})
+noisy = _loader(lambda index: {"steady": torch.rand(2), "noise": np.random.default_rng().random()})
 per_load = _loader(lambda index: _drawn_at_import)
 reordered = _loader(lambda index: index, sampler=_Unseeded())
+boxed = _loader(lambda index: index, size=10, collate_fn=_boxes)
+in_place = DataLoader([torch.ones(2) for _ in range(8)], batch_size=4, collate_fn=_halving)
+refused = DataLoader(_Endless())
 hopeless = _loader(lambda index: 1 / 0, size=10**9)

@@ -1,4 +1,4 @@
-"""The options and the report of `batchwire check`. The work is in `trial`."""
+"""The options and the report of `batchwire check`. The work is in `loads`."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from batchwire_server.config.server import ServerSettings
 from batchwire_server.sources.registry import DatasetConfig
 
 if TYPE_CHECKING:
-    from batchwire_server.cli.check.trial import Findings
+    from batchwire_server.cli.check.findings import Findings
 
 _TIMEOUT_SECONDS = 60.0  # Someone is waiting, and each hang costs this twice: for its batch, and for its sample.
 
@@ -35,8 +35,9 @@ def check(
     ] = None,
     **options: Any,
 ) -> None:
-    """Load a target without serving it. Report bad samples, batches that fail or do not repeat, and cost."""
-    from batchwire_server.cli.check.trial import Limits, check_targets
+    """Load a target without serving it. Report bad samples, cost, and any difference from its own DataLoader."""
+    from batchwire_server.cli.check.loads import check_targets
+    from batchwire_server.cli.check.trial import Limits
 
     found, settings = read_arguments(targets, options | {"batch_timeout": batch_timeout})
     # The check runs on this machine, so a number of workers that is meant for a cluster does not apply.
@@ -60,9 +61,12 @@ def check(
 
 def _report(findings: "Findings") -> None:
     tried = f"{findings.tried:,} of {counted(findings.steps, 'batch')} ({counted(findings.samples, 'sample')})"
-    say(text(findings.dataset, "bold"), f"  {counted(findings.size, 'sample')}; tried {tried}")
+    summary = "not loaded" if findings.size is None else f"{counted(findings.size, 'sample')}; tried {tried}"
+    say(text(findings.dataset, "bold"), f"  {summary}")
     for note in findings.notes:
         say("  ", text(note, "dim"))
+    for warning in findings.warnings:
+        say(text("  warning  ", "yellow"), warning)
     if seconds := sorted(findings.seconds):
         slow, mean = seconds[len(seconds) * 95 // 100], statistics.fmean(seconds)
         say(
@@ -70,9 +74,14 @@ def _report(findings: "Findings") -> None:
             f"{duration(statistics.median(seconds))} a batch (95%: {duration(slow)}, slowest: {duration(seconds[-1])})"
             f", {byte_size(findings.bytes / len(seconds))} each; about {1 / mean:,.1f} batches/s per worker",
         )
-    if findings.compared:
-        same = f"{findings.repeated:,} of {counted(findings.compared, 'batch')} came out the same"
+    if findings.remade:
+        same = f"{findings.repeated:,} of {counted(findings.remade, 'batch')} came out the same"
         say(text("  repeats  ", "dim"), f"{same} after loading the target afresh")
+    if findings.compared:
+        equal = f"{findings.equal:,} of {counted(findings.compared, 'batch')} equalled the real loader's"
+        say(text("  matches  ", "dim"), equal)
+    if findings.order:
+        say(text("  epoch    ", "dim"), findings.order)
     explained = set()
     for fault in sorted(findings.faults):
         headline, _, details = fault.message.partition("\n")
