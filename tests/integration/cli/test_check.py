@@ -82,6 +82,7 @@ def test_a_difference_is_told_once_with_what_to_do(report):
     )
     assert "batchwire.register(_Box)" in report["boxed"]
     assert "0 of 3 batches equalled the real loader's" in report["boxed"]
+    assert "10 draws in 3 batches, as the real loader has" in report["boxed"]
     assert report["boxed"].count("Harmless: batch: the real loader gives type defaultdict") == 1
 
 
@@ -102,11 +103,10 @@ def test_sound_targets_pass_with_their_cost(tmp_path):
     )
     assert (done.returncode, faults(done.stdout)) == (0, [])
     assert "reviews  99 samples; tried 3 of 4 batches (96 samples)" in done.stdout
-    assert len(re.findall(r"cost +[\d.]+ m?s a batch .* kB .* batches/s per worker", done.stdout)) == 2
+    assert len(re.findall(r"cost +[\d.]+ m?s a batch .* k?B each.* batches/s per worker", done.stdout)) == 2
     assert "2 of 2 batches came out the same" in done.stdout
     # With the table's short last batch, which --batches does not reach.
     assert re.findall(r"(\d+ of \d+) batches equalled the real loader's", done.stdout) == ["4 of 4", "2 of 2"]
-    assert done.stdout.count("as the real loader has") == 1
     assert done.stdout.endswith("No faults found.\n")
 
 

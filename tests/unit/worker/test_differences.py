@@ -96,7 +96,7 @@ DIFFERENT = [
     (lambda: (EYE.to_sparse(), EYE.flip(0).to_sparse()), "batch.indices()", "value"),
     (lambda: (quietly(EYE.to_sparse_csr), quietly((2 * EYE).to_sparse_csr)), "batch.values()", "value"),
     (lambda: (nested(1, 2), nested(1, 3)), "batch[1]", "shape"),
-    (lambda: (nested(1, 2), nested(1, 2, layout=torch.strided)), "batch", "type"),
+    (lambda: (nested(1, 2), nested(1, 2, layout=torch.strided)), "batch", "format"),
     (lambda: (np.arange(2), np.arange(2, dtype=np.int32)), "batch", "dtype"),
     (lambda: (np.array(["a", "b"]), np.array(["a", "c"])), "batch", "value"),
     (lambda: (np.float32(1), np.float32(2)), "batch", "value"),

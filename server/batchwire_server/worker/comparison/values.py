@@ -125,6 +125,8 @@ class _Walk:
 def _other_type(own: Any, served: Any, path: str) -> Difference | None:
     if type(own) is type(served):
         return None
+    if isinstance(own, torch.Tensor) and own.is_nested and isinstance(served, torch.Tensor):
+        return None  # Its class follows from its layout, which is compared.
     mine, theirs = _name(own), _name(served)
     if classes.is_as_good(own, served):
         return Difference(path, "type", f"type {mine}", f"type {theirs}", harmless=True)
