@@ -115,7 +115,9 @@ class Comparisons:
         for step, failure in self._failures.items():
             self._findings.fault("not repeatable", step, f"Only when it is made again: {failure}")
         if self._unsteady:
-            paths = _listed((path for paths in self._unsteady.values() for path in paths), _MOST_PATHS)
+            found = (path for paths in self._unsteady.values() for path in paths)
+            # A batch's own entries are its fields. Those of a list within it are mostly samples.
+            paths = _listed((re.sub(r"(?<!^batch)\[\d+\]", "[i]", path) for path in found), _MOST_PATHS)
             steps = ", ".join(map(str, sorted(self._unsteady)))
             self._not_repeatable(f"These fields differ: {paths}. Seen at steps {steps}.")
 
