@@ -1,15 +1,14 @@
 """The one way to fetch samples, skip bad ones, set the epoch and collate, for batches and for scans alike."""
 
-import hashlib
+import copy
 import logging
-import random
-import struct
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
@@ -18,6 +17,9 @@ from torch.utils.data import default_collate
 from batchwire.errors import DataError
 from batchwire_server.faults import CollationError
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.epochs import Epochs, find_targets
+from batchwire_server.pipeline.generators import Generators
+from batchwire_server.pipeline.generators import seed_generators as seed_generators
 from batchwire_server.pipeline.torch_internals import Reserve, collate_into, set_worker_info
 from batchwire_server.sampling.plan import name_indices
 
@@ -26,8 +28,11 @@ logger = logging.getLogger("batchwire")
 USER_FAILURES = (Exception, SystemExit)
 
 _PACKAGE = str(Path(__file__).parent.parent)
-_SEEDS = struct.Struct("<QIQI")
+# The objects whose `set_epoch` the first release called: the dataset, a mix's parts, and packed documents.
+_RELEASED_TARGETS = re.compile(r"dataset(\.parts\[\d+\])?(\.documents)?")
 _SCAN_CHUNK = 256  # Samples: enough for a batched tokenizer to pay off, and few enough to hold whatever their size.
+
+Result = TypeVar("Result")
 
 
 class Fetched(NamedTuple):
@@ -36,16 +41,6 @@ class Fetched(NamedTuple):
     samples: Any
     indices: list[int]
     skipped: list[tuple[int, str]]
-
-
-def seed_generators(purpose: str, seed: int, epoch: int, position: int) -> int:
-    """Gives `random`, NumPy and torch a seed each, so their streams differ. Returns a fourth, for user code."""
-    words = hashlib.blake2b(f"{purpose}:{seed}:{epoch}:{position}".encode(), digest_size=_SEEDS.size).digest()
-    for_random, for_numpy, for_torch, for_user = _SEEDS.unpack(words)
-    random.seed(for_random)
-    np.random.seed(for_numpy)
-    torch.default_generator.manual_seed(for_torch)  # A hundred times faster than torch.manual_seed.
-    return int(for_user)
 
 
 def get_items(dataset: Any, indices: list[int]) -> list[Any]:
@@ -62,7 +57,7 @@ def set_epoch(dataset: Any, epoch: int) -> None:
 class Fetcher:
     """The runner of one pipeline's user code. It turns whatever that raises into a `DataError` that names the place.
 
-    A worker calls `begin` for each job and `seed` for each batch. A scan at start-up calls neither: it must not run
+    A worker calls `begin` for each job and `seeded` for each batch. A scan at start-up calls neither: it must not run
     `worker_init_fn` before the fork, nor move the generators that the rest of the user's module draws from.
     """
 
@@ -71,28 +66,60 @@ class Fetcher:
         self.skips, self.unbatched = pipeline.on_error == "skip", pipeline.defaults.unbatched
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
-        self._init_hooks = pipeline.defaults.init_hooks
+        self._roots = {"dataset": self.dataset, "collate_fn": pipeline.collate_fn}
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
         self._seeds: tuple[int, int, int] | None = None
 
+    @cached_property
+    def generators(self) -> Generators:
+        """They are looked for after `worker_init_fn`, which often makes them."""
+        if not (hooks := self.pipeline.defaults.init_hooks):
+            return Generators(self._roots)
+        seed = seed_generators("init", 0, 0, 0)
+        given = {seed, torch.initial_seed(), torch.initial_seed() % 2**32}
+        for hook, dataset in hooks:
+            set_worker_info(dataset, seed)
+            self.call("worker_init_fn", hook, 0)
+        set_worker_info(self.dataset, seed)
+        return Generators(self._roots, given)
+
+    @cached_property
+    def epochs(self) -> Epochs:
+        generators = self.generators
+        return Epochs(self.name, self.dataset, find_targets(self._roots), generators, self.call)
+
+    def as_released(self) -> Self | None:
+        """A fetcher that seeds and sets epochs as the first release did, if that makes a difference here."""
+        targets = {path: one for path, one in self.epochs.targets.items() if _RELEASED_TARGETS.fullmatch(path)}
+        if not self.generators.paths and len(targets) == len(self.epochs.targets):
+            return None
+        released = copy.copy(self)
+        released.generators = Generators({})
+        released.epochs = Epochs(self.name, self.dataset, targets, released.generators, self.call)
+        return released
+
     def begin(self, epoch: int) -> None:
-        """Pipelines may share a dataset, so its epoch is never assumed."""
-        if self._init_hooks:
-            seed = seed_generators("init", 0, 0, 0)
-            for hook, dataset in self._init_hooks:
-                set_worker_info(dataset, seed)
-                self.call("worker_init_fn", hook, 0)
-            set_worker_info(self.dataset, seed)
-            self._init_hooks = ()
-        if hasattr(self.dataset, "set_epoch"):  # Seeding costs too much to do in vain.
-            seed_generators("set_epoch", 0, epoch, 0)
-            self.call("The dataset's set_epoch", set_epoch, self.dataset, epoch)
+        self.epochs.enter(epoch)
 
     def seed(self, seed: int, epoch: int, position: int) -> None:
         self._seeds = seed, epoch, position
         set_worker_info(self.dataset, own_seed := seed_generators("batch", seed, epoch, position))
-        if self.pipeline.reseed is not None:
+        self.generators.seed(own_seed)
+        if self.pipeline.reseed is not None:  # Last, so that it has the last word.
             self.call("reseed", self.pipeline.reseed, own_seed)
+
+    def seeded(self, seed: int, epoch: int, position: int, work: Callable[..., Result], *arguments: Any) -> Result:
+        """`work(*arguments)` under these seeds. It is done again where it made a generator, and drew from it unseeded."""
+        while True:
+            self.seed(seed, epoch, position)
+            try:
+                result = work(*arguments)
+            except DataError:
+                if not self.generators.appeared():
+                    raise
+            else:
+                if not self.generators.appeared():
+                    return result
 
     def call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -105,8 +132,8 @@ class Fetcher:
 
     def sample(self, index: int) -> Any:
         """One sample under a seed of its own, as it is previewed and fingerprinted. It is never skipped."""
-        self.seed(0, 0, index)
-        return self.call(f"Sample {index}", self.dataset.__getitem__, [index] if self.list_keys else index)
+        key = [index] if self.list_keys else index
+        return self.seeded(0, 0, index, self.call, f"Sample {index}", self.dataset.__getitem__, key)
 
     def fetch(self, indices: list[int]) -> Fetched:
         if self.list_keys:

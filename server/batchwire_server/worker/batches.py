@@ -84,22 +84,32 @@ def _collated(
 ) -> _Frames:
     fetcher.begin(job.epoch)
     for draws in job.batches:
-        fetcher.seed(job.seed, job.epoch, draws.position)
-        samples, indices, skipped = fetcher.fetch(draws.indices)
-        repeated = min(draws.repeated, len(indices))
-        if skipped and not samples:
-            if result.count or job.substitutes is None:
-                result.needs_substitutes = True
-                return
-            samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
-            repeated = 1
-        header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
         into = None if job.preview else reserve
-        pieces = _encode(fetcher, job, draws, header, fetcher.collate(samples, indices, into), max_bytes)
+        made = fetcher.seeded(job.seed, job.epoch, draws.position, _load, fetcher, job, draws, not result.count, into)
+        if made is None:
+            result.needs_substitutes = True
+            return
+        batch, indices, skipped, repeated = made
+        header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
+        pieces = _encode(fetcher, job, draws, header, batch, max_bytes)
         if skipped:
             result.skipped += skipped
             result.shortened.add(draws.step)
         yield pieces, len(indices)
+
+
+def _load(
+    fetcher: Fetcher, job: MakeBatches, draws: Draws, is_first: bool, reserve: Reserve | None
+) -> tuple[Any, list[int], list[tuple[int, str]], int] | None:
+    """The batch, its indices, those skipped, and how many are repeats. `None` where it needs substitutes."""
+    samples, indices, skipped = fetcher.fetch(draws.indices)
+    repeated = min(draws.repeated, len(indices))
+    if skipped and not samples:
+        if not is_first or job.substitutes is None:
+            return None
+        samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
+        repeated = 1
+    return fetcher.collate(samples, indices, reserve), indices, skipped, repeated
 
 
 def _unsendable(job: MakeBatches, draws: Draws, error: BatchwireError) -> BatchwireError:
