@@ -5,6 +5,7 @@ A worker meets epochs in any order. So it takes back what later calls changed, a
 """
 
 import inspect
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
@@ -16,6 +17,8 @@ from batchwire.errors import DataError
 from batchwire_server.pipeline.generators import Generators, seed_generators
 from batchwire_server.pipeline.reach import PLAIN, Place, held_by, is_a, names_in, walk
 from batchwire_server.pipeline.snapshots import Changes, Snapshot, can_undo, unshared
+
+logger = logging.getLogger("batchwire")
 
 MAX_REPLAYED = 10_000  # A higher number is a step count or a seed, and no run has made a call for each one below it.
 
@@ -84,12 +87,7 @@ class Epochs:
         return any(type(now := cell.save()) is not int or now != self._epoch for cell, _ in self._first.values())
 
     def enter(self, epoch: int) -> None:
-        if _entered and not (len(_entered) == 1 and self in _entered):
-            # Pipelines may share objects. A slow one is disturbed only where they are known to.
-            mine = set(map(id, self.targets.values()))
-            for other in [one for one in _entered if one is not self]:
-                if not other.slow or not mine.isdisjoint(map(id, other.targets.values())):
-                    other.leave()
+        self.displace_others()
         if epoch == self._epoch or not self.targets:
             return
         if self._refusal is not None:
@@ -105,8 +103,16 @@ class Epochs:
         # Made even where its result was kept, since it may also change what no snapshot can see.
         self._advance(range(epoch, epoch + 1))
         self.slow = time.perf_counter() - started > _SLOW_SECONDS
+        if epoch > MAX_REPLAYED and self.keeps_data:
+            logger.warning("%s: set_epoch(%d) was called without the calls for the epochs before it.", self._name, epoch)
         self._check_sizes(epoch)
         self._disturb_others()
+
+    def displace_others(self) -> None:
+        """Pipelines may share objects. One with slow calls is disturbed only where it is known to."""
+        for other in [one for one in _entered if one is not self]:
+            if not other.slow or not {*map(id, self.targets.values())}.isdisjoint(map(id, other.targets.values())):
+                other.leave()
 
     def leave(self) -> None:
         """Puts back the state before any call."""

@@ -66,6 +66,7 @@ class Fetcher:
         self.skips, self.unbatched = pipeline.on_error == "skip", pipeline.defaults.unbatched
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
+        self.variant = 0  # Another gives other draws from the generators that user code owns, and from those alone.
         self._roots = {"dataset": self.dataset, "collate_fn": pipeline.collate_fn}
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
         self._seeds: tuple[int, int, int] | None = None
@@ -88,14 +89,14 @@ class Fetcher:
         generators = self.generators
         return Epochs(self.name, self.dataset, find_targets(self._roots), generators, self.call)
 
-    def as_released(self) -> Self | None:
-        """A fetcher that seeds and sets epochs as the first release did, if that makes a difference here."""
+    def as_released(self) -> Self:
+        """A fetcher that calls only the `set_epoch` methods that the first release did, for its fingerprints."""
         targets = {path: one for path, one in self.epochs.targets.items() if _RELEASED_TARGETS.fullmatch(path)}
-        if not self.generators.paths and len(targets) == len(self.epochs.targets):
-            return None
+        if len(targets) == len(self.epochs.targets):
+            return self
+        self.epochs.displace_others()
         released = copy.copy(self)
-        released.generators = Generators({})
-        released.epochs = Epochs(self.name, self.dataset, targets, released.generators, self.call)
+        released.epochs = Epochs(self.name, self.dataset, targets, self.generators, self.call)
         return released
 
     def begin(self, epoch: int) -> None:
@@ -104,7 +105,7 @@ class Fetcher:
     def seed(self, seed: int, epoch: int, position: int) -> None:
         self._seeds = seed, epoch, position
         set_worker_info(self.dataset, own_seed := seed_generators("batch", seed, epoch, position))
-        self.generators.seed(own_seed)
+        self.generators.seed(own_seed, self.variant)
         if self.pipeline.reseed is not None:  # Last, so that it has the last word.
             self.call("reseed", self.pipeline.reseed, own_seed)
 

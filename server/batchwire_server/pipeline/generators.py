@@ -16,6 +16,7 @@ from batchwire_server.pipeline.reach import ABSENT, GENERATORS, Place, is_a, nam
 from batchwire_server.sampling.keys import derive_key, digest
 
 _SEEDS = struct.Struct("<QIQI")
+_MOST = 4096  # Each takes about 15 microseconds a batch. Draws from any others do not repeat, which start-up reports.
 _GLOBAL = {id(one) for one in (random.seed.__self__, np.random.mtrand._rand, torch.default_generator)}  # type: ignore[attr-defined]
 
 # By id, each generator and its state when it was first found. Pipelines may share one, and so move it for each other.
@@ -83,20 +84,21 @@ class Generators:
     def states(self) -> list[str]:
         return [_state(one) for place in self._places if _is_owned(one := place.read())]
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, variant: int = 0) -> None:
+        """Each `variant` gives other draws, and leaves the seeds that `worker_init_fn` kept as it had them."""
         done = set()
         for place in self._places:
             if id(generator := place.read()) not in done and _is_owned(generator):
                 done.add(id(generator))
-                reseed(generator, derive_key("owned", seed, self.streams[place.path]))
+                reseed(generator, derive_key("owned", seed, variant, self.streams[place.path]))
         for place in self._seeds:
-            place.write(seed)
+            place.write(place.value if variant else seed)
 
     def search(self, first: bool = False, regroup: bool = False) -> bool:
         """Whether there are more. `regroup` pairs them anew, so their states must be the same in every worker."""
         places = list(walk(self._roots))
         known = {place.path for place in self._places}
-        self._places = [place for place in places if _is_owned(place.value)]
+        self._places = [place for place in places if _is_owned(place.value)][:_MOST]
         streams = self.streams = {} if regroup else dict(self.streams)
         by_id = {id(place.value): streams[place.path] for place in self._places if place.path in streams}
         by_state: dict[str, int] = {}
@@ -120,7 +122,7 @@ class Generators:
         self._unset = [place for place in unset if type(place.holder) is dict]
         self._holders, self._keys = [place.holder for place in self._unset], [place.key for place in self._unset]
         self._others = [place for place in unset if type(place.holder) is not dict]
-        self._others += [place for place in places if place.value is ABSENT or _is_owned(place.value)]
+        self._others += [place for place in places if place.value is ABSENT or _is_owned(place.value)][:_MOST]
 
     def appeared(self) -> bool:
         """Whether user code has made a generator since the last call. What it drew from that was not seeded."""

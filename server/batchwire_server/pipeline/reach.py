@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
@@ -171,15 +171,18 @@ def _items(parent: Place) -> list[Place]:
                 inherited = parent.in_code, parent.whole, parent.sampled or step > 1
                 yield Place(f"{parent.path}[{label}]", holder, key, one, True, *inherited)
 
-    if size > _FEW:
+    if size > _FEW and not (size <= _MANY and _has_objects(dict.values(holder) if base is dict else holder)):
         some = list(every(size // _SAMPLED))
         inner = [place.value for one in some for place in islice(held_by(one.value), _SAMPLE_PLACES)]
-        has_objects = any(not is_a(one.value, (*_CONTAINERS, *_ENDS)) for one in some)
-        if all(is_a(one, (*PLAIN, tuple)) for one in inner) and size > _MANY:
+        if size > _MANY and all(is_a(one, (*PLAIN, tuple)) for one in inner):
             return []
-        if not (parent.whole or (has_objects and size <= _MANY) or any(is_a(one, GENERATORS) for one in inner)):
+        if not (parent.whole or any(is_a(one, GENERATORS) for one in inner)):
             return some
     return list(every(1))
+
+
+def _has_objects(items: Iterable[Any]) -> bool:
+    return not all(issubclass(kind, (*_CONTAINERS, *PLAIN, np.ndarray, torch.Tensor)) for kind in {*map(type, items)})
 
 
 def _class_variables(kind: type) -> Iterator[tuple[Any, str, Any, str]]:

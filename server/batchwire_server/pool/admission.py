@@ -60,6 +60,8 @@ class Admission:
             if found is known:
                 for note in found.notes:
                     logger.info("%s: %s", name, note)
+                for warning in found.warnings:
+                    logger.warning("%s", warning)
 
     async def _describe(self, worker: Worker, name: str) -> Description:
         worker.send(Describe(name, probe=self._deaths[name] < _PROBE_ATTEMPTS), 0)

@@ -1,5 +1,6 @@
 """The description of a pipeline, for the HTTP process, which never imports one."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,37 +15,85 @@ from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
-from batchwire_server.worker.fingerprint import Loads, fingerprint, probe_digests, probe_indices
+from batchwire_server.worker.fingerprint import Examination, Fingerprint
+from batchwire_server.worker.loader_subclasses import check_subclass
 from batchwire_server.worker.user_samplers import yields_lists
 
 _MAX_FIELDS = 64
+_MAX_NAMED = 8
 
 
 def describe(fetcher: Fetcher, probe: bool) -> Description:
     pipeline = fetcher.pipeline
     fetcher.begin(0)
-    defaults = _defaults(fetcher)
-    indices, loads = probe_indices(defaults.size) if probe else [], Loads()
-    notes = []
-    if pipeline.defaults.has_local_options:
-        notes.append("its num_workers and pin_memory are ignored: use --workers here, and device= on the trainer")
-    if not probe:
-        notes.append("a sample that was tried killed its worker, so the fingerprint covers no sample")
+    for loader in pipeline.defaults.subclassed:
+        check_subclass(fetcher, loader)
+    defaults, examination = _defaults(fetcher), Examination(fetcher, probe)
     # Fingerprint, fields and probe must come in this order: a collate function may change the dataset's samples.
+    fingerprint = Fingerprint(str(pipeline.fingerprint)) if pipeline.fingerprint else examination.fingerprint()
+    fields, digests = _fields(fetcher, examination.indices), examination.probe()
     return Description(
         name=fetcher.name,
-        fingerprint=str(pipeline.fingerprint or fingerprint(fetcher, indices, loads)),
+        fingerprint=fingerprint.name,
+        content=fingerprint.content,
         defaults=defaults,
-        fields=_fields(fetcher, indices),
-        probe=probe_digests(fetcher, indices, loads),
+        fields=fields,
+        probe=digests,
         label_names=pipeline.label_names,
         on_error=pipeline.on_error,
         has_lengths=pipeline.lengths is not None and not callable(pipeline.lengths),
         pad_multiple=_padding(pipeline.collate_fn, "multiple", "pad_to_multiple_of") or 1,
         max_length=_padding(pipeline.collate_fn, "max_length") if hasattr(pipeline.collate_fn, "multiple") else None,
-        notes=notes,
+        notes=list(_notes(fetcher, probe)),
+        warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
+        slow_epochs=fetcher.epochs.slow,
         attributes=exposed(pipeline),
     )
+
+
+def _notes(fetcher: Fetcher, probe: bool) -> Iterator[str]:
+    if fetcher.pipeline.defaults.has_local_options:
+        yield "its num_workers and pin_memory are ignored: use --workers here, and device= on the trainer"
+    if not probe:
+        yield "a sample that was tried killed its worker, so the fingerprint covers no sample"
+    if paths := fetcher.generators.paths:
+        yield f"seeding for each batch: {_some(paths)}"
+    if inner := [path for path in fetcher.epochs.targets if path != "dataset"]:
+        yield f"calling set_epoch on {_some(inner)}"
+
+
+def _warnings(fetcher: Fetcher, examination: Examination) -> Iterator[str]:
+    if fields := examination.unrepeated:
+        yield (
+            f"the same batch came out differently under the same seed, in {_some(fields)}. So a resumed run, a retry "
+            "or another number of workers gets other data, and workers may repeat each other's draws. Usual causes: "
+            "a generator that is made with no seed for each sample, one that the server cannot see, which "
+            "Pipeline(reseed=...) can seed, state that is kept between samples, or the clock."
+        )
+    if fetcher.epochs.keeps_data:
+        fetcher.epochs.leave()
+        fetcher.begin(0)
+        if fields := examination.probe_again():
+            yield (
+                f"set_epoch(0) gave other samples the second time, in {_some(fields)}. Each worker makes the call "
+                "itself, so workers disagree about the data, and samples may be repeated or missed. Draw from "
+                "`random`, NumPy, torch or a generator that the dataset holds, or seed one from the epoch."
+            )
+    if fields := examination.copied:
+        yield (
+            f"{_some(fields)} follows the state of {_some(fetcher.generators.paths)} without drawing from it, and the "
+            "server seeds that anew for each batch. If it must stay fixed, set it in Pipeline(reseed=...)."
+        )
+    if classes := examination.unread:
+        yield (
+            f"the fingerprint cannot read the content of {_some(classes)}, so a change there would go unnoticed on "
+            "resume. Name this version of the data with Pipeline(fingerprint=...)."
+        )
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def _defaults(fetcher: Fetcher) -> Defaults:

@@ -4,26 +4,26 @@ The fingerprint names the data, across restarts, moved files and machines. It co
 that are given, the tensors of a `TensorDataset`, and those samples. A change in any other sample goes unnoticed.
 
 The probe is a digest of each field of those samples as one batch. It covers the collate function too, and tells whether
-two servers or workers would make the same batches. Only the fields that both sides have are compared.
+two servers or workers would make the same batches. Only the entries that both sides have are compared.
 
 Checkpoints store the fingerprint, and servers of different releases compare probes, so neither may change.
 """
 
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from batchwire.errors import DataError
-from batchwire.wire.codec.fields import as_array, flatten
+from batchwire.wire.codec.fields import as_array
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
+from batchwire_server.worker.digests import Digester, Digests, Key, summary
 
 _PROBES = 8
 _PROBE_FIELDS = 32
@@ -31,39 +31,180 @@ _READINGS = (3, 16)  # Of those samples: the least, and the most that are made w
 _READING_SECONDS = 0.25
 _WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
 
-Digests = dict[str, str]  # By the path of each field.
-Loads = list[dict[int, Any]]  # The samples of each load, by index.
+Reading = list[Digests]  # Of each sample, or of one batch.
+
+
+class Fingerprint(NamedTuple):
+    """A fingerprint in its two parts, which `wire.fingerprints` describes."""
+
+    name: str
+    content: str = ""
+    aliases: tuple[str, ...] = ()  # Other names that the first release may have given this data, by chance.
 
 
 def probe_indices(size: int) -> list[int]:
     return sorted({(size - 1) * number // (_PROBES - 1) for number in range(_PROBES)}) if size else []
 
 
-def fingerprint(fetcher: Fetcher, indices: list[int], loads: Loads) -> str:
-    """It adds each load of the samples at `indices` to `loads`, for the probe."""
-    pipeline, parts = fetcher.pipeline, _stored(fetcher.dataset)
-    if pipeline.labels is not None:
-        parts.append(label_codes(pipeline.labels)[1].tobytes())
-    if pipeline.lengths is not None and not callable(pipeline.lengths):
-        parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
-    samples = _repeatable(_read(fetcher, indices, loads) for _ in count())
-    parts += [f"{path}={one[path]}".encode() for one in samples for path in sorted(one)]
-    return f"{len(pipeline.dataset)}-{digest(*parts)}"
+class Examination:
+    """The readings of a pipeline's few samples, and what they show. Without `load`, it reads none."""
+
+    def __init__(self, fetcher: Fetcher, load: bool) -> None:
+        self._fetcher, self._load, self._digests = fetcher, load, Digester()
+        self._loads: list[dict[int, Any]] = []  # The samples of each reading, by index, for the probe.
+        self._found: Digests = {}
+        self._drew = False
+        self.unread: list[str] = []  # Classes whose content the fingerprint cannot see.
+        self.unrepeated: list[str] = []  # Fields of the batch that differ under one seed.
+        self.copied: list[str] = []  # Fields that follow an owned generator's state, but do not draw from it.
+
+    @property
+    def indices(self) -> list[int]:
+        return probe_indices(len(self._fetcher.dataset)) if self._load else []
+
+    def fingerprint(self) -> Fingerprint:
+        """The name leaves out what the first release did: fields that owned generators vary, and inner epochs."""
+        fetcher = self._fetcher
+        fetcher.begin(0)
+        samples = _stable(_limited(self._read(fetcher) for _ in count()))
+        stored, released = self._stored(), fetcher.as_released()
+        if released is fetcher and not fetcher.generators.paths:
+            readings = [[_fields(one) for one in samples]]
+            names = [self._name(stored, *readings)]
+        else:
+            released.begin(0)
+            readings = _limited(self._read(released, variant) for variant in count(1))
+            # A fixed number of readings gives the same name on every start. The first release made as many as it could.
+            names = [self._name(stored, _stable(readings[:last])) for last in (_READINGS[0], *range(1, len(readings) + 1))]
+            varied = {key.path for one, own in zip(_stable(readings), samples, strict=True) for key in own.keys() - one}
+            self.copied = sorted(varied) if released is fetcher and not self._drew else []
+            fetcher.begin(0)
+        self.unread = sorted({name for one in samples for key, name in one.items() if key.kind == "unread"})
+        content = "" if samples == [_fields(one) for one in _stable(readings[: _READINGS[0]])] else _content(samples)
+        return Fingerprint(names[0], content, tuple(sorted({*names} - {names[0]})))
+
+    def _stored(self) -> list[bytes]:
+        pipeline = self._fetcher.pipeline
+        parts = _stored(pipeline.dataset)
+        if pipeline.labels is not None:
+            parts.append(label_codes(pipeline.labels)[1].tobytes())
+        if pipeline.lengths is not None and not callable(pipeline.lengths):
+            parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
+        return parts
+
+    def _name(self, stored: list[bytes], samples: Reading) -> str:
+        fields = [{_printable(key.path): one for key, one in _fields(sample).items()} for sample in samples]
+        parts = [f"{path}={one[path]}".encode() for one in fields for path in sorted(one)]
+        return f"{len(self._fetcher.dataset)}-{digest(*stored, *parts)}"
+
+    def _read(self, fetcher: Fetcher, variant: int = 0) -> Reading:
+        samples, digests = {}, {index: {Key("field", ""): "failed"} for index in self.indices}
+        fetcher.variant = variant
+        try:
+            for index in digests:
+                for _ in range(2):  # One failure may be chance.
+                    with suppress(DataError):
+                        samples[index] = sample = fetcher.sample(index)
+                        digests[index] = self._digests(sample)
+                        if variant and not self._drew:
+                            after = fetcher.generators.states()
+                            fetcher.seed(0, 0, index)
+                            self._drew = after != fetcher.generators.states()
+                        break
+        finally:
+            fetcher.variant = 0
+        # Only where these are the very samples that a batch would hold.
+        is_whole = all(samples.get(index) is not None for index in digests)
+        if is_whole and not variant and not hasattr(fetcher.dataset, "__getitems__"):
+            self._loads.append(samples)
+        return list(digests.values())
+
+    def probe(self) -> dict[str, str]:
+        """Of the samples as a trainer gets them, under one seed.
+
+        One load is enough where the fingerprint's loads all make that same batch. They are collated only now, since a
+        collate function may change the samples that a dataset holds.
+        """
+        found, loads = self._batches(), self._loads
+        if len(loads) < _READINGS[0] or any([found] != one for one in _limited([self._batches(it)] for it in loads)):
+            readings = _limited(chain([[found]], ([self._batches()] for _ in count())))
+            self.unrepeated = _differing(one for (one,) in readings)
+            (found,) = _stable(readings)
+        self._found = found
+        entries = {key.path: one for key, one in islice(_fields(found).items(), _PROBE_FIELDS)}
+        for _, path in islice((key for key in found if key.kind == "content"), _PROBE_FIELDS):
+            entries[f"{path} (content)"] = found[Key("content", path)]
+            # Under this name, it is compared only with that of the very same values.
+            if Key("order", path) in found:
+                entries[f"{path} (order of {found.get(Key('values', path))})"] = found[Key("order", path)]
+        return entries
+
+    def probe_again(self) -> list[str]:
+        """The fields that are no longer as `probe` found them."""
+        return _differing([self._found, self._batches()])
+
+    def _batches(self, loaded: dict[int, Any] | None = None) -> Digests:
+        """Of the samples as one batch or, where they make none, as a batch each."""
+        indices = self.indices
+        if indices and not self._fetcher.unbatched and (together := self._batch(indices, loaded)):
+            return together
+        each = ((index, self._batch([index], loaded)) for index in indices)
+        return {Key(key.kind, f"{key.path} of {index}"): one for index, batch in each for key, one in batch.items()}
+
+    def _batch(self, indices: list[int], loaded: dict[int, Any] | None) -> Digests:
+        fetcher = self._fetcher
+
+        def make() -> Digests:
+            samples, _, skipped = fetcher.fetch(indices) if loaded is None else ([loaded[at] for at in indices], (), ())
+            return {} if skipped else self._digests(fetcher.collate(samples, indices), dtypes=True)
+
+        with suppress(DataError):
+            return fetcher.seeded(0, 0, 0, make)
+        return {}
 
 
-def _repeatable(readings: Iterator[list[Digests]]) -> list[Digests]:
-    """The first reading, less any field that has randomness of its own and so would differ after a restart.
-
-    Such a field may be the same in most readings, as with a rare augmentation, so there are as many as are cheap.
-    """
-    deadline = time.monotonic() + _READING_SECONDS
-    first, unstable = next(readings), set[str]()
-    for number, reading in enumerate(islice(readings, _READINGS[1] - 1), 2):
-        for one, other in zip(first, reading, strict=True):
-            unstable.update(path for path in one.keys() | other.keys() if one.get(path) != other.get(path))
-        if number >= _READINGS[0] and time.monotonic() > deadline:
+def _limited(readings: Iterator[Reading]) -> list[Reading]:
+    """As many as are cheap, since a field with a rare augmentation is the same in most."""
+    deadline, made = time.monotonic() + _READING_SECONDS, []
+    for reading in islice(readings, _READINGS[1]):
+        made.append(reading)
+        if len(made) >= _READINGS[0] and time.monotonic() > deadline:
             break
-    return [{path: value for path, value in one.items() if path not in unstable} for one in first]
+    return made
+
+
+def _stable(readings: list[Reading]) -> Reading:
+    """The first reading, less any field that has randomness of its own and so would differ after a restart."""
+    first, unstable = readings[0], set[Key]()
+    for reading in readings[1:]:
+        for one, other in zip(first, reading, strict=True):
+            unstable.update(key for key in one.keys() | other.keys() if one.get(key) != other.get(key))
+    # A field with slight noise may round to the same content by chance.
+    unstable.update([Key("content", path) for kind, path in unstable if kind == "field"])
+    return [{key: value for key, value in one.items() if key not in unstable} for one in first]
+
+
+def _differing(batches: Iterable[Digests]) -> list[str]:
+    """A field that is missing from a batch failed to load, which is another matter."""
+    first: Digests = {}
+    paths = [key.path for batch in batches for key, one in batch.items() if first.setdefault(key, one) != one]
+    return list(dict.fromkeys(paths))
+
+
+def _fields(digests: Digests) -> Digests:
+    return {key: one for key, one in digests.items() if key.kind == "field"}
+
+
+def _content(samples: Reading) -> str:
+    def of(*kinds: str) -> str:
+        found = [(key.path, key.kind, one) for sample in samples for key, one in sorted(sample.items())]
+        return digest(*[_printable(f"{path}={one}").encode() for path, kind, one in found if kind in kinds])
+
+    return f"{of('field', 'content')}.{of('values')[:8]}.{of('order')[:8]}"
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
 def _stored(dataset: Any) -> list[bytes]:
@@ -79,68 +220,4 @@ def _keys(keys: Any) -> bytes:
     try:
         return np.asarray(keys).astype(np.int64, casting="same_kind").tobytes()
     except (TypeError, ValueError):  # A Subset is how a dataset with other keys than integers gets served.
-        return _content(list(keys)).encode(errors="replace")
-
-
-def _read(fetcher: Fetcher, indices: list[int], loads: Loads) -> list[Digests]:
-    samples, digests = {}, {index: {"": "failed"} for index in indices}
-    for index in indices:
-        for _ in range(2):  # One failure may be chance.
-            with suppress(DataError):
-                samples[index] = sample = fetcher.sample(index)
-                digests[index] = {key.encode(errors="replace").decode(): _digest(one) for key, one in flatten(sample)}
-                break
-    # Only where these are the very samples that a batch would hold.
-    if all(samples.get(index) is not None for index in indices) and not hasattr(fetcher.dataset, "__getitems__"):
-        loads.append(samples)
-    return list(digests.values())
-
-
-def probe_digests(fetcher: Fetcher, indices: list[int], loads: Loads) -> Digests:
-    """Of the samples as a trainer gets them, under one seed.
-
-    One load is enough where the fingerprint's loads all make that same batch. They are collated only now, since a
-    collate function may change the samples that a dataset holds.
-    """
-    found = _batches(fetcher, indices)
-    if len(loads) < _READINGS[0] or _repeatable([_batches(fetcher, indices, loaded)] for loaded in loads) != [found]:
-        (found,) = _repeatable(chain([[found]], ([_batches(fetcher, indices)] for _ in count())))
-    return dict(islice(found.items(), _PROBE_FIELDS))
-
-
-def _batches(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None = None) -> Digests:
-    """Of the samples as one batch or, where they make none, as a batch each."""
-    if indices and not fetcher.unbatched and (together := _batch(fetcher, indices, loaded)):
-        return together
-    return {f"{path} of {index}": one for index in indices for path, one in _batch(fetcher, [index], loaded).items()}
-
-
-def _batch(fetcher: Fetcher, indices: list[int], loaded: dict[int, Any] | None) -> Digests:
-    with suppress(DataError):
-        fetcher.seed(0, 0, 0)
-        samples, _, skipped = fetcher.fetch(indices) if loaded is None else ([loaded[one] for one in indices], (), ())
-        if not skipped:
-            fields = flatten(fetcher.collate(samples, indices))
-            return {path: _digest(leaf, f"{getattr(leaf, 'dtype', '')}") for path, leaf in fields}
-    return {}
-
-
-def _digest(leaf: Any, dtype: str = "") -> str:
-    return digest((dtype + _content(leaf)).encode(errors="replace"))
-
-
-def _content(leaf: Any) -> str:
-    if isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and os.sep in leaf and os.path.exists(leaf)):
-        return os.path.basename(leaf)
-    if isinstance(leaf, list | tuple):
-        return ",".join(map(_content, leaf))
-    values = np.asarray(leaf) if isinstance(leaf, float) else as_array(leaf)
-    if values is None or values.dtype.hasobject:
-        return repr(leaf) if isinstance(leaf, bool | int | str | bytes) else type(leaf).__name__
-    if values.dtype.kind not in "fc":
-        return f"{values.shape}{digest(values.tobytes())}"
-    # Computed floats differ in their last bits between processors, so two coarse sums stand for them.
-    sizes = np.nan_to_num(np.abs(values).astype(np.float64).ravel(), posinf=0)
-    ramp = np.arange(sizes.size) % 7 + np.where(values.real.ravel() < 0, 8, 1)
-    with np.errstate(over="ignore"):
-        return f"{values.shape}{sizes.sum():.3e}{(sizes * ramp).sum():.3e}"
+        return summary(list(keys)).encode(errors="replace")

@@ -105,7 +105,7 @@ CHANGES = {
         lambda self, _: setattr(self, "items", random.sample(self.items, 12)), items=range(12)
     ),
     "many small lists": lambda: Changing(
-        shuffle_groups, lambda self, at: self.groups[at * 99], groups={key: [1, 2, 3, 4] for key in range(2000)}
+        shuffle_groups, lambda self, at: self.groups[at * 17], groups={key: [1, 2, 3, 4] for key in range(200)}
     ),
     "a switch at one epoch": lambda: Changing(switch_off, lambda self, _: getattr(self, "mosaic", True)),
     "a list that an earlier call made": lambda: Changing(make_then_change, items=[0] * 12),
@@ -133,7 +133,7 @@ def test_a_shuffle_by_the_datasets_own_generator_is_the_same_in_every_worker():
         for epoch in epochs:
             fetcher.begin(epoch)
             fetcher.seed(0, epoch, len(epochs))
-        return fetcher.dataset.items
+        return list(fetcher.dataset.items)
 
     assert order([3]) == order(VISITS[:-5]) != order([4])
 

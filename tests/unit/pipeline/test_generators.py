@@ -162,7 +162,7 @@ HOMES = {
     "a partial": lambda: Drawn(functools.partial(lambda rng, _: rng.random(), random.Random())),
     "a bound method": lambda: Drawn(lambda self: self.uniform(), uniform=np.random.default_rng().uniform),
     "containers": lambda: Drawn(lambda self: self.all["a"][0][0].random(), all={"a": (deque([random.Random()]),)}),
-    "a long list": lambda: Drawn(lambda self: self.all[4321].random(), all=[random.Random() for _ in range(4400)]),
+    "a long list": lambda: Drawn(lambda self: self.all[1021].random(), all=[random.Random() for _ in range(1100)]),
     "one of many parts": lambda: Subset(ConcatDataset([[0]] * 99 + [Drawn(Slotted())] + [[0]]), range(99, 159)),
     "far down": far_down,
     "a thread local": in_a_thread_local,
