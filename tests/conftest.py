@@ -39,6 +39,15 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _not_left_as_a_worker():
+    """A fetcher makes `get_worker_info()` answer, which changes how a later test's `DataLoader` collates."""
+    from torch.utils.data._utils import worker
+
+    yield
+    worker._worker_info = None
+
+
 @pytest.fixture(scope="session")
 def plain():
     """The reference for the scaling tests: one local worker."""

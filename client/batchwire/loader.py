@@ -23,6 +23,7 @@ from batchwire.ranks import find_ranks
 from batchwire.stats import Meter, Stats
 from batchwire.streams.session import SPECULATIVE_STEPS, Session
 from batchwire.transport.connection import connect
+from batchwire.wire import fingerprints
 from batchwire.wire.batching import rank_draws
 from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.messages import EpochLayout
@@ -135,12 +136,17 @@ class RemoteLoader(DataLoaderAttributes):
         cursor = progress.cursor if self._running or progress.named is None else progress.upcoming()
         if cursor.fingerprint is None:
             cursor = self._remote.layout(self._ranked(), cursor).cursor.at_epoch(cursor.epoch)
-        return to_state(cursor)
+        assert cursor.fingerprint is not None
+        return to_state(
+            replace(cursor, fingerprint=fingerprints.join(cursor.fingerprint, self._remote.identity.content))
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a saved state. Raises `StateError` for one of other data or another order."""
         cursor = from_state(state)
-        self._remote.layout(self._ranked(), cursor)
+        fingerprint, content = fingerprints.split(cursor.fingerprint)
+        cursor = replace(cursor, fingerprint=fingerprint)
+        self._remote.identity.check_content(self._remote.layout(self._ranked(), cursor), content)
         self._remote.release_all()
         self._progress.move_to(cursor, used=False)
         self._steps = None
@@ -254,7 +260,9 @@ class RemoteLoader(DataLoaderAttributes):
             meter.waited += time.perf_counter() - started
             self._check_length(layout, self._told.get(sampling.world_size))
             self._check_mix()
-            base, speculating = layout.cursor, False
+            for warning in layout.warnings:
+                self._warn_once(warning, warning)
+            base, may_speculate = layout.cursor, not layout.slow_epochs
             progress.move_to(base, used=True)
             self._steps = layout.steps
             accelerate = AccelerateLoop.join(layout, partial(self._fewest_steps, sampling, layout))
@@ -262,8 +270,8 @@ class RemoteLoader(DataLoaderAttributes):
                 step, consumed, indices, skipped, repeated = message[:5]
                 if repeated and not skipped:
                     self._warn_once("repeated", _REPEATED)
-                if not speculating and (source.complete or step + SPECULATIVE_STEPS >= layout.steps):
-                    speculating = True
+                if may_speculate and (source.complete or step + SPECULATIVE_STEPS >= layout.steps):
+                    may_speculate = False
                     self._remote.speculate(sampling, base.at_epoch(base.epoch + 1), delivery.allocate)
                 self.last = BatchInfo(base.epoch, step, indices, [*skipped], repeated)
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed

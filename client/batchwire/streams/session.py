@@ -33,7 +33,7 @@ class Session:
     def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
         self.connections, self.dataset = connections, dataset
         self._replicas = [Replica(connection) for connection in connections]
-        self._identity = Identity(replicas=len(connections) > 1)
+        self.identity = Identity(replicas=len(connections) > 1)
         self._retry_for, self._prefetch = retry_for, prefetch
         self._name = secrets.token_hex(6)
         self._has_session = False
@@ -44,7 +44,14 @@ class Session:
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self.connections, self.dataset, self._retry_for, self._prefetch)
+        return (
+            Session,
+            (self.connections, self.dataset, self._retry_for, self._prefetch),
+            {"content": self.identity.content},
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.identity.content = state["content"]
 
     @property
     def url(self) -> str | list[str]:
@@ -57,7 +64,7 @@ class Session:
 
     def _stream(self, request: Request, **options: Any) -> Stream:
         kind = Striped if len(self._replicas) > 1 else Stream
-        return kind(self._replicas, self._identity, request, self._retry_for, **options)
+        return kind(self._replicas, self.identity, request, self._retry_for, **options)
 
     def info(self) -> dict[str, Any]:
         """What the dataset route says."""

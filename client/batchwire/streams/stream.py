@@ -9,6 +9,7 @@ from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
+from batchwire.wire import fingerprints
 from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import Batch, End, EpochLayout, parse
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
@@ -40,6 +41,7 @@ class Identity:
     def __init__(self, replicas: bool) -> None:
         self._replicas = replicas
         self._first: EpochLayout | None = None
+        self.content = ""  # The fingerprint's second part, from the first server or state that had one.
 
     @property
     def known(self) -> bool:
@@ -48,6 +50,17 @@ class Identity:
     def check(self, layout: EpochLayout) -> None:
         self._first = self._first or layout
         _compare(self._first, layout, self._lasting)
+        self.check_content(layout, self.content)
+
+    def check_content(self, layout: EpochLayout, content: str) -> None:
+        """Keeps the first content that it meets, since a server of the first release gives none."""
+        if fingerprints.differ(content, layout.content):
+            raise StateError(
+                f"{layout.url} serves other data than this loader or its state began with:\n"
+                f"  fingerprint: the samples' content is {layout.content}, against {content}. Their values have "
+                "changed or moved, as with another order of channels, or an object that they hold has changed."
+            )
+        self.content = self.content or layout.content or content
 
     def _lasting(self, layout: EpochLayout) -> dict[str, Any]:
         # Among replicas with other served defaults, each rank might follow another one, and so cut epochs differently.
@@ -69,6 +82,8 @@ def _compare(first: EpochLayout, other: EpochLayout, facts: Callable[[EpochLayou
         )
     elif was["cut"] != now["cut"] and other.url == first.url:
         lines.append("To cut the rest anew, call load_state_dict(state_dict()) and loop again.")
+    if not lines and fingerprints.differ(first.content, other.content):
+        lines.append(f"  the samples' content: {other.content}, against {first.content}")
     if lines:
         reference = "it did before" if other.url == first.url else first.url
         raise StateError("\n".join([f"{other.url} serves other batches than {reference}:", *lines]))

@@ -20,9 +20,13 @@ class EpochLayout(NamedTuple):
     probe: Mapping[str, Any]  # Digests of one fixed batch's fields.
     workers: int
     url: str = ""  # Where it was read from.
+    content: str = ""  # The second part of the fingerprint.
+    warnings: Sequence[str] = ()  # About the dataset.
+    slow_epochs: bool = False  # Beginning an epoch costs so much that none should be asked for on speculation.
 
     def pack(self, session: str) -> bytes:
-        entries = {name: value for name, value in self._asdict().items() if name != "url"}
+        unused = {"url", *(name for name in self._field_defaults if not getattr(self, name))}
+        entries = {name: value for name, value in self._asdict().items() if name not in unused}
         return pack_header({"type": "start", "session": session, **entries, "cursor": asdict(self.cursor)})
 
 
@@ -83,7 +87,9 @@ def parse(frame: Frame, url: str) -> EpochLayout | Batch | End | None:
         try:
             cursor, steps = Cursor.from_dict(frame.header["cursor"]), int(frame.header["steps"])
             workers = max(1, int(get("workers", 1)))
-            return EpochLayout(cursor, steps, int(frame.header["epoch_steps"]), {**get("probe", {})}, workers, url)
+            layout = cursor, steps, int(frame.header["epoch_steps"]), {**get("probe", {})}, workers, url
+            warnings = [quoted(warning) for warning in get("warnings", ())]
+            return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
     if kind == "error":

@@ -37,6 +37,7 @@ class Description:
     probe: dict[str, str] = field(default_factory=dict)  # Digests of one fixed batch's fields.
     attributes: dict[str, Any] = field(default_factory=dict)  # Of the dataset, that trainers may read.
     content: str = ""  # The second part of the fingerprint.
+    aliases: tuple[str, ...] = ()  # Other fingerprints that released checkpoints may hold for this data.
     warnings: list[str] = field(default_factory=list)  # For the start-up log, and for every trainer.
     slow_epochs: bool = False  # The dataset's `set_epoch` is too slow to call for an epoch that may not come.
     has_loader: bool = False  # The user's own, whose order `check` can compare.

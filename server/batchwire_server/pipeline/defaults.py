@@ -18,22 +18,25 @@ class LoaderSettings:
 
     from_loader: bool = True  # False for a bare dataset, which has no say in a mix.
     loader: Any = None  # The user's own, where the pipeline's batches are meant to be its batches.
+    subclassed: tuple[DataLoader[Any], ...] = ()  # Those of a subclass, whose own `__iter__` must prove harmless.
     sampler: Any = None  # A sampler or batch sampler. Without one, `shuffle` decides the order.
     shuffle: bool = False
     batch_size: int | None = 1  # None with a batch sampler, and where unbatched.
     drop_last: bool = False
     unbatched: bool = False  # A DataLoader with batch_size=None.
     generator: Any = None
-    seed: int = 0  # Where neither the sampler nor a generator has one.
+    seed: int | None = None  # Default: the sampler's or the generator's, or 0.
     init_hooks: tuple[tuple[Callable[[int], None], Any], ...] = ()  # Each `worker_init_fn`, and its own dataset.
     has_local_options: bool = False  # num_workers or pin_memory, which mean nothing on a server.
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> Self:
+    def of(cls, loader: DataLoader[Any], own: Any) -> Self:
+        """`own` is what the user loops over: `loader`, or a wrapper of it."""
         batches = loader.batch_sampler
         stock = batches if type(batches) is BatchSampler else None
         return cls(
-            loader=loader,
+            loader=own,
+            subclassed=() if type(loader) is DataLoader else (loader,),
             sampler=loader.sampler if batches is None else batches if stock is None else stock.sampler,
             batch_size=None if stock is None else stock.batch_size,
             drop_last=stock is not None and stock.drop_last,
@@ -43,12 +46,15 @@ class LoaderSettings:
             has_local_options=bool(loader.num_workers or loader.pin_memory),
         )
 
+    def default_seed(self) -> int:
+        own = self.sampler.seed if isinstance(self.sampler, DistributedSampler) else generator_seed(self.sampler)
+        return next(seed for seed in (self.seed, own, generator_seed(self), 0) if seed is not None)
+
     def as_data(self, size: int, list_keys: bool = False) -> Defaults:
         """For a dataset of this size. `list_keys` says that an unbatched loader's sampler yields lists."""
         sampler = plain_sampler(size, self.shuffle)
         if self.sampler is not None:
             sampler = as_sampler(self.sampler, size, None, list_keys if self.unbatched else self.batch_size is None)
-        own_seed = self.sampler.seed if isinstance(self.sampler, DistributedSampler) else generator_seed(self.sampler)
         plain = {plain_sampler(size, shuffle).name: shuffle for shuffle in (False, True)}
         return Defaults(
             size=size,
@@ -56,7 +62,7 @@ class LoaderSettings:
             unbatched=self.unbatched,
             drop_last=self.drop_last,
             shuffle=plain.get(sampler.name, False),
-            seed=next(seed for seed in (own_seed, generator_seed(self), self.seed) if seed is not None),
+            seed=self.default_seed(),
             sampler=None if sampler.name in plain else sampler,
         )
 

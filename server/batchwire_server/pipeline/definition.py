@@ -10,6 +10,7 @@ from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.exposure import read_attributes
 from batchwire_server.pipeline.hugging_face import infer_from
 from batchwire_server.pipeline.torchvision_folders import folder_classes
+from batchwire_server.pipeline.wrapped_loaders import unwrap
 
 
 class Pipeline:
@@ -23,7 +24,7 @@ class Pipeline:
         label_names: The name of each label id, shown to trainers as `loader.label_names`.
         samplers: Samplers or batch samplers that a trainer can choose by name.
         on_error: `"skip"` drops a sample that raises or is `None`, and reports it to the trainer.
-        reseed: Called with each batch's seed before it is loaded, to seed generators that user code owns.
+        reseed: Called with each batch's seed before it is loaded, to seed generators that the server cannot find.
         fingerprint: Names this version of the data in checkpoints. Defaults to a digest of a few samples.
         decode: Turns a row of token ids into one string per token, for the inspector.
         expose: Attributes of the dataset that trainers can read on `loader.dataset`, as they are at start-up.
@@ -46,9 +47,11 @@ class Pipeline:
         expose: Sequence[str] = (),
     ) -> None:
         self.defaults = LoaderSettings(from_loader=False)
+        own = dataset
+        dataset, collate_fn = unwrap(dataset, collate_fn)
         if isinstance(dataset, DataLoader):
             collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
-            self.defaults, dataset = LoaderSettings.of(dataset), dataset.dataset
+            self.defaults, dataset = LoaderSettings.of(dataset, own), dataset.dataset
         inferred = infer_from(dataset)
         _check_map_style(dataset)
         lengths = inferred.lengths if lengths is None else lengths
@@ -113,7 +116,8 @@ def _check_map_style(dataset: object) -> None:
         )
     if not is_map_style(dataset) or isinstance(dataset, str | bytes):
         raise SettingsError(f"A dataset needs __len__ and __getitem__ over its samples, and this {kind} is not one.")
-    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+    # A TensorDict is a mapping of columns, and gives rows by index.
+    if isinstance(dataset, Mapping) and not hasattr(dataset, "__getitems__") and dataset and 0 not in dataset:
         raise SettingsError(
             f"Samples are read by their index from 0, and this {kind} has keys such as {next(iter(dataset))!r:.80}. "
             "Serve torch.utils.data.Subset(dataset, keys), or one of its values."

@@ -104,7 +104,9 @@ class Epochs:
         self._advance(range(epoch, epoch + 1))
         self.slow = time.perf_counter() - started > _SLOW_SECONDS
         if epoch > MAX_REPLAYED and self.keeps_data:
-            logger.warning("%s: set_epoch(%d) was called without the calls for the epochs before it.", self._name, epoch)
+            logger.warning(
+                "%s: set_epoch(%d) was called without the calls for the epochs before it.", self._name, epoch
+            )
         self._check_sizes(epoch)
         self._disturb_others()
 

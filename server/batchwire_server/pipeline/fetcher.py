@@ -5,8 +5,8 @@ import logging
 import re
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -110,7 +110,7 @@ class Fetcher:
             self.call("reseed", self.pipeline.reseed, own_seed)
 
     def seeded(self, seed: int, epoch: int, position: int, work: Callable[..., Result], *arguments: Any) -> Result:
-        """`work(*arguments)` under these seeds. It is done again where it made a generator, and drew from it unseeded."""
+        """`work(*arguments)` under these seeds. It is redone if it made a generator, whose draws had no seed."""
         while True:
             self.seed(seed, epoch, position)
             try:

@@ -38,7 +38,7 @@ def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+        bits: Any = getattr(generator, "bit_generator", generator)
         bits.state = type(bits)(seed).state
     elif isinstance(generator, random.Random) or type(generator._bit_generator) is np.random.MT19937:
         generator.seed(seed % 2**32)

@@ -154,7 +154,7 @@ def _is_mutable(value: Any) -> bool:
         return bool(value.flags.writeable) and not is_a(value, np.memmap)
     if is_a(value, torch.Tensor):
         is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-        return type(value) is torch.Tensor and is_dense and value.is_cpu and not value.is_shared()
+        return type(value) is torch.Tensor and is_dense and value.is_cpu and not value.untyped_storage().is_shared()
     return is_a(value, _MUTABLE)
 
 

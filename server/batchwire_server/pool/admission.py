@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 
 from batchwire.errors import BatchwireError, SettingsError
+from batchwire.wire.fingerprints import differ
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description
 from batchwire_server.pool.backend import Backend, Worker
@@ -50,6 +51,7 @@ class Admission:
             known = self.datasets.setdefault(name, found)
             for what, its, first in (
                 ("fingerprint", found.fingerprint, known.fingerprint),
+                *[("content", found.content, known.content)] * differ(found.content, known.content),
                 *((f"probe's {path}", its, known.probe.get(path, its)) for path, its in found.probe.items()),
             ):
                 if its != first:

@@ -12,6 +12,7 @@ from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, UnavailableError
+from batchwire.wire import fingerprints
 from batchwire.wire.messages import End, EpochLayout, error_frame
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
@@ -74,7 +75,11 @@ class Service:
             settings = await asyncio.to_thread(resolve, sampling, dataset.defaults)
             if isinstance(sampling.sampler, SamplerSpec):
                 settings = replace(settings, sampler=self._intern(settings.sampler))
-        check_cursor(cursor, fingerprint=dataset.fingerprint, sampler=settings.sampler.name, seed=settings.seed)
+        name, content = fingerprints.split(cursor.fingerprint)  # A released client sends a state's as it is.
+        if name in (dataset.fingerprint, *dataset.aliases) and not fingerprints.differ(content, dataset.content):
+            cursor = replace(cursor, fingerprint=None)
+        served = fingerprints.join(dataset.fingerprint, dataset.content)
+        check_cursor(cursor, fingerprint=served, sampler=settings.sampler.name, seed=settings.seed)
         return settings
 
     def _intern(self, sampler: Sampler) -> Sampler:
@@ -150,6 +155,18 @@ class Service:
         async with aclosing(self.read_ahead(dataset, plan, step, step + 1, preview=preview).results()) as results:
             return bytes((await anext(results))[1])
 
+    def _layout(self, dataset: Description, plan: Plan) -> EpochLayout:
+        return EpochLayout(
+            plan.cursor,
+            plan.rank_steps,
+            plan.steps,
+            dataset.probe,
+            self.pool.size,
+            content=dataset.content,
+            warnings=dataset.warnings,
+            slow_epochs=dataset.slow_epochs,
+        )
+
     async def stream(
         self, session: Session, cursor: Cursor, start: int | None, stop: int | None, encodings: Sequence[str]
     ) -> AsyncGenerator[Chunk]:
@@ -162,8 +179,7 @@ class Service:
             step = cursor.step if start is None else start
             ahead = self.read_ahead(session.dataset, plan, step, MAX_COUNT if stop is None else stop, encodings)
             session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
-            layout = EpochLayout(plan.cursor, plan.rank_steps, plan.steps, session.dataset.probe, self.pool.size)
-            yield layout.pack(session.id)
+            yield self._layout(session.dataset, plan).pack(session.id)
             async with aclosing(ahead.results()) as results:
                 async for result, payload in results:
                     step += result.count

@@ -21,7 +21,9 @@ def inherit_defaults(result: Pipeline, sources: Mapping[str, Pipeline]) -> Pipel
         if other != first:
             logger.warning("The defaults are those of %s, %s, and not those of %s, %s.", first_name, first, name, other)
     hooks = tuple(hook for source in sources.values() for hook in source.defaults.init_hooks)
-    result.defaults = LoaderSettings(**first, unbatched=first["batch_size"] is None, init_hooks=hooks)
+    loaders = tuple(loader for source in sources.values() for loader in source.defaults.subclassed)
+    unbatched = first["batch_size"] is None
+    result.defaults = LoaderSettings(**first, unbatched=unbatched, init_hooks=hooks, subclassed=loaders)
     return result
 
 

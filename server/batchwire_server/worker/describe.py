@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from batchwire.errors import DataError, SettingsError
+from batchwire.wire import fingerprints
 from batchwire.wire.codec.fields import flatten, outline
 from batchwire_server.ipc.jobs import Description
-from batchwire_server.pipeline.attributes import exposed
 from batchwire_server.pipeline.defaults import as_sampler
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.resolve import Defaults
@@ -30,12 +30,14 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         check_subclass(fetcher, loader)
     defaults, examination = _defaults(fetcher), Examination(fetcher, probe)
     # Fingerprint, fields and probe must come in this order: a collate function may change the dataset's samples.
-    fingerprint = Fingerprint(str(pipeline.fingerprint)) if pipeline.fingerprint else examination.fingerprint()
+    given, content = fingerprints.split(str(pipeline.fingerprint or ""))  # It may be a copy of one that was computed.
+    fingerprint = Fingerprint(given, content) if given else examination.fingerprint()
     fields, digests = _fields(fetcher, examination.indices), examination.probe()
     return Description(
         name=fetcher.name,
         fingerprint=fingerprint.name,
         content=fingerprint.content,
+        aliases=fingerprint.aliases,
         defaults=defaults,
         fields=fields,
         probe=digests,
@@ -47,7 +49,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         notes=list(_notes(fetcher, probe)),
         warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
         slow_epochs=fetcher.epochs.slow,
-        attributes=exposed(pipeline),
+        attributes=pipeline.attributes,
     )
 
 

@@ -75,7 +75,9 @@ class Examination:
             released.begin(0)
             readings = _limited(self._read(released, variant) for variant in count(1))
             # A fixed number of readings gives the same name on every start. The first release made as many as it could.
-            names = [self._name(stored, _stable(readings[:last])) for last in (_READINGS[0], *range(1, len(readings) + 1))]
+            names = [
+                self._name(stored, _stable(readings[:last])) for last in (_READINGS[0], *range(1, len(readings) + 1))
+            ]
             varied = {key.path for one, own in zip(_stable(readings), samples, strict=True) for key in own.keys() - one}
             self.copied = sorted(varied) if released is fetcher and not self._drew else []
             fetcher.begin(0)
@@ -86,8 +88,8 @@ class Examination:
     def _stored(self) -> list[bytes]:
         pipeline = self._fetcher.pipeline
         parts = _stored(pipeline.dataset)
-        if pipeline.labels is not None:
-            parts.append(label_codes(pipeline.labels)[1].tobytes())
+        if pipeline.fingerprinted_labels is not None:
+            parts.append(label_codes(pipeline.fingerprinted_labels)[1].tobytes())
         if pipeline.lengths is not None and not callable(pipeline.lengths):
             parts.append(np.asarray(pipeline.lengths, dtype=np.int64).tobytes())
         return parts

@@ -6,7 +6,7 @@ and nothing in the dataset or the sampler changes.
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from itertools import cycle, islice, zip_longest
 from operator import is_
@@ -21,7 +21,6 @@ from batchwire.wire.codec.fields import flatten
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.reach import ABSENT, namespace
 from batchwire_server.pipeline.snapshots import Snapshot
-from batchwire_server.pipeline.torch_internals import LOOP_METHODS, fed_copy
 from batchwire_server.worker.digests import Digester
 
 _LOOPS = (2, 32)  # The least, and the most that are made within the time below. Some change only after a warm-up.
@@ -95,6 +94,17 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
         if changes := snapshot.changes():
             return f"changes {next(iter(changes.values()))[0].place.path}"
     return "changes the batches in place" if list(map(digests, batches)) != before else None
+
+
+LOOP_METHODS = ("__iter__", "_get_iterator", "__len__", "_index_sampler")  # What decides a loop over a DataLoader.
+
+
+def fed_copy(loader: DataLoader[Any], feed: Callable[[], Iterator[Any]]) -> Any:
+    """A copy of a subclass's instance, in which `feed` stands for the iterator that torch would make."""
+    fed = type("Fed", (DataLoader,), {"_get_iterator": lambda _: feed()})
+    copy: Any = object.__new__(type(type(loader).__name__, (type(loader), fed), {}))
+    vars(copy).update(vars(loader), num_workers=0, persistent_workers=False, _iterator=None)
+    return copy
 
 
 def _leaves(batch: Any) -> list[tuple[str, Any]]:

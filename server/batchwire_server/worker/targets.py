@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from batchwire.errors import BatchwireError, SettingsError
@@ -23,6 +24,8 @@ def load_targets(targets: Mapping[str, Target], cache_dir: Path) -> dict[str, Pi
             raise SettingsError(f"Cannot serve {name!r}: {error}") from None
         except USER_FAILURES as error:
             raise SettingsError(f"Cannot serve {name!r}: loading it raised\n{user_traceback(error)}") from None
+    for pipeline in loaded.values():  # A dataset may hold the loader's generator too, and workers seed those anew.
+        pipeline.defaults = replace(pipeline.defaults, seed=pipeline.defaults.default_seed())
     return {name: loaded[name] for name in targets}
 
 

@@ -97,7 +97,9 @@ def count_in_a_class():
 
 CHANGES = {
     "a list in place": lambda: Changing(lambda self, _: random.shuffle(self.items), items=list(range(12))),
-    "a long list in place": lambda: Changing(lambda self, _: self.items.append(self.items.pop(0)), items=[*range(10**5)]),
+    "a long list in place": lambda: Changing(
+        lambda self, _: self.items.append(self.items.pop(0)), items=[*range(10**5)]
+    ),
     "an array in place": lambda: Changing(lambda self, _: np.random.shuffle(self.items), items=np.arange(12)),
     "a tensor in place": lambda: Changing(lambda self, epoch: self.items.add_(epoch), items=torch.arange(12)),
     "a set": lambda: Changing(lambda self, epoch: self.seen.add(epoch), lambda self, _: sorted(self.seen), seen=set()),
@@ -140,7 +142,9 @@ def test_a_shuffle_by_the_datasets_own_generator_is_the_same_in_every_worker():
 
 def counting():
     """The calls go to a counter that no snapshot can take back."""
-    return Changing(lambda self, epoch: (next(self.calls), setattr(self, "items", [epoch] * 12)), calls=itertools.count())
+    return Changing(
+        lambda self, epoch: (next(self.calls), setattr(self, "items", [epoch] * 12)), calls=itertools.count()
+    )
 
 
 def test_it_is_called_once_an_epoch_however_many_jobs_there_are():

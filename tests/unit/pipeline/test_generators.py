@@ -166,7 +166,9 @@ HOMES = {
     "one of many parts": lambda: Subset(ConcatDataset([[0]] * 99 + [Drawn(Slotted())] + [[0]]), range(99, 159)),
     "far down": far_down,
     "a thread local": in_a_thread_local,
-    "the collate function": lambda: Pipeline(range(60), collate_fn=(lambda one: lambda some: [*map(one, some)])(Layer())),
+    "the collate function": lambda: Pipeline(
+        range(60), collate_fn=(lambda one: lambda some: [*map(one, some)])(Layer())
+    ),
     "first use, from None": lambda: Drawn(make_on_first_use, rng=None),
     "first use, a new attribute": lambda: Drawn(make_on_first_use),
     "first use, late": lambda: ConcatDataset([Subset(Drawn(make_on_first_use), range(20)) for _ in range(3)]),

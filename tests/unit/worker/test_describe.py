@@ -7,18 +7,13 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
-from torch.utils.data._utils import worker as torch_worker
 
 from batchwire import SettingsError
+from batchwire.wire import fingerprints
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker.columns import read_lengths
 from batchwire_server.worker.describe import describe
-
-
-@pytest.fixture(autouse=True)
-def _not_left_as_a_worker(monkeypatch):
-    monkeypatch.setattr(torch_worker, "_worker_info", None)
 
 
 def described(dataset, name="train", **options):
@@ -26,7 +21,8 @@ def described(dataset, name="train", **options):
 
 
 def fingerprint(dataset, **options):
-    return described(dataset, **options).fingerprint
+    found = described(dataset, **options)
+    return fingerprints.join(found.fingerprint, found.content)
 
 
 class Computed:
@@ -94,7 +90,10 @@ def test_moved_files_do_not_count(tmp_path):
 
 def test_the_last_bits_of_computed_floats_do_not_count():
     values = torch.linspace(-1, 2, 1000).reshape(10, 100).exp()
-    assert fingerprint(list(values)) == fingerprint(list(values.nextafter(values + 1)))
+    one, other = described(list(values)), described(list(values.nextafter(values + 1)))
+    assert one.fingerprint == other.fingerprint
+    assert not fingerprints.differ(one.content, other.content)
+    assert all(other.probe.get(name, digest) == digest for name, digest in one.probe.items())
 
 
 def test_randomness_and_addresses_do_not_count_and_the_fields_beside_them_do():
