@@ -32,21 +32,21 @@ def served(size, **options):
 @pytest.mark.parametrize(("size", "ranks", "rank"), [(512, 2, 0), (514, 3, 2)])
 def test_every_sample_comes_once(module, make, size, ranks, rank):
     sampler = make(pytest.importorskip(module), range(size), ranks, rank)
-    assert sorted(served(size, sampler=sampler, batch_size=8).indices) == list(range(size))
+    assert sorted(served(size, sampler=sampler, batch_size=8)[0]) == list(range(size))
 
 
 @pytest.mark.parametrize(("ranks", "repeats"), [(2, 3), (2, 4), (4, 3), (1, 3)])
 def test_timms_repeated_augmentation_gives_each_rank_its_local_batches(ranks, repeats):
     kind = pytest.importorskip(TIMM).RepeatAugSampler
     samplers = [kind(range(600), ranks, rank, num_repeats=repeats) for rank in range(ranks)]
-    batches = served(600, sampler=samplers[0], batch_size=8).indices.reshape(-1, 8)
+    batches = served(600, sampler=samplers[0], batch_size=8)[0].reshape(-1, 8)
     for rank, sampler in enumerate(samplers):
         assert batches[rank::ranks].tolist() == list(BatchSampler(sampler, 8, False))
 
 
 def test_monais_weighted_sampler_draws_for_every_rank():
     kind = pytest.importorskip(MONAI).DistributedWeightedRandomSampler
-    assert len(served(512, sampler=kind(range(512), [1] * 512, num_replicas=2, rank=0)).indices) == 512
+    assert len(served(512, sampler=kind(range(512), [1] * 512, num_replicas=2, rank=0))[0]) == 512
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from batchwire.errors import LimitError, SettingsError
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher, seed_generators
-from batchwire_server.sampling.keys import derive_key
+from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
 from batchwire_server.worker.shards import Drawn, Edit, Sharding, Way, as_one_rank, as_rank, unchanged
 
@@ -31,20 +31,23 @@ _EDITS: dict[Way, Edit] = {"as it is": unchanged, "as one rank": as_one_rank, "r
 _WAYS = WeakKeyDictionary[Fetcher, dict[int, tuple[Sharding, Way]]]()  # By the id of each sampler that shards.
 
 
-def run_sampler(fetcher: Fetcher, served_as: str | None, seed: int, epoch: int, max_draws: int) -> Drawn:
-    """The draws of all ranks together."""
+def run_sampler(
+    fetcher: Fetcher, served_as: str | None, seed: int, epoch: int, max_draws: int
+) -> tuple[Indices, Indices | None]:
+    """The draws of all ranks together. A plain tuple, since a class from here would bring torch to the HTTP process."""
     pipeline = fetcher.pipeline
     original = pipeline.defaults.sampler if served_as is None else pipeline.samplers[served_as]
     draw = partial(_draw, fetcher, original, seed, max_draws)
     sharding, way = _way(fetcher, original, max_draws)
     if sharding is None or way != "rank by rank":
-        return draw(_EDITS[way], epoch)
-    drawn = sharding.deal(sharding.shares(draw, epoch), pipeline.defaults.batch_size or 1, len(fetcher.dataset))
+        drawn = draw(_EDITS[way], epoch)
+    else:
+        drawn = sharding.deal(sharding.shares(draw, epoch), pipeline.defaults.batch_size or 1, len(fetcher.dataset))
     if len(drawn.indices) > max_draws:
         raise LimitError(
             f"The ranks of the sampler of {fetcher.name!r} yield more than max_draws={max_draws:,} indices."
         )
-    return drawn
+    return drawn.indices, drawn.bounds
 
 
 def check_sampler(fetcher: Fetcher, sampler: Any) -> Way:

@@ -21,7 +21,7 @@ def fetcher_of(sampler, size, **options):
 
 
 def served(sampler, size=48, epoch=0):
-    return run_sampler(fetcher_of(sampler, size), None, 0, epoch, 1000).indices.tolist()
+    return run_sampler(fetcher_of(sampler, size), None, 0, epoch, 1000)[0].tolist()
 
 
 def local(make, ranks, epoch=0):
