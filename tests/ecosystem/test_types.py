@@ -265,6 +265,10 @@ def test_a_tensordict(case):
     assert all(leaf.is_meta for _, leaf in flatten(moved) if isinstance(leaf, torch.Tensor))
 
 
+def test_a_memory_mapped_tensordict_arrives_in_memory_with_no_warning(tmp_path):
+    assert_same(with_types(td.TensorDict(a=torch.ones(2), batch_size=[2]).memmap(tmp_path))["a"], torch.ones(2))
+
+
 def test_a_tensorclass_must_be_registered():
     class Transition(td.TensorClass):
         state: torch.Tensor

@@ -22,6 +22,11 @@ def test_the_clients_exports():
     assert not hasattr(batchwire, "Loader")
 
 
+def test_registering_a_class_imports_no_torch():
+    program = "import sys, batchwire; batchwire.register(type('A', (), {})); print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+
+
 def test_the_exports_for_hugging_face():
     """Read from the source, since importing transformers takes seconds. The Trainer's tests import it."""
     module = ast.parse((ROOT / "client/batchwire/huggingface.py").read_text())

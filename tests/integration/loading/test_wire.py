@@ -14,15 +14,20 @@ from batchwire import DataError, LimitError, RemoteLoader
 from tests.support import Server, assert_same, http
 from tests.support.apps import wire as served
 
-NAMES = ["nested", "every_dtype", "images", "megabytes", "editable", "unsendable", "table"]
+NAMES = ["nested", "every_dtype", "images", "megabytes", "editable", "unsendable", "table", "typed", "tagged"]
 
 
 @pytest.fixture(scope="module")
-def url():
+def server():
     with Server(
         *[f"tests.support.apps.wire:{name}" for name in NAMES], "--workers", 2, "--max-batch-mb", 160
     ) as server:
-        yield server.url
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    return server.url
 
 
 def test_nested_containers(url):
@@ -37,6 +42,23 @@ def test_every_tensor_moves_to_the_device_except_batch_sizes(url):
     assert all(one.is_meta for one in [*moved, packed.data, packed.sorted_indices, packed.unsorted_indices])
     assert_same(packed.batch_sizes, torch.tensor([3, 2, 1]))
     assert_same(batch["pair"].right, np.arange(3))
+
+
+def test_a_registered_class_arrives_as_itself_and_reaches_the_device(url):
+    batches = list(RemoteLoader(url, "typed"))
+    assert_same(batches, [served.typed_batch([index]) for index in range(3)])
+    moved = RemoteLoader(url, "typed", device="meta").peek()
+    assert moved.images.is_meta
+    for batch in *batches, moved:
+        assert type(batch) is served.Padded
+        assert batch.images.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_lost_attributes_warn_on_both_sides(server):
+    with pytest.warns(UserWarning, match=r"without its attributes \(unit\).*register\(Tagged\)") as caught:
+        assert_same(list(RemoteLoader(server.url, "tagged")), [torch.tensor([index]) for index in range(3)])
+    assert len(caught) == 1
+    assert "register(Tagged)" in server.output
 
 
 def test_every_dtype_is_exact_and_aligned(url):

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
+import batchwire
 from batchwire_server import Pipeline
 from tests.support.codec import DTYPES, random_bits
 
@@ -28,6 +30,31 @@ def nested_batch(indices):
         "targets": Targets([torch.ones(index, 4) for index in indices], "text"),
         "packed": pack_sequence([torch.ones(index + 1, 2) for index in indices], enforce_sorted=False),
     }
+
+
+@batchwire.register
+@dataclasses.dataclass
+class Padded:
+    images: torch.Tensor
+    files: list
+
+    def to(self, device):
+        return Padded(self.images.to(device), self.files)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def typed_batch(indices):
+    images = random_bits(torch.float32, (2, 400, 400, 3), indices[0]).movedim(-1, 1)
+    return Padded(images, [Path(f"{index}.png") for index in indices])
+
+
+def tagged_batch(indices):
+    tagged = torch.tensor(indices).as_subclass(Tagged)
+    tagged.unit = "mm"
+    return tagged
 
 
 def every_dtype_batch(indices):
@@ -56,4 +83,6 @@ images = Pipeline(range(60), collate_fn=lambda indices: tuple(map(torch.as_tenso
 megabytes = Pipeline(range(200), collate_fn=counted)
 editable = Pipeline(range(40), collate_fn=large_and_small)
 unsendable = Pipeline(range(4), collate_fn=lambda indices: {"meta": [object() if indices == [2] else 0]})
+typed = Pipeline(range(3), collate_fn=typed_batch)
+tagged = Pipeline(range(3), collate_fn=tagged_batch)
 table = DataLoader(TensorDataset(torch.arange(1000).reshape(5, 200)), batch_size=2)

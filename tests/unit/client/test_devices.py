@@ -10,11 +10,16 @@ from torch.nn.utils.rnn import pack_sequence
 
 from batchwire.delivery import devices
 from batchwire.wire.codec.decode import build_batch
+from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import LARGE_BYTES
 from tests.support import assert_same
 from tests.support.apps.numbered import STEPS, numbered
 from tests.support.codec import DTYPES, frame_bytes, random_bits, reader_of
+
+
+def images(side):
+    return random_bits(torch.float32, (2, side, side, 3)).movedim(-1, 1)
 
 
 def assorted():
@@ -24,6 +29,7 @@ def assorted():
         "narrowed": torch.arange(2 * LARGE_BYTES) % 1000,
         "mask": (torch.arange(100) < torch.arange(8)[:, None]).long(),
         "packed": pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False),
+        "channels last": [images(4), images(128)],
         "arrays": [np.arange(3), np.arange(LARGE_BYTES, dtype=np.float32)],
     }
 
@@ -34,7 +40,7 @@ def tensors_of(batch):
 
 
 def delivered(batch, delivery):
-    frame = reader_of(frame_bytes(batch, ("mask", "narrow")), allocate=delivery.allocate).read()
+    frame = reader_of(frame_bytes(batch, ENCODINGS), allocate=delivery.allocate).read()
     return build_batch(message := parse_batch(frame), delivery.claim(delivery.stage(message)))
 
 
@@ -64,6 +70,7 @@ def test_the_cuda_path_on_the_cpu_with_mock_streams(monkeypatch, pin):
     assert log == ["side stream", "event", "wait for the event"]
     assert all(recorded[id(one)] is training for one in tensors_of(batch))
     assert all(one.untyped_storage().nbytes() == one.nbytes for one in batch["small"])
+    assert [one.stride() for one in batch["channels last"]] == [images(4).stride(), images(128).stride()]
 
 
 @pytest.mark.cuda

@@ -10,7 +10,8 @@ import torch
 from batchwire import BatchwireError
 from batchwire.wire.codec.containers import BY_TAG
 from batchwire.wire.codec.encode import encode_batch
-from batchwire.wire.frames import COMPACT_ENCODINGS
+from batchwire.wire.codec.types.registry import KINDS
+from batchwire.wire.frames import ENCODINGS
 from batchwire_server.api.models import SessionRequest
 from tests.support import ROOT
 
@@ -18,11 +19,11 @@ PAGE = (ROOT / "docs/protocol.md").read_text()
 
 
 def test_it_names_every_request_key_node_encoding_and_error_code():
-    nodes = ["array", "scalar", "int", *BY_TAG]
+    nodes = ["array", "scalar", "int", "host", *BY_TAG, *KINDS]
     codes = [kind.code for kind in BatchwireError.__subclasses__() if kind.code != "protocol"]
     assert len(nodes) > 10
     assert [
-        name for name in [*SessionRequest.model_fields, *nodes, *COMPACT_ENCODINGS, *codes] if f"`{name}`" not in PAGE
+        name for name in [*SessionRequest.model_fields, *nodes, *ENCODINGS, *codes] if f"`{name}`" not in PAGE
     ] == []
 
 

@@ -9,7 +9,8 @@ import torch
 from batchwire.errors import BatchwireError, ProtocolError
 from batchwire.wire.codec.arrays import TORCH_DTYPES, decode_array
 from batchwire.wire.codec.containers import BY_TAG
-from batchwire.wire.codec.types.kind import Kind
+from batchwire.wire.codec.registration import BY_NAME, line_to_add
+from batchwire.wire.codec.types.kind import Kind, listed
 from batchwire.wire.codec.types.registry import KINDS, find_class
 from batchwire.wire.messages import Batch
 
@@ -88,8 +89,19 @@ def _build(node: Any, arrays: list[Any], place: Placement) -> Any:
             raise ValueError(f"unknown container {tag!r}")
         return _typed(KINDS[tag], node, arrays, place)
     keys = _build(node["k"], arrays, place) if container.keys else None
+    if container.keys == "record":
+        _check_record(node["name"], keys)
     values = [arrays[n["i"]] if type(n) is dict and n["t"] == "array" else _build(n, arrays, place) for n in node["v"]]
     return container.build(keys, values, node)
+
+
+def _check_record(name: str, keys: Any) -> None:
+    listed(keys)
+    if name in BY_NAME:
+        _warn_once(
+            f"{name} is registered on this trainer but not on the server, so it arrives as a stand-in with no methods. "
+            f"Add {line_to_add(name, BY_NAME[name].flatten is not None)} to a module that the server loads."
+        )
 
 
 def _host_tensor(node: dict[str, Any], arrays: list[Any], place: Placement) -> Any:

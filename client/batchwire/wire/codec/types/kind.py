@@ -66,6 +66,13 @@ class Kind:
         return load(self.classes[name], name)
 
 
+def listed(part: Any) -> list[Any]:
+    """For a part that is about to be spread out. A range or an empty tensor could be endless, at no cost to send."""
+    if type(part) is not list:
+        raise ValueError(f"a {type(part).__name__} in place of a list")
+    return part
+
+
 def library(thing: Any) -> str:
     return str(thing.__module__).partition(".")[0]
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from batchwire.wire.codec.arrays import is_channels_last
-from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts
+from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts, listed
 
 _COMPRESSED = {str(one): one for one in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -80,6 +80,8 @@ class Sparse(_Layout):
 
 def _sorted_by_row(starts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """torch's check also wants each row in order, which SciPy's matrices often are not."""
+    if not indices.numel():
+        return indices
     places = torch.arange(indices.shape[-1], dtype=starts.dtype, device="cpu").expand(indices.shape).contiguous()
     rows = torch.searchsorted(starts, places, right=True)
     if bool(((indices.diff() > 0) | (rows.diff() > 0)).all()):
@@ -103,7 +105,7 @@ class Nested(_Layout):
         return {"dtype": value.dtype, "rows": list(value.detach().unbind())}
 
     def build(self, cls: Any, parts: Parts, device: torch.device) -> Any:
-        if not all(isinstance(row, torch.Tensor) for row in parts["rows"]):
+        if not all(isinstance(row, torch.Tensor) for row in listed(parts["rows"])):
             raise ValueError("a nested tensor of something else than tensors")
         return torch.nested.nested_tensor(parts["rows"], dtype=parts["dtype"], device="cpu")
 

@@ -111,13 +111,14 @@ def _new(cls: Any, base: Any, contents: Any) -> Any:
     """No code of the class runs, since it has already done its work on the server."""
     if base is np.ndarray:
         return np.ndarray.view(contents, cls)
-    if base is tuple and hasattr(cls, "_fields"):
+    is_record = base is tuple and hasattr(cls, "_fields")
+    if contents is not None and type(contents) is not (dict if is_record or base is OrderedDict else base):
+        raise _differs(cls, "has other base classes than the server's")
+    if is_record:
         if tuple(contents) != cls._fields:
             raise _differs(cls, f"has the fields {cls._fields}, and the server's has others")
         return tuple.__new__(cls, contents.values())
     if base in (*_PLAIN_COPIES, tuple, frozenset):
-        if type(contents) is not base:
-            raise _differs(cls, "has other base classes than the server's")
         return base.__new__(cls, contents)
     value = base.__new__(cls)
     if issubclass(base, dict):

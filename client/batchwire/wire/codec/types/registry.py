@@ -40,6 +40,7 @@ _BUILT_IN = (  # The first that matches is taken.
     tensordicts.TensorDict(),
     tensordicts.TensorClass(),
 )
+_MAPPED_TENSOR = "tensordict.memmap.MemoryMappedTensor"  # Its attributes only tell of a file on the server.
 KINDS = {kind.tag: kind for kind in (*_BUILT_IN, *LAYOUTS, _OBJECT, _CONVERTED, _TENSOR)}
 
 
@@ -53,7 +54,7 @@ def kind_of(value: Any) -> Kind | None:
         layout = layout_of(value)
         if layout not in (None, CHANNELS_LAST):
             return layout
-        return kind or (_TENSOR if cls in BY_CLASS or attributes(value) else layout)
+        return kind or (_TENSOR if attributes(value) and full_name(cls) != _MAPPED_TENSOR else layout)
     return kind
 
 
@@ -116,7 +117,7 @@ def find_class(kind: Kind, node: dict[str, Any]) -> Any:
             f"The batch holds a {name} (on the server, from {quoted(node['module'])!r:.200}), which this trainer has "
             f"not registered. Import the class, and add this line before the loop:\n    {line}"
         )
-    if not (kind.extensible and kind.matches(entry.cls)):
+    if kind is not _kind_of_class(entry.cls) and not (kind.extensible and kind is _built_in(entry.cls)):
         raise SettingsError(
             f"The trainer's {full_name(entry.cls)} is not the class that the server has under that name, or is not "
             f"registered in the same way. The server has:\n    {line}"

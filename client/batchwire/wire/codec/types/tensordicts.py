@@ -4,7 +4,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts, load
+from batchwire.wire.codec.registration import BY_CLASS
+from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts, listed, load
 
 
 def _shape(value: Any) -> Parts:
@@ -16,8 +17,8 @@ def _shape(value: Any) -> Parts:
 def _options(parts: Parts, device: torch.device) -> Parts:
     has_device = parts["has_device"] or device.type != "cpu"
     return {
-        "batch_size": parts["batch_size"],
-        "names": parts["names"] or None,
+        "batch_size": listed(parts["batch_size"]),
+        "names": listed(parts["names"]) or None,
         "device": device if has_device else None,
     }
 
@@ -30,12 +31,16 @@ class TensorDict(Kind):
     subclasses = "warn"
 
     def parts(self, value: Any) -> Parts:
-        return {"entries": dict(value.items()), **_shape(value), "is_locked": bool(value.is_locked)}
+        parts = {"entries": dict(value.items()), **_shape(value), "is_locked": bool(value.is_locked)}
+        if type(value) in BY_CLASS:  # The private ones are the library's.
+            parts["attributes"] = {name: one for name, one in vars(value).items() if not name.startswith("_")}
+        return parts
 
     def build(self, cls: Any, parts: Parts, device: torch.device) -> Any:
         plain = load("tensordict", "TensorDict")
         built = object.__new__(cls if issubclass(cls, plain) else plain)
         plain.__init__(built, dict(parts["entries"]), non_blocking=False, **_options(parts, device))
+        vars(built).update(parts.get("attributes", {}))
         return built.lock_() if parts["is_locked"] else built
 
     def fields(self, value: Any) -> tuple[Fields, Fields]:
@@ -48,12 +53,13 @@ class LazyStack(Kind):
     tag = "lazy-stack"
     classes: ClassVar = dict.fromkeys(("LazyStackedTensorDict", "NonTensorStack"), "tensordict")
     subclasses = "warn"
+    extensible = False
 
     def parts(self, value: Any) -> Parts:
         return {"members": list(value.tensordicts), "dim": value.stack_dim, "name": value.names[value.stack_dim]}
 
     def build(self, cls: Any, parts: Parts, device: torch.device) -> Any:
-        return cls(*parts["members"], stack_dim=parts["dim"], stack_dim_name=parts["name"])
+        return cls(*listed(parts["members"]), stack_dim=parts["dim"], stack_dim_name=parts["name"])
 
     def fields(self, value: Any) -> tuple[Fields, Fields]:
         if type(value).__name__ == "NonTensorStack":

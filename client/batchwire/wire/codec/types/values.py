@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from batchwire.wire.codec.arrays import TORCH_DTYPES, Unsupported
-from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts
+from batchwire.wire.codec.types.kind import ITSELF, Fields, Kind, Parts, listed
 
 
 def _span(value: Any) -> list[Any]:
@@ -15,7 +15,7 @@ def _span(value: Any) -> list[Any]:
 
 
 def _spread(cls: Any, arguments: Any) -> Any:
-    return cls(*arguments)
+    return cls(*listed(arguments))
 
 
 def _call(cls: Any, argument: Any) -> Any:
@@ -31,7 +31,7 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 _ISO = ("datetime", lambda one: one.isoformat(), lambda cls, text: cls.fromisoformat(text))
 # By class: its module, its plain form, and the way back.
 _FORMS: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    "Size": ("torch", list, _call),
+    "Size": ("torch", list, lambda cls, extents: cls(listed(extents))),
     "dtype": ("torch", lambda one: str(one).removeprefix("torch."), lambda _, name: TORCH_DTYPES[name]),
     "device": ("torch", str, _call),
     "slice": ("builtins", _span, _spread),
