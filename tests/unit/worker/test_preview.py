@@ -171,3 +171,16 @@ def test_any_arrays_give_valid_json(values, rows, limit):
     for place, one in enumerate(values):
         assert fields[f"{place}"]["shape"] == list(one.shape)
         assert fields[f"{place}"]["truncated"] or one.size <= limit
+
+
+def test_an_image_with_a_palette_is_shown_in_its_colours():
+    image = Image.new("RGB", (20, 10), "red").quantize()
+    (field,) = preview([image], rows=1)["fields"].values()
+    thumbnail = Image.open(io.BytesIO(base64.b64decode(field["thumbnails"][0].partition(",")[2])))
+    assert thumbnail.getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_a_sparse_tensor_is_shown_as_its_indices_and_values():
+    fields = preview({"adjacency": torch.eye(2).to_sparse()})["fields"]
+    assert list(fields) == ["adjacency", "adjacency.indices", "adjacency.values"]
+    assert (fields["adjacency"]["shape"], fields["adjacency.values"]["values"]) == ([2, 2], [1, 1])

@@ -25,7 +25,7 @@ from batchwire.wire.codec.arrays import (
     encode_stand_in,
     encode_tensor,
 )
-from batchwire.wire.codec.containers import LIST, OBJECTS, Container, Items, container_of
+from batchwire.wire.codec.containers import BY_TAG, LIST, OBJECTS, Container, Items, container_of
 from batchwire.wire.codec.registration import full_name
 from batchwire.wire.codec.types.kind import Kind
 from batchwire.wire.codec.types.registry import how_to_register, kind_of, name_class
@@ -37,6 +37,7 @@ Piece = bytes | memoryview
 _Form = type | tuple[str, ...]  # `tuple`, `list`, or the keys of a dict.
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
+_USUAL = {list: LIST, dict: BY_TAG["dict"], tuple: BY_TAG["tuple"]}
 _TENSOR = {torch.Tensor}
 _FLAT_TENSORS = 16
 _JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.
@@ -137,10 +138,17 @@ class _Encoder:
         cls = type(value)
         if cls in _PLAIN:
             return value
+        if cls is torch.Tensor and not self._on_host:
+            try:
+                return self._array("array", encode_tensor(value, self._narrow, self._mask, self._typed), value.nbytes)
+            except Unsupported:  # Asking the registry first would slow every plain tensor.
+                pass
         if cls is int:
             return value if -(2**63) <= value < 2**64 else {"t": "int", "v": hex(value)}
-        if depth >= _MAX_DEPTH and cls is not torch.Tensor:
+        if depth >= _MAX_DEPTH:
             raise Unsupported(f"nested more than {_MAX_DEPTH} deep, or holds itself")
+        if cls in _USUAL:
+            return self._container(_USUAL[cls], value, depth)
         if (kind := kind_of(value)) is None:
             return self._plain(value, depth)
         return self._parts(kind, value, depth) if self._typed else self._without_type(kind, value, depth)
