@@ -37,7 +37,7 @@ Piece = bytes | memoryview
 _Form = type | tuple[str, ...]  # `tuple`, `list`, or the keys of a dict.
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
-_USUAL = {list: LIST, dict: BY_TAG["dict"], tuple: BY_TAG["tuple"]}
+_USUAL: dict[type, Container] = {list: LIST, dict: BY_TAG["dict"], tuple: BY_TAG["tuple"]}
 _TENSOR = {torch.Tensor}
 _FLAT_TENSORS = 16
 _JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.

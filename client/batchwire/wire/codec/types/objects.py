@@ -112,7 +112,8 @@ def _new(cls: Any, base: Any, contents: Any) -> Any:
     if base is np.ndarray:
         return np.ndarray.view(contents, cls)
     is_record = base is tuple and hasattr(cls, "_fields")
-    if contents is not None and type(contents) is not (dict if is_record or base is OrderedDict else base):
+    due: Any = dict if is_record or base is OrderedDict else base
+    if base not in (SimpleNamespace, object) and type(contents) is not due:
         raise _differs(cls, "has other base classes than the server's")
     if is_record:
         if tuple(contents) != cls._fields:
