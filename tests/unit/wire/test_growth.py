@@ -137,7 +137,7 @@ def test_a_header_of_any_number_of_entries_is_a_fixmap_and_arrives_whole(kind, e
 
 
 def test_messages_are_read_as_they_were_packed():
-    layout = EpochLayout(CURSOR, 3, 4, {"x": "digest"}, 2)
+    layout = EpochLayout(CURSOR, 3, 4, {"x": "digest"}, 2, warnings=["careful"])
     assert parse(read(layout.pack("session")), "url") == layout._replace(url="url")
     assert parse(read(End(3).pack()), "url") == End(3)
     frame = read(b"".join(encode_batch(None, batch_entries(5, 6, [7], (), 0))))
