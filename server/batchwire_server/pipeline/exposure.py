@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from batchwire_server.pipeline.definition import Pipeline
 
 _USUAL = ("classes", "class_to_idx")  # Exposed without being asked for, where they can be sent.
+_ENCODINGS = ("types",)  # Every client that asks for attributes can read these.
 _MAX_BYTES = 2**26  # Of one attribute. The HTTP process holds them all.
 
 
@@ -71,7 +72,7 @@ def _is_per_sample(name: str, value: Any, dataset: Any) -> bool:
 
 def _frame(name: str, value: Any) -> bytes:
     try:
-        return b"".join(encode_batch(value, {"step": 0, "consumed": 0}, max_bytes=_MAX_BYTES))
+        return b"".join(encode_batch(value, {"step": 0, "consumed": 0}, _ENCODINGS, max_bytes=_MAX_BYTES))
     except DataError as error:
         fault = f"dataset.{name}{str(error).removeprefix('batch')}"
         raise SettingsError(f"expose names {name!r}, which cannot be sent: {fault}") from None

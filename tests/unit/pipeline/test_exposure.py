@@ -1,5 +1,7 @@
 """What a pipeline exposes of its dataset."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from torch.utils.data import Subset
@@ -17,6 +19,10 @@ class Texts(list):
 def test_the_usual_attributes_need_no_naming_and_are_left_out_if_they_cannot_be_sent():
     assert Pipeline(Subset(Texts(classes=list("abc"), mean=1), [0])).attributes == {"classes": list("abc")}
     assert Pipeline(Texts(classes=[print])).attributes == {}
+
+
+def test_a_path_can_be_exposed():
+    assert Pipeline(Texts(root=Path("data")), expose=["root"]).attributes == {"root": Path("data")}
 
 
 def test_a_subsets_own_attribute_comes_first():
