@@ -83,6 +83,22 @@ class Counted(DataLoader):
             yield next(batches)
 
 
+class Staged(Made):
+    def set_epoch(self, epoch):
+        self.make = lambda index: index + 100 * epoch
+
+
+class Announcing(DataLoader):
+    def __iter__(self):
+        self.dataset.set_epoch(5)
+        return super().__iter__()
+
+
+def accelerated():
+    loaders = pytest.importorskip("accelerate.data_loader")
+    return unrefused(loaders.prepare_data_loader(DataLoader(NOISY, 4), num_processes=1, process_index=0))
+
+
 def popping(samples):
     return {"index": [sample.pop("index") for sample in samples], **default_collate(samples)}
 
@@ -103,6 +119,8 @@ SOUND = {
     "skips": lambda: Pipeline(Made(9, lambda index: random.random() / (index - 1)), on_error="skip"),
     "logging": lambda: unrefused(Logging(NOISY, 4)),
     "endless": lambda: unrefused(Endless(NOISY, 4)),
+    "tells the epoch": lambda: unrefused(Announcing(Staged(9, int), 4)),
+    "accelerate": accelerated,
     "counted": lambda: unrefused(Counted(NOISY, 4)),
 }
 
@@ -229,6 +247,11 @@ def test_another_shuffle_is_no_fault():
     )
     assert ordered(DataLoader(NOISY, 4, sampler=data.WeightedRandomSampler([1] * 40, 8)), shuffled[:2]).fault is None
     assert ordered(DataLoader(Made(5, int), 4, shuffle=True, drop_last=True), [[4, 2, 1, 0]]).fault is None
+
+
+def test_a_share_that_no_attribute_shows_is_counted():
+    share = range(0, 40, 2)
+    assert "covers 20 of the 40 samples" in ordered(DataLoader(NOISY, 4, sampler=share), in_fours(share)).summary
 
 
 class Short(DataLoader):

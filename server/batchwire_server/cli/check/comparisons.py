@@ -30,10 +30,11 @@ class Comparisons:
         self._trial, self._service, self._findings = trial, service, trial.findings
         self._name = trial.dataset.name
         self._unsteady: dict[int, list[str]] = {}  # The paths that did not repeat, by step.
+        self._order_repeats = False
         self._failures: dict[int, str] = {}
         self._differences: list[tuple[int, Difference]] = []
 
-    async def run(self) -> None:
+    async def of_batches(self) -> None:
         if (first := self._trial.plan) is None:
             return
         if self._service.dataset(self._name).fingerprint != self._trial.dataset.fingerprint:
@@ -44,7 +45,7 @@ class Comparisons:
         if plan is not None and (plan.cursor.order, plan.draws) != (first.cursor.order, first.draws):
             self._not_repeatable("The sampler gives another order for the same seed and epoch.")
         else:
-            await self._compare_order(first.settings.seed)
+            self._order_repeats = True
         # Last first, so that no batch follows the one that it followed before.
         for draws, frame in sorted(self._trial.kept, reverse=True):
             if frame:
@@ -80,11 +81,12 @@ class Comparisons:
         self._findings.equal += outcome.failure is None and all(one.harmless for one in outcome.differences)
         return True
 
-    async def _compare_order(self, seed: int) -> None:
+    async def of_order(self) -> None:
         """Under the served settings, whatever the flags say: those are the real loader's."""
         dataset = self._service.dataset(self._name)
-        if not dataset.has_loader:
+        if self._trial.plan is None or not (self._order_repeats and dataset.has_loader):
             return
+        seed = self._trial.plan.settings.seed
         try:
             settings = await self._service.resolve(dataset, Sampling(seed=seed), Cursor())
             plan = await self._service.planner.plan(dataset, settings, Cursor())

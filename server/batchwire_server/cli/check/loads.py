@@ -39,7 +39,9 @@ def check_targets(
                 return
             comparisons = [Comparisons(trial, service) for trial in trials if trial.dataset.name in left]
             for one in comparisons:
-                await one.run()
+                await one.of_batches()
+            for one in comparisons:  # Last, since it runs later epochs, and a sampler may tell its dataset of them.
+                await one.of_order()
 
     uvloop.run(run(dict(targets)))
     return list(found.values())

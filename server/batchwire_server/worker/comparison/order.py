@@ -13,8 +13,8 @@ from batchwire_server.ipc.jobs import MAX_COMPARED_DRAWS, CompareOrder, OrderCom
 from batchwire_server.pipeline.fetcher import Fetcher, seed_generators
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.worker.comparison.own_loader import inner_loader
+from batchwire_server.worker.shards import Sharding
 
-_SHARE_NAMES = ("num_replicas", "world_size", "num_shards", "num_processes")
 _FEW_DRAWS = 10_000
 _EPOCHS, _EPOCHS_OF_FEW = 2, 12  # Run to see what is left to chance. Short ones agree by chance more often.
 _SLACK = 0.1  # Of the counts of a batch sampler that shuffles: they move with what is left over in each bucket.
@@ -36,8 +36,9 @@ def compare_order(fetcher: Fetcher, job: CompareOrder) -> OrderComparison | None
     epochs = fetcher.call("The real loader's sampler", _epochs, sampler, fetcher.dataset, job.seed)
     if not epochs:
         return None
-    if (share := _share(sampler)) is not None:
-        return _of_share(*share, epochs[0], served, inner.drop_last)
+    size, sharding = len(fetcher.dataset), Sharding.of(list(_layers(sampler)))
+    if sharding is not None and (len(epochs[0].indices) < size or len(served.indices) != len(epochs[0].indices)):
+        return _of_share(sharding, epochs[0], served, inner.drop_last)
     fault = _fault(epochs, served, is_stock=inner.batch_sampler is None or type(sampler) is BatchSampler)
     has_own_length = isinstance(loader, Sized) and type(inner).__len__ is not DataLoader.__len__
     if fault is None and has_own_length and len(loader) != len(served.sizes):
@@ -45,7 +46,10 @@ def compare_order(fetcher: Fetcher, job: CompareOrder) -> OrderComparison | None
             f"{type(inner).__name__}.__len__ gives {len(loader):,} batches, and the served epoch has "
             f"{len(served.sizes):,}. Only the sampler decides an epoch on a server: set its length there."
         )
-    return OrderComparison(fault, f"{_counts(served)}, as the real loader has")
+    # A share that was cut before the sampler was built, as by indices[rank::2], shows only in this count.
+    covered = len(np.unique(served.indices))
+    part = f"; it covers {covered:,} of the {size:,} samples" if covered < size else ""
+    return OrderComparison(fault, f"{_counts(served)}, as the real loader has{part}")
 
 
 def _epochs(original: Any, dataset: Any, seed: int) -> list[_Epoch]:
@@ -80,21 +84,13 @@ def _layers(sampler: Any, depth: int = 0) -> Iterator[Any]:
             yield from _layers(held, depth + 1)
 
 
-def _share(sampler: Any) -> tuple[str, int] | None:
-    """The setting that makes a sampler one rank's, and the number of ranks."""
-    for part in _layers(sampler):
-        for name in _SHARE_NAMES:
-            if type(ranks := getattr(part, name, None)) is int and ranks > 1:
-                return f"{type(part).__name__} has {name}={ranks}", ranks
-    return None
-
-
-def _of_share(setting: str, ranks: int, own: _Epoch, served: _Epoch, drops: bool) -> OrderComparison:
+def _of_share(sharding: Sharding, own: _Epoch, served: _Epoch, drops: bool) -> OrderComparison:
     """Samplers pad and cut their shares in many ways, so the whole is not an exact multiple of one."""
+    setting = f"{type(sharding.holder).__name__} has {sharding.name}={sharding.ranks}"
     mine, theirs = len(own.indices), len(served.indices)
     dropped = drops * int(served.sizes.max(initial=1) - 1)
-    if theirs + dropped >= ranks * (mine - 1) or theirs > 1.25 * mine:
-        return OrderComparison(None, f"{_counts(served)} for all ranks; the real loader's {setting} and {mine:,} draws")
+    if theirs + dropped >= sharding.ranks * (mine - 1) or theirs > 1.25 * mine:
+        return OrderComparison(None, f"{_counts(served)} for all ranks; {setting}, and gives its rank {mine:,}")
     fault = (
         f"{setting}, so the served epoch is one rank's share: {_counts(served)}. The server divides that among the "
         "ranks again, and the rest is never seen.\nBuild the sampler for a single rank, as with num_replicas=1, rank=0."

@@ -11,13 +11,16 @@ from torch.utils.data import DataLoader
 from batchwire.errors import DataError
 from batchwire_server.ipc.jobs import MakeBatches
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.wrapped_loaders import Prefetched
 
 _IN_THIS_PROCESS = {"num_workers": 0, "persistent_workers": False, "pin_memory": False, "timeout": 0}
 
 
 def inner_loader(loader: Any) -> DataLoader[Any]:
-    """The loader itself, or the one that a wrapper such as timm's `PrefetchLoader` holds."""
-    return loader if isinstance(loader, DataLoader) else inner_loader(loader.loader)
+    """The loader itself, or the one within a wrapper, such as timm's `PrefetchLoader` or one of Accelerate's."""
+    if isinstance(loader, DataLoader) and "batch_sampler" in vars(loader):
+        return loader
+    return inner_loader(next(held for held in vars(loader).values() if isinstance(held, DataLoader)))
 
 
 def own_iteration(loader: Any) -> str | None:
@@ -46,11 +49,12 @@ def own_batches(fetcher: Fetcher, loader: Any, job: MakeBatches) -> list[Any]:
     name = "sampler" if inner.batch_sampler is None else "batch_sampler"
     chosen = _Chosen(getattr(inner, name), key, seed)
     changes = {**_IN_THIS_PROCESS, name: chosen}
-    if loader is inner:  # Pipeline(loader, collate_fn=other) asks for the other.
-        changes["collate_fn"] = fetcher.pipeline.collate_fn
+    # Pipeline(loader, collate_fn=other) asks for the other. What a prefetcher adds to it, the real one does itself.
+    collate_fn = fetcher.pipeline.collate_fn
+    changes["collate_fn"] = collate_fn.collate_fn if isinstance(collate_fn, Prefetched) else collate_fn
     fetcher.begin(job.epoch)
     batches: list[Any] = []
-    with _changed(loader, {}), _changed(inner, changes):
+    with _changed(loader, {}), _changed(inner, changes), _in_this_epoch(fetcher.dataset, inner.collate_fn):
         try:
             batches.extend(islice(loader, 2))
         except USER_FAILURES as error:
@@ -82,6 +86,19 @@ class _Chosen:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
+
+
+@contextmanager
+def _in_this_epoch(*parts: Any) -> Iterator[None]:
+    """A loader that counts its own loops would tell these another epoch than the one that is compared."""
+    states = [vars(part) for part in parts if hasattr(type(part), "set_epoch") and hasattr(part, "__dict__")]
+    for state in states:
+        state["set_epoch"] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        for state in states:
+            state.pop("set_epoch", None)
 
 
 @contextmanager
