@@ -83,7 +83,8 @@ class _Walk:
 
     def _each(self, path: str, pairs: Iterable[tuple[Any, tuple[Any, Any]]], depth: int) -> _Found:
         for key, (own, served) in pairs:
-            yield from self.compare(own, served, f"{path}[{key!r}]", depth)
+            name = str.__repr__(key) if isinstance(key, str) else repr(key)  # An enum of text may print bare.
+            yield from self.compare(own, served, f"{path}[{name}]", depth)
 
     def _sequence(self, own: Any, served: Any, path: str, depth: int) -> _Found:
         if len(own) != len(served):
@@ -99,7 +100,10 @@ class _Walk:
         # A key that is NaN or a stand-in equals no other, and one that has lost its class may equal the original.
         if keys == others or repr(keys) == repr(others):
             yield from self.compare(keys, others, f"list({path})", depth)
-            pairs = zip(keys, zip(own.values(), served.values(), strict=True), strict=True)
+            pairs = list(zip(keys, zip(own.values(), served.values(), strict=True), strict=True))
+            if "._applied_operations" in path or "._pending_operations" in path:
+                # MONAI names a transform by its id(). The trainer's are other objects, so it gets MONAI's wildcard.
+                pairs = [(key, both) for key, both in pairs if not (key == "id" and both[1] == "none")]
             yield from self._each(path, pairs, depth)
             return
         mine, theirs = set(keys), set(others)
