@@ -69,6 +69,11 @@ def test_what_does_not_repeat_is_named(report):
     assert [line[:31] for _, line in faults(report["reordered"])] == ["The sampler gives another order"]
 
 
+def test_the_notes_and_warnings_of_start_up_are_shown(report):
+    assert re.search(r"^  warning  .*noise", report["noisy"], re.MULTILINE)
+    assert "num_workers and pin_memory are ignored" in report["boxed"]
+
+
 def test_a_collate_that_changes_stored_samples_is_not_taken_for_a_difference(report):
     assert {kind for kind, _ in faults(report["in_place"])} == {"not repeatable"}
     assert "changes stored samples in place" in report["in_place"]

@@ -121,4 +121,5 @@ def _fault(epochs: list[_Epoch], served: _Epoch, is_stock: bool) -> str | None:
 
 
 def _counts(epoch: _Epoch) -> str:
-    return f"{len(epoch.indices):,} draws in {len(epoch.sizes):,} batch{'es' * (len(epoch.sizes) != 1)}"
+    draws, batches = map(len, epoch)
+    return f"{draws:,} draw{'s' * (draws != 1)} in {batches:,} batch{'es' * (batches != 1)}"
