@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.release.catalog import CORRECTED
 from tests.support.release.programs import checkpoints
+from tests.support.release.programs.recording import as_released
 
 
 def saved_by(version, folder):
@@ -29,7 +31,7 @@ def reference(released, old):
 def test_a_state_has_the_releases_format_keys_and_values(old, new):
     """The release wants every key, and `dcp.load` fails on a key that the checkpoint lacks."""
     assert {state["version"] for state in new.states.values()} == {1}
-    assert new.states == old.states
+    assert {name: as_released(state) for name, state in new.states.items()} == old.states
 
 
 @pytest.mark.parametrize("server", ["released", "today"])
@@ -37,6 +39,23 @@ def test_todays_client_resumes_a_released_checkpoint(request, server, today, old
     assert today.python.call(checkpoints.resume, request.getfixturevalue(server).url, old.folder) == reference
 
 
-@pytest.mark.parametrize("server", ["released", "today"])
-def test_the_released_client_resumes_todays_checkpoint(request, server, released, new, reference):
-    assert released.python.call(checkpoints.resume, request.getfixturevalue(server).url, new.folder) == reference
+@pytest.mark.parametrize("client", ["released", "today"])
+@pytest.mark.parametrize("name", CORRECTED)
+def test_so_it_does_where_the_releases_batches_were_wrong(request, client, name, released, today):
+    state, rest = released.python.call(checkpoints.go_on, released.url, name)
+    assert request.getfixturevalue(client).python.call(checkpoints.go_on, today.url, name, state) == (state, rest)
+    assert len(rest) == 4
+
+
+@pytest.mark.parametrize(("client", "server"), [("released", "today"), ("today", "released")])
+def test_todays_checkpoint_resumes_with_one_half_rolled_back(request, client, server, new, reference):
+    python, url = request.getfixturevalue(client).python, request.getfixturevalue(server).url
+    assert python.call(checkpoints.resume, url, new.folder) == reference
+
+
+def test_and_with_both_unless_its_fingerprint_has_a_second_part(released, old, new, reference):
+    """The release compares the whole text, so that part has to be cut off first."""
+    names = [name for name, state in new.states.items() if state == old.states[name]]
+    assert {*new.states} - {*names} == {"unused", "mid-epoch", "finished", "other ranks", "skipping", "objects"}
+    resumed = released.python.call(checkpoints.resume, released.url, new.folder, names)
+    assert resumed == {key: seen for key, seen in reference.items() if key[0] in names}

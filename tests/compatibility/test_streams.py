@@ -49,7 +49,7 @@ def stream(client, dataset, **request):
 def test_the_fingerprint_and_the_probe_digests(clients, name):
     expected, got = (stream(client, name, stop=0)[0][0] for client in clients)
     assert got["cursor"]["fingerprint"] == expected["cursor"]["fingerprint"]
-    assert got["probe"] == expected["probe"]
+    assert got["probe"].items() >= expected["probe"].items()  # A client compares the entries that both have.
     assert expected["probe"]
 
 

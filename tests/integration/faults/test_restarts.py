@@ -1,18 +1,22 @@
 """A server, or its template, that comes back: with the same data, with other data, and with other defaults."""
 
+import pickle
+
 import pytest
 import torch
 
 from batchwire import NotFoundError, RemoteLoader, StateError
 from tests.support import http, wait_until
 from tests.support.faults import FaultyServer, take_until_error, warnings_logged
+from tests.support.loading import describe
 
 SIZE = 50_000
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with FaultyServer(tmp_path_factory.mktemp("faults"), "values sizes collated plain", "--workers", 1) as server:
+    names = "values sizes collated plain images unrepeatable"
+    with FaultyServer(tmp_path_factory.mktemp("faults"), names, "--workers", 1) as server:
         yield server
 
 
@@ -21,7 +25,7 @@ def changed(tmp_path_factory):
     """What `server` might come back as."""
     folder = tmp_path_factory.mktemp("changed")
     (folder / "changed").touch()
-    with FaultyServer(folder, "values sizes collated", "--workers", 1) as server:
+    with FaultyServer(folder, "values sizes collated images", "--workers", 1) as server:
         yield server
 
 
@@ -55,6 +59,32 @@ def test_a_server_that_comes_back_with_other_data_is_an_error(changed, proxy):
         assert client.get("/v1/datasets/values").json()["fingerprint"] in message
         assert "step 0" not in message
         assert take_until_error(loader, StateError)[0] == []  # Nor does the next epoch slip through.
+
+
+def test_the_same_floats_in_another_order_of_channels_are_other_data(server, changed, proxy):
+    with RemoteLoader(proxy.url, "images") as loader:
+        next(iter(loader))
+        state, copy = loader.state_dict(), pickle.dumps(loader)
+        assert state["fingerprint"] == describe(server.url, "images")["fingerprint"]
+    with pytest.raises(StateError, match="fingerprint"):
+        changed.loader("images").load_state_dict(state)
+    with pytest.raises(StateError, match="serves other batches"):
+        len(RemoteLoader([server.url, changed.url], "images"))
+    with http(changed.url) as client:  # As a released client sends it.
+        answer = client.post("/v1/sessions", json={"dataset": "images", "cursor": {"fingerprint": state["fingerprint"]}})
+    assert "fingerprint: the loader's state has" in answer.text
+    proxy.port = changed.port
+    for one in (loader, pickle.loads(copy)):
+        with one:
+            assert take_until_error(one, StateError)[0] == []
+
+
+def test_a_batch_that_does_not_repeat_is_a_warning_at_start_up_and_once_on_the_trainer(server):
+    with server.loader("unrepeatable") as loader:
+        with pytest.warns(UserWarning, match=r"^unrepeatable: the same batch came out differently .* in noise\.") as told:
+            assert len([*loader, *loader]) == 8
+        assert len(told) == 1
+    assert "unrepeatable: the same batch came out differently" in server.output
 
 
 def test_a_server_that_comes_back_with_another_batch_size_never_repeats_or_misses_samples(changed, proxy):

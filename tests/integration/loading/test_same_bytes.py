@@ -8,6 +8,7 @@ from tests.support import Server, assert_same
 from tests.support.loading import dealt
 
 NAMES = ["augmented", "collated", "drawn_at_import", "vocabulary", "own_generator", "open_file"]
+NAMES += ["seeded_at_start", "reshuffled"]
 
 
 def serve(*arguments):
@@ -62,6 +63,23 @@ def test_the_seed_changes_the_augmentation_and_the_rank_does_not(server, expecte
     assert_same(RemoteLoader(server.url, "augmented").peek(17), first[17])
     ranks = [list(RemoteLoader(server.url, "augmented", rank=rank, world_size=2)) for rank in range(2)]
     assert_same(dealt(ranks), first)
+
+
+def test_a_generator_from_worker_init_fn_never_draws_twice_and_resumes(server, expected):
+    first, second, state = expected["seeded_at_start"]
+    assert len(torch.cat(first + second).unique()) == 800
+    assert "seeded_at_start: seeding for each batch: dataset.rng" in server.output
+    with RemoteLoader(server.url, "seeded_at_start") as loader:
+        loader.load_state_dict({**state, "step": 60, "consumed": 240})
+        assert_same(list(loader), second[60:])
+
+
+def test_every_worker_has_made_a_local_runs_calls_of_set_epoch(expected):
+    orders = [torch.cat([items for items, _ in epoch]).tolist() for epoch in expected["reshuffled"][:2]]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(400))
+    assert orders[0] != orders[1]
+    calls = [{one for _, some in epoch for one in some} for epoch in expected["reshuffled"][:2]]
+    assert calls == [{"[0]"}, {"[0, 1]"}]
 
 
 def test_a_file_opened_at_import_is_read_rightly_by_every_worker(server):

@@ -213,6 +213,15 @@ def collated():
     return DataLoader(range(50_000), batch_size=100, collate_fn=lambda samples: factor * torch.tensor(samples))
 
 
+def images():
+    pixels = torch.rand(8, 3, 224, 224)
+    return DataLoader(list(pixels.flip(1) if note("changed").exists() else pixels))
+
+
+def unrepeatable():
+    return DataLoader(range(4), collate_fn=lambda samples: {"index": samples, "noise": os.urandom(4)})
+
+
 def scarce_forks():
     """While the test says so, forking fails as it does at a limit on processes or memory."""
     fork = os.fork

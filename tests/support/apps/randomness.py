@@ -5,7 +5,7 @@ import tempfile
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, Subset, TensorDataset, get_worker_info
 
 from batchwire_server import Pipeline
 
@@ -34,6 +34,35 @@ class OwnGenerator:
         return self.rng.random()
 
 
+class SeededAtStart:
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
+def start_worker(_):
+    info = get_worker_info()
+    info.dataset.rng = np.random.default_rng(info.seed)
+
+
+class Reshuffled:
+    def __init__(self):
+        self.items, self.calls = list(range(400)), []
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.items)
+        self.calls.append(epoch)
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        torch.rand(20_000)  # Long enough for every worker to get jobs.
+        return self.items[index], str(self.calls)
+
+
 class OpenFile:
     def __init__(self):
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -60,4 +89,6 @@ drawn_at_import = DataLoader(
 )
 vocabulary = list({f"word{number}" for number in range(40)})
 own_generator = Pipeline(_own := OwnGenerator(), reseed=_own.reseed)
+seeded_at_start = DataLoader(SeededAtStart(), batch_size=4, worker_init_fn=start_worker)
+reshuffled = DataLoader(Subset(Reshuffled(), range(400)), batch_size=4)
 open_file = DataLoader(OpenFile(), batch_size=10, shuffle=True)

@@ -23,7 +23,9 @@ PYTHON_DATASETS = [
     *["tokens", "left_padded", "table", "augmented", "worker_seeded", "reseeded", "many_at_once", "by_epoch"],
     *["random_collate", "never_repeats", "list_keys", "unbatched", "ragged", "nested", "dtypes", "encodings"],
     *["mappings", "dirty", "dirty_at_once", "broken", "unsendable", "rows", "mixed", "mixed_rows"],
+    "records",
 ]
+CORRECTED = ["owned", "kept_seed", "inner_epochs"]  # The release's batches of these were wrong.
 DATASETS = [*PYTHON_DATASETS, *read_toml(SERVED / "dataset_keys.toml")["datasets"], "large"]
 REPEATABLE = [name for name in DATASETS if name != "never_repeats"]
 
@@ -32,7 +34,7 @@ _WORDS = ["[PAD]", "[UNK]", "the", "pan", "lid", "works", "broke", "well", "agai
 
 def targets(folder):
     """The arguments that serve `DATASETS` and a few more from a folder that `write` has filled."""
-    python = [f"python_datasets.py:{name}" for name in PYTHON_DATASETS]
+    python = [f"python_datasets.py:{name}" for name in (*PYTHON_DATASETS, *CORRECTED)]
     files = [*python, "dataset_keys.toml", "large.py:large", "large.py:long", "origin.py:origin"]
     return [*(folder / file for file in files), "demo=batchwire_server.pipeline.demo:train"]
 

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import WeightedRandomSampler
 
 from batchwire import RemoteLoader
-from tests.support.release.programs.recording import take
+from tests.support.release.programs.recording import as_released, take
 
 
 class Case(NamedTuple):
@@ -30,6 +30,7 @@ CASES = {
     "skipping": Case("dirty", [2], {}, {}),
     "mixed": Case("mixed", [None, 2], {}, {}),
     "packed": Case("rows", [2], {}, {}),
+    "objects": Case("records", [2], {}, {}),
     "a file": Case("reviews", [1], {"batch_size": 4, "shuffle": True}, {}),
     "images": Case("cropped", [1], {"batch_size": 2, "shuffle": True}, {}),
 }
@@ -49,16 +50,29 @@ def save(url, folder):
     return states
 
 
-def resume(url, folder):
+def resume(url, folder, names=CASES):
     """For each case and each way of saving: the restored state, the length and the next two loops."""
     warnings.simplefilter("ignore")
     seen = {}
-    for name, case in CASES.items():
+    for name in names:
+        case = CASES[name]
         for way in ("torch.save", "dcp"):
             with RemoteLoader(url, case.dataset, **{**case.settings, **case.changes}) as loader:
                 if way == "dcp":
                     dcp.load({"loader": loader}, checkpoint_id=folder / name)
                 else:
                     loader.load_state_dict(torch.load(folder / f"{name}.pt", weights_only=True)["loader"])
-                seen[name, way] = loader.state_dict(), len(loader), take(loader), take(loader), loader.state_dict()
+                restored = as_released(loader.state_dict())
+                seen[name, way] = restored, len(loader), take(loader), take(loader), as_released(loader.state_dict())
     return seen
+
+
+def go_on(url, name, state=None):
+    """The state after two steps, if none is given, and the indices of the steps after it."""
+    with RemoteLoader(url, name) as loader:
+        if state is None:
+            take(loader, 2)
+            state = loader.state_dict()
+        len(loader)  # It has met the server before the state is loaded, as under most frameworks.
+        loader.load_state_dict(state)
+        return state, [step["indices"] for step in take(loader)]

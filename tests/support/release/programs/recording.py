@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import sys
 from collections.abc import Mapping
 from itertools import islice
@@ -51,6 +52,11 @@ def batch_info(last):
 def take(loader, steps=None):
     """One loop, or its first steps: each batch with what `loader.last` says of it."""
     return [{**batch_info(loader.last), "batch": plain(batch)} for batch in islice(loader, steps)]
+
+
+def as_released(state):
+    """A state without the fingerprint's second part, which is all that later releases add to format 1."""
+    return {**state, "fingerprint": re.sub(r"\+[0-9a-f.]{34}$", "", state["fingerprint"])}
 
 
 def hide_transformers():

@@ -7,7 +7,7 @@ from torch.utils import data
 
 import batchwire
 from batchwire import RemoteLoader
-from tests.support.release.programs.recording import attributes, batch_info, hide_transformers, plain, take
+from tests.support.release.programs.recording import as_released, attributes, batch_info, hide_transformers, plain, take
 
 SETTINGS = {
     "as served": {},
@@ -135,7 +135,7 @@ def through_replicas(urls, names):
     seen = {}
     for name in names:
         with RemoteLoader(urls, name) as loader:
-            seen[name] = take(loader), take(loader), loader.state_dict()
+            seen[name] = take(loader), take(loader), as_released(loader.state_dict())
     return seen
 
 

@@ -125,6 +125,36 @@ unbatched = loader(augment, batch_size=None)
 # Samples of unequal shapes: they make no batch together, so each is probed alone.
 ragged = loader(lambda index: torch.rand(index + 1), batch_size=1)
 
+# What the release seeded, called or read less thoroughly than later ones do
+
+
+class Owning(Computed):
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __getitem__(self, index):
+        return {"index": index, "noise": self.rng.random(3)}
+
+
+class KeptSeed(Computed):
+    def __getitem__(self, index):
+        return index, random.Random(self.seed + index).random()
+
+
+def keep_seed(_):
+    get_worker_info().dataset.seed = get_worker_info().seed
+
+
+class Record:
+    def __init__(self, index):
+        self.values = torch.arange(9.0) + index
+
+
+owned = DataLoader(Owning(), batch_size=4, shuffle=True)
+kept_seed = DataLoader(KeptSeed(None), batch_size=4, shuffle=True, worker_init_fn=keep_seed)
+inner_epochs = DataLoader(data.Subset(ByEpoch(None), range(SIZE)), batch_size=4, shuffle=True)
+records = loader(Record, shuffle=True, collate_fn=lambda some: torch.stack([one.values for one in some]))
+
 # Containers and arrays
 
 
