@@ -4,7 +4,7 @@ from fastapi import FastAPI
 
 from batchwire_server.api.auth import Guard
 from batchwire_server.api.errors import PROBLEMS, install_handlers
-from batchwire_server.api.routes import datasets, health, inspector, metrics, sessions
+from batchwire_server.api.routes import attributes, datasets, health, inspector, metrics, sessions
 from batchwire_server.sessions.service import Service
 
 
@@ -20,6 +20,6 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     install_handlers(app)
     app.add_middleware(Guard, settings=service.settings)
-    for module in (datasets, sessions, health, metrics, inspector):
+    for module in (datasets, attributes, sessions, health, metrics, inspector):
         app.include_router(module.router)
     return app

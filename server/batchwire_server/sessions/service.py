@@ -72,7 +72,7 @@ class Service:
         if sampling.sampler is None:
             settings = resolve(sampling, dataset.defaults)
         else:  # Checking millions of weights takes a while.
-            settings = await asyncio.to_thread(resolve, sampling, dataset.defaults)
+            settings = await asyncio.to_thread(resolve, sampling, dataset.defaults, dataset.name)
             if isinstance(sampling.sampler, SamplerSpec):
                 settings = replace(settings, sampler=self._intern(settings.sampler))
         name, content = fingerprints.split(cursor.fingerprint)  # A released client sends a state's as it is.

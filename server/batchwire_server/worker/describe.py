@@ -11,13 +11,14 @@ from batchwire.wire import fingerprints
 from batchwire.wire.codec.fields import flatten, outline
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.defaults import as_sampler
+from batchwire_server.pipeline.exposure import exposed
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
 from batchwire_server.worker.fingerprint import Examination, Fingerprint
 from batchwire_server.worker.loader_subclasses import check_subclass
-from batchwire_server.worker.user_samplers import yields_lists
+from batchwire_server.worker.user_samplers import check_sampler, yields_lists
 
 _MAX_FIELDS = 64
 _MAX_NAMED = 8
@@ -49,7 +50,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         notes=list(_notes(fetcher, probe)),
         warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
         slow_epochs=fetcher.epochs.slow,
-        attributes=pipeline.attributes,
+        attributes=exposed(pipeline),
     )
 
 
@@ -100,6 +101,7 @@ def _some(names: list[str]) -> str:
 
 def _defaults(fetcher: Fetcher) -> Defaults:
     pipeline, dataset, size = fetcher.pipeline, fetcher.dataset, len(fetcher.dataset)
+    check_sampler(fetcher, pipeline.defaults.sampler)
     batched = [name for name, sampler in pipeline.samplers.items() if yields_lists(fetcher, sampler)]
     if batched and fetcher.unbatched and not fetcher.list_keys:
         raise SettingsError(

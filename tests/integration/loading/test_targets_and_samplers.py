@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 from batchwire import SettingsError, StateError
-from tests.support import assert_same
+from tests.support import assert_same, http
 from tests.support.apps import loading as app
 from tests.support.loading import dealt, drawn, flat
 
@@ -110,7 +110,7 @@ def test_indices_resume_and_other_indices_do_not(remote):
 
 
 def test_a_mix_never_loses_its_weights_in_silence(remote):
-    with pytest.raises(SettingsError, match=r"all parts of the mix.* weights, \[1.0, 0.0\]"):
+    with pytest.raises(SettingsError, match=r"all parts of the mix 'lopsided'.* weights, \[1.0, 0.0\]"):
         len(remote("lopsided", sampler="balanced"))
     with pytest.warns(UserWarning, match="'lopsided' is a mix, and this sampler ignores its weights"):
         assert sorted(flat(drawn(remote("lopsided", sampler=data.RandomSampler(range(10)))))) == list(range(10))
@@ -136,6 +136,17 @@ def test_the_samplers_length_is_what_this_rank_gets(remote, options):
     for rank in range(3):
         loader = remote("ten", rank=rank, world_size=3, **options)
         assert len(loader.sampler) == len(flat(drawn(loader)))
+
+
+def test_exposed_attributes_keep_their_types_and_stay_out_of_the_listing(server, remote):
+    dataset, local = remote("animals").dataset, app.Animals()
+    assert_same(
+        [dataset.classes, dataset.class_to_idx, dataset.facts], [local.classes, local.class_to_idx, local.facts]
+    )
+    assert dataset.facts is dataset.facts
+    with http(server.url) as client:
+        assert len(client.get("/v1/datasets/animals").content) < 1000
+        assert client.get("/v1/datasets/animals/attributes/other").status_code == 404
 
 
 def test_what_the_dataset_does_not_expose_is_absent(remote):

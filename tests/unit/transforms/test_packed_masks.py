@@ -1,5 +1,6 @@
 """Packing never trains on a token that the samples or their collate function leave out of the loss."""
 
+import json
 import random
 from collections import namedtuple
 
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from batchwire import SettingsError
 from batchwire_server import Pipeline, packed
+from tests.support.files import load
 
 IDS = [5, 6, 7, 8]
 DOCUMENTS = [{"input_ids": [5, 6, 0, 7, 8], "prompt": 2}, {"input_ids": [9, 8, 7], "prompt": 2}]
@@ -121,3 +123,9 @@ def test_a_collate_that_goes_by_the_completion_mask_is_followed(only, second):
 def test_a_collate_that_cannot_be_tried_is_warned_about(caplog):
     assert labels(IDS, collate_fn=padded) == [-100, 6, 7, 8, 2]
     assert "cannot tell if it masks tokens" in caplog.text
+
+
+@pytest.mark.parametrize("column", [{"completion_mask": [0, 0, 1, 1]}, {"labels": [-100, -100, 7, 8]}])
+def test_a_file_whose_mask_would_go_unread_is_refused(tmp_path, column):
+    with pytest.raises(SettingsError, match=f"would train on the tokens that '{min(column)}' leaves out"):
+        load(tmp_path, "a.jsonl", json.dumps({"input_ids": IDS, **column}), pack=8)

@@ -11,7 +11,8 @@ from torch.utils import data
 from batchwire import LimitError, SettingsError
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.worker.user_samplers import check_sampler, run_sampler
+from batchwire_server.worker.describe import describe
+from batchwire_server.worker.user_samplers import run_sampler
 
 
 def fetcher_of(sampler, size, **options):
@@ -118,7 +119,7 @@ def test_a_batch_samplers_batches_stay_whole():
 @pytest.mark.parametrize("sampler", [Precomputed(), SeededByRank(), PrecomputedSubclass()], ids=type)
 def test_a_share_that_the_constructor_chose_is_refused(sampler):
     with pytest.raises(SettingsError, match=r"has num_replicas=2.* Build it with num_replicas=1 and rank=0"):
-        check_sampler(fetcher_of(sampler, 48), sampler)
+        describe(fetcher_of(sampler, 48), True)
 
 
 def test_what_yields_everything_is_served_as_it_is():

@@ -12,6 +12,7 @@ from batchwire_server.sources.files import Note
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import BadRow, Table, listed, loose
 from batchwire_server.sources.tables.values import as_list, is_missing, is_number, looks_like_list, whole_number
+from batchwire_server.transforms.documents import LOSS_MASKS
 
 _MAX_FLOAT_CLASS = 20
 _ROW_ID = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|unnamed.*")
@@ -110,6 +111,15 @@ def assign_roles(table: Table, sample: list[list[Any]], options: TableOptions, n
     mask = None if tokens is None else _only(unused(), lambda name, _: loose(name) == "attention_mask")
     if mask:
         note(f"Tokens where {mask!r} is 0 are left out, since each batch is padded anew.")
+    if (
+        options.pack
+        and tokens is not None
+        and (masks := [name for name, cells in unused().items() if _masks(name, cells)])
+    ):
+        raise SettingsError(
+            f"--pack reads only {tokens!r}, and would train on the tokens that {listed(masks)} leaves out of the loss. "
+            "Serve packed(dataset, row_length) from Python, which honours the mask, or remove that column."
+        )
     if wants_label and not label and (others := [name for name in unused() if name != mask]):
         note(f"No labels are served. To serve one of {listed(others, 10)}, set --label.")
     if not label and (options.label_kind or options.labels_from):
@@ -132,6 +142,10 @@ def assign_roles(table: Table, sample: list[list[Any]], options: TableOptions, n
         note(f"Chose --combine {combine} for {listed(text)}.")
     whole = options.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
     return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole)
+
+
+def _masks(name: str, cells: list[Any]) -> bool:
+    return loose(name) in LOSS_MASKS or (loose(name) in LABEL_COLUMNS and any("-100" in str(cell) for cell in cells))
 
 
 def _choose_inputs(

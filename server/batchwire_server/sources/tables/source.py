@@ -22,7 +22,7 @@ from batchwire_server.sources.tables.table import BadRow
 from batchwire_server.transforms.pack import packed
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
-_CONVERSION_VERSION = 2
+_CONVERSION_VERSION = 3
 
 _log = logging.getLogger("batchwire")
 
