@@ -13,12 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from batchwire.errors import BatchwireError, SettingsError, UnavailableError
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings, validated
 from batchwire_server.config.targets import Pickled, Target, check_name, parse_targets
+from batchwire_server.ipc.registrations import dumps_with_registrations
 from batchwire_server.sources.registry import DatasetConfig
 
 _STOP_SECONDS = 10
@@ -62,7 +61,7 @@ def _targets(target: Any, options: Mapping[str, Any], folder: Path) -> tuple[dic
     for name in values.keys() - texts.keys():
         path = folder / f"{check_name(name)}.pickle"
         try:
-            path.write_bytes(cloudpickle.dumps(values[name]))
+            path.write_bytes(dumps_with_registrations(values[name]))
         except Exception as error:  # An object refuses with whatever its author chose.
             raise SettingsError(
                 f"{name!r} cannot be copied to the server: {error}. Pass a function that builds it, or 'app.py:attr'."

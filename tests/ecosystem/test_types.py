@@ -86,11 +86,16 @@ def test_a_client_without_types_gets_plain_tensors_and_the_log_says_so_once(capl
         frame_bytes([graph(2)])
 
 
-def test_a_trainer_without_the_library_is_told_to_install_it(monkeypatch):
-    message = sent(detection())
+def test_a_trainer_without_the_library_gets_plain_tensors_with_a_warning_or_else_an_error(monkeypatch):
+    boxes = detection()["boxes"]
+    messages = sent([boxes]), sent(graph(2))
     monkeypatch.setitem(sys.modules, "torchvision.tv_tensors", None)
-    with pytest.raises(SettingsError, match=r"tv_tensors\.Image.*pip install torchvision"):
-        built(message)
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", None)
+    with pytest.warns(UserWarning, match=r"tv_tensors\.BoundingBoxes.*pip install torchvision.*plain tensor"):
+        (plain,) = built(messages[0])
+    assert (type(plain), plain.tolist()) == (torch.Tensor, boxes.tolist())
+    with pytest.raises(SettingsError, match=r"Data.*pip install torch_geometric"):
+        built(messages[1])
 
 
 def scan(seed=0):

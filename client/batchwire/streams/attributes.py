@@ -6,10 +6,8 @@ import weakref
 from typing import Any
 from urllib.parse import quote
 
-from batchwire.errors import ProtocolError, UnavailableError
-from batchwire.streams.retry import Retry
+from batchwire.errors import ProtocolError
 from batchwire.streams.session import Session
-from batchwire.transport.socket import Interrupt
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import FrameReader
@@ -32,21 +30,8 @@ def dataset_attribute(session: Session, name: str) -> Any:
         )
     fetched = _FETCHED.setdefault(session, {})
     if name not in fetched:
-        fetched[name] = _decode(_ask(session, name))
+        fetched[name] = _decode(session.ask(f"/attributes/{quote(name)}", f"read loader.dataset.{name}"))
     return fetched[name]
-
-
-def _ask(session: Session, name: str) -> Any:
-    retry = Retry(session._retry_for, Interrupt())
-    while True:
-        for connection in session.connections:
-            try:
-                return connection.json(
-                    "GET", f"/v1/datasets/{quote(session.dataset, safe='')}/attributes/{quote(name)}"
-                )
-            except UnavailableError as error:
-                if connection is session.connections[-1]:
-                    retry.wait(error, True, f"read loader.dataset.{name}")
 
 
 def _decode(answer: Any) -> Any:

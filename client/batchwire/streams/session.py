@@ -68,16 +68,23 @@ class Session:
 
     def info(self) -> dict[str, Any]:
         """What the dataset route says."""
+        if self._info is None:
+            self._info = self.ask("", f"ask about {self.dataset!r}")
+        return self._info
+
+    def ask(self, path: str, purpose: str) -> dict[str, Any]:
+        """The answer of a route under the dataset's, from the first server that gives one."""
         retry = Retry(self._retry_for, Interrupt())
-        while self._info is None:
+        while True:
             for connection in self.connections:
                 try:
-                    self._info = connection.json("GET", f"/v1/datasets/{quote(self.dataset, safe='')}")
-                    break
+                    answer: dict[str, Any] = connection.json(
+                        "GET", f"/v1/datasets/{quote(self.dataset, safe='')}{path}"
+                    )
+                    return answer
                 except UnavailableError as error:
                     if connection is self.connections[-1]:
-                        retry.wait(error, any(one.reached for one in self.connections), f"ask about {self.dataset!r}")
-        return self._info
+                        retry.wait(error, any(one.reached for one in self.connections), purpose)
 
     def layout(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
         """How the server would cut the epoch from this cursor. It loads no batch."""

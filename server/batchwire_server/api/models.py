@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from batchwire.wire import fingerprints
 from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
@@ -99,7 +100,7 @@ class DatasetInfo(BaseModel):
         return cls(
             name=dataset.name,
             size=served.size,
-            fingerprint=dataset.fingerprint,
+            fingerprint=fingerprints.join(dataset.fingerprint, dataset.content),
             fields={printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
             defaults=DatasetDefaults.model_validate(vars(served) | {"sampler": served.sampler and served.sampler.name}),
             samplers=list(served.samplers),

@@ -8,14 +8,15 @@ import inspect
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from batchwire.errors import DataError
 from batchwire_server.pipeline.generators import Generators, seed_generators
-from batchwire_server.pipeline.reach import PLAIN, Place, held_by, is_a, names_in, walk
+from batchwire_server.pipeline.reach import ABSENT, PLAIN, Place, held_by, is_a, names_in, namespace, walk
 from batchwire_server.pipeline.snapshots import Changes, Snapshot, can_undo, unshared
 
 logger = logging.getLogger("batchwire")
@@ -50,6 +51,20 @@ def find_targets(roots: Mapping[str, Any]) -> dict[str, Any]:
         deque(walk({name: root}, (), enters), maxlen=0)
         held.update(id(one.value) for place in found.values() for one in held_by(place.value))
     return {place.path: place.value for place in found.values()}
+
+
+@contextmanager
+def muted(objects: Iterable[Any]) -> Iterator[None]:
+    """Makes their `set_epoch` do nothing, for user code that would repeat the calls that the server makes."""
+    spaces = {id(own): own for one in objects if hasattr(one, "set_epoch") and (own := namespace(one)) is not None}
+    places = [Place("", own, "set_epoch", own.get("set_epoch", ABSENT)) for own in spaces.values()]
+    for place in places:
+        place.write(lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for place in places:
+            place.write(place.value)
 
 
 def _takes_epoch(place: Place) -> bool:

@@ -18,8 +18,7 @@ from batchwire.errors import DataError
 from batchwire_server.faults import CollationError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.epochs import Epochs, find_targets
-from batchwire_server.pipeline.generators import Generators
-from batchwire_server.pipeline.generators import seed_generators as seed_generators
+from batchwire_server.pipeline.generators import Generators, seed_generators
 from batchwire_server.pipeline.torch_internals import Reserve, collate_into, set_worker_info
 from batchwire_server.sampling.plan import name_indices
 
@@ -47,11 +46,6 @@ def get_items(dataset: Any, indices: list[int]) -> list[Any]:
     """For a dataset that wraps others: their samples, in one call where they offer that. A fetcher handles faults."""
     fetch_many = getattr(dataset, "__getitems__", None)
     return list(fetch_many(indices)) if fetch_many else [dataset[index] for index in indices]
-
-
-def set_epoch(dataset: Any, epoch: int) -> None:
-    if getattr(dataset, "set_epoch", None) is not None:
-        dataset.set_epoch(epoch)
 
 
 class Fetcher:

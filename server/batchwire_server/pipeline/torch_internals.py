@@ -1,16 +1,19 @@
-"""All use of torch's internals: what `get_worker_info()` returns, and where default collation stacks its tensors.
+"""All use of torch's internals: `get_worker_info()`, a loader's iterator, and where default collation stacks tensors.
 
 Left alone in a worker, default collation takes fresh shared memory for every batch, which is slow and fills /dev/shm.
 So do MONAI's and PyG's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate, worker
 
 from batchwire.wire.codec.arrays import is_channels_last
+
+LOOP_METHODS = ("__iter__", "_get_iterator", "__len__", "_index_sampler")  # They decide a loop over a DataLoader.
 
 _RESERVED_BYTES = 2**20  # From this size a tensor is worth stacking where it will be sent from.
 
@@ -19,6 +22,14 @@ Reserve = Callable[[int], memoryview | None]  # Gives memory of that size in the
 
 def set_worker_info(dataset: Any, seed: int) -> None:
     worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
+
+
+def fed_copy(loader: DataLoader[Any], feed: Callable[[], Iterator[Any]]) -> Any:
+    """A copy of a subclass's instance, in which `feed` stands for the iterator that torch would make."""
+    fed = type("Fed", (DataLoader,), {"_get_iterator": lambda _: feed()})
+    copy: Any = object.__new__(type(type(loader).__name__, (type(loader), fed), {}))
+    vars(copy).update(vars(loader), num_workers=0, persistent_workers=False, _iterator=None)
+    return copy
 
 
 def stack_in_plain_memory() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.exposure import shared_attributes
-from batchwire_server.pipeline.fetcher import Fetcher, get_items, set_epoch
+from batchwire_server.pipeline.fetcher import Fetcher, get_items
 from batchwire_server.sampling.keys import derive_key, digest
 from batchwire_server.transforms.defaults import inherit_defaults
 from batchwire_server.transforms.packed_rows import PackedRows
@@ -57,10 +57,6 @@ class Mixture:
             wanted.setdefault(part, []).append(inner)
         samples = {part: iter(get_items(self.parts[part], inners)) for part, inners in wanted.items()}
         return [next(samples[part]) for part, _ in located]
-
-    def set_epoch(self, epoch: int) -> None:
-        for part in self.parts:
-            set_epoch(part, epoch)
 
     def _locate(self, index: int) -> tuple[int, int]:
         index = range(len(self))[index]

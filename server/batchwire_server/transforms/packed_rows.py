@@ -11,7 +11,7 @@ import torch
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import IGNORED_LABEL
-from batchwire_server.pipeline.fetcher import get_items, set_epoch
+from batchwire_server.pipeline.fetcher import get_items
 from batchwire_server.transforms.documents import Integers, read_document
 
 # The search for a pair stops at a gap of 1/256 of the row, or after 128 tries. Searching on gained nothing on gsm8k.
@@ -141,9 +141,6 @@ class PackedRows:
         samples = get_items(self.documents, wanted)
         read = {index: self._read(sample, index) for index, sample in zip(wanted, samples, strict=True)}
         return [self._row(span, read) for span in spans]
-
-    def set_epoch(self, epoch: int) -> None:
-        set_epoch(self.documents, epoch)
 
     def _read(self, sample: Any, index: int) -> tuple[Integers, Integers]:
         tokens, labels = read_document(sample, index, self._unused)

@@ -30,8 +30,7 @@ def read_lengths(fetcher: Fetcher, indices: range) -> Indices:
     fetcher.begin(0)
     lengths = np.zeros(len(indices), np.int64)
     for place, index in enumerate(indices):
-        fetcher.seed(0, 0, index)
-        samples, _, skipped = fetcher.fetch([index])
+        samples, _, skipped = fetcher.seeded(0, 0, index, fetcher.fetch, [index])
         if skipped:
             continue
         if given is None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,12 +14,14 @@ from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.defaults import as_sampler
 from batchwire_server.pipeline.exposure import exposed
 from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.reach import held_by
+from batchwire_server.pipeline.snapshots import Snapshot, can_undo
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
 from batchwire_server.worker.fingerprint import Examination, Fingerprint
 from batchwire_server.worker.loader_subclasses import check_subclass
-from batchwire_server.worker.user_samplers import check_sampler, yields_lists
+from batchwire_server.worker.user_samplers import begin_sampler, check_sampler, yields_lists
 
 _MAX_FIELDS = 64
 _MAX_NAMED = 8
@@ -34,6 +37,8 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
     given, content = fingerprints.split(str(pipeline.fingerprint or ""))  # It may be a copy of one that was computed.
     fingerprint = Fingerprint(given, content) if given else examination.fingerprint()
     fields, digests = _fields(fetcher, examination.indices), examination.probe()
+    for sampler in (pipeline.defaults.sampler, *pipeline.samplers.values()):
+        _check_effects(fetcher, sampler, examination)
     return Description(
         name=fetcher.name,
         fingerprint=fingerprint.name,
@@ -52,6 +57,28 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         slow_epochs=fetcher.epochs.slow,
         attributes=exposed(pipeline),
     )
+
+
+def _check_effects(fetcher: Fetcher, sampler: Any, examination: Examination) -> None:
+    """Refuses a sampler that changes the samples, since it runs in one worker only."""
+    if type(sampler).__module__.startswith("torch.") or all(
+        one.value is not fetcher.dataset for one in held_by(sampler)
+    ):
+        return
+    snapshot = Snapshot({"dataset": fetcher.dataset})
+    begin_sampler(fetcher, sampler, 1)
+    if not (changes := [change for change in snapshot.changes().values() if can_undo(change[0])]):
+        return
+    for cell, before in changes:
+        cell.restore(before)
+    fetcher.begin(1)  # The dataset's own set_epoch may make the same change.
+    if fields := examination.changed_by(partial(begin_sampler, fetcher, sampler, 1)):
+        raise SettingsError(
+            f"Its {type(sampler).__name__} changes {changes[0][0].place.path}, and so the batches' {_some(fields)}. "
+            "A sampler runs in one worker, and the others would not see that. Make the change in a set_epoch method "
+            "of the dataset, which every worker calls."
+        )
+    fetcher.begin(0)
 
 
 def _notes(fetcher: Fetcher, probe: bool) -> Iterator[str]:

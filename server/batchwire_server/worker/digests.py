@@ -111,8 +111,8 @@ def _is_plain(leaf: Any) -> bool:
 def _parts(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
     """The leaves within a value, down through objects of any class."""
     for inner, leaf in flatten(value, path):
-        if depth and type(leaf) is int and leaf > 2**32 and not leaf % 16:
-            continue  # An id(), such as MONAI records of each transform. It differs after a restart.
+        if (depth or leaf is not value) and type(leaf) is int and leaf > 2**32 and not leaf % 16:
+            continue  # Probably an id(), which differs after a restart.
         if _is_plain(leaf) or ((values := as_array(leaf)) is not None and not values.dtype.hasobject):
             yield inner, leaf
         elif id(leaf) not in seen and depth < _MAX_DEPTH:
@@ -130,7 +130,7 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, np.ndarray | list | tuple):
         return list(enumerate(np.ravel(value) if isinstance(value, np.ndarray) else value))
     if isinstance(value, Enum):
-        return [("name", value.name)]
+        return [("value", value.value)]
     if isinstance(value, torch.Tensor):
         return [("dense", value.dequantize())] if value.is_quantized else None
     if hasattr(type(value), "__array__"):

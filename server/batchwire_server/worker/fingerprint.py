@@ -10,7 +10,7 @@ Checkpoints store the fingerprint, and servers of different releases compare pro
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -144,6 +144,12 @@ class Examination:
     def probe_again(self) -> list[str]:
         """The fields that are no longer as `probe` found them."""
         return _differing([self._found, self._batches()])
+
+    def changed_by(self, change: Callable[[], None]) -> list[str]:
+        """The fields that are not the same after this call, of those that repeat."""
+        before = self._batches()
+        change()
+        return [path for path in _differing([before, self._batches()]) if path not in self.unrepeated]
 
     def _batches(self, loaded: dict[int, Any] | None = None) -> Digests:
         """Of the samples as one batch or, where they make none, as a batch each."""

@@ -6,21 +6,21 @@ and nothing in the dataset or the sampler changes.
 
 import io
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from itertools import cycle, islice, zip_longest
-from operator import is_
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader
 
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.fields import flatten
+from batchwire_server.pipeline.epochs import find_targets, muted
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
-from batchwire_server.pipeline.reach import ABSENT, namespace
+from batchwire_server.pipeline.reach import ABSENT
 from batchwire_server.pipeline.snapshots import Snapshot
+from batchwire_server.pipeline.torch_internals import LOOP_METHODS, fed_copy
 from batchwire_server.worker.digests import Digester
 
 _LOOPS = (2, 32)  # The least, and the most that are made within the time below. Some change only after a warm-up.
@@ -68,12 +68,8 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
     digests, leaves = Digester(), [_leaves(batch) for batch in batches]
     before = list(map(digests, batches))
     parts = {name: getattr(loader, name) for name in ("dataset", "sampler", "batch_sampler", "collate_fn")}
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(redirect_stderr(io.StringIO()))
-        for part in (*parts.values(), getattr(loader.batch_sampler, "sampler", None)):
-            if hasattr(part, "set_epoch") and (own := namespace(part)) is not None:  # The server makes these calls.
-                stack.enter_context(patch.dict(own, set_epoch=lambda *_, **__: None))
+    called = *parts.values(), getattr(loader.batch_sampler, "sampler", None), *find_targets(parts).values()
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), muted(called):
         snapshot, copy, deadline = Snapshot(parts), fed_copy(loader, feed), time.monotonic() + _SECONDS
         try:
             for loop in range(_LOOPS[1]):
@@ -96,20 +92,9 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
     return "changes the batches in place" if list(map(digests, batches)) != before else None
 
 
-LOOP_METHODS = ("__iter__", "_get_iterator", "__len__", "_index_sampler")  # What decides a loop over a DataLoader.
-
-
-def fed_copy(loader: DataLoader[Any], feed: Callable[[], Iterator[Any]]) -> Any:
-    """A copy of a subclass's instance, in which `feed` stands for the iterator that torch would make."""
-    fed = type("Fed", (DataLoader,), {"_get_iterator": lambda _: feed()})
-    copy: Any = object.__new__(type(type(loader).__name__, (type(loader), fed), {}))
-    vars(copy).update(vars(loader), num_workers=0, persistent_workers=False, _iterator=None)
-    return copy
-
-
 def _leaves(batch: Any) -> list[tuple[str, Any]]:
     return list(flatten(batch, typed=False))
 
 
 def _is_same(one: tuple[str, Any], other: tuple[str, Any]) -> bool:
-    return one[0] == other[0] and is_(one[1], other[1])
+    return one[0] == other[0] and one[1] is other[1]

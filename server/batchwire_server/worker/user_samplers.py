@@ -5,9 +5,11 @@ import logging
 import operator
 import random
 from array import array
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,8 +18,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from batchwire.errors import LimitError, SettingsError
-from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher, seed_generators
+from batchwire.errors import DataError, LimitError, SettingsError
+from batchwire_server.pipeline.epochs import muted
+from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.generators import reseed, seed_generators
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
 from batchwire_server.worker.shards import Drawn, Edit, Sharding, Way, as_one_rank, as_rank, unchanged
@@ -27,6 +31,7 @@ logger = logging.getLogger("batchwire")
 _MAX_DEPTH = 8  # Of the objects within a sampler that are searched for generators and other samplers.
 _DATA = (int, float, str, bytes, np.generic, np.ndarray, torch.Tensor)
 _TRIED_DRAWS = 2**22  # Of one rank at start-up, which a sampler that never ends must not hold up.
+_FIRST_DRAWS = 256
 _EDITS: dict[Way, Edit] = {"as it is": unchanged, "as one rank": as_one_rank, "rank by rank": partial(as_rank, 0)}
 _WAYS = WeakKeyDictionary[Fetcher, dict[int, tuple[Sharding, Way]]]()  # By the id of each sampler that shards.
 
@@ -61,6 +66,12 @@ def check_sampler(fetcher: Fetcher, sampler: Any) -> Way:
 def yields_lists(fetcher: Fetcher, sampler: Any) -> bool:
     with closing(_items(fetcher, sampler, 0, 0, _EDITS[check_sampler(fetcher, sampler)])) as items:
         return _is_list(next(items, None))
+
+
+def begin_sampler(fetcher: Fetcher, sampler: Any, epoch: int) -> None:
+    """Runs it as far as its first few draws, for what that does to anything else."""
+    with suppress(DataError, SettingsError), closing(_items(fetcher, sampler, 0, epoch, unchanged)) as items:
+        deque(islice(items, _FIRST_DRAWS), maxlen=0)
 
 
 def _way(fetcher: Fetcher, sampler: Any, max_draws: int) -> tuple[Sharding | None, Way]:
@@ -113,11 +124,12 @@ def _items(fetcher: Fetcher, original: Any, seed: int, epoch: int, edit: Edit) -
         raise SettingsError(
             f"The sampler of {fetcher.name!r} is an iterator, which runs only once. Give a list, or a Sampler."
         )
+    targets = fetcher.epochs.targets.values()
     try:
         own_seed = seed_generators("sampler", seed, epoch, 0)
         sampler = _fresh_copy(original, fetcher.dataset)
         parts = list(_parts(sampler, {id(fetcher.dataset)}, 0))
-        with _edited(parts, edit):
+        with _edited(parts, edit), muted(targets):
             _prepare(sampler, parts, own_seed, epoch)
             before = _counters(sampler)
             yield from sampler
@@ -161,19 +173,10 @@ def _prepare(sampler: Any, parts: list[Any], seed: int, epoch: int) -> None:
     """A copy starts from the same state every time, so any generator left unseeded would repeat one order for ever."""
     generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     for number, generator in enumerate(part for part in parts if isinstance(part, generators)):
-        _reseed(generator, derive_key("generator", seed, number))
+        reseed(generator, derive_key("generator", seed, number))
     for part in parts:
         if hasattr(part, "set_epoch") and (hasattr(part, "__iter__") or part is sampler):
             part.set_epoch(epoch)
-
-
-def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed % 2**32)
 
 
 def _parts(value: Any, seen: set[int], depth: int) -> Iterator[Any]:

@@ -71,7 +71,9 @@ def test_the_same_floats_in_another_order_of_channels_are_other_data(server, cha
     with pytest.raises(StateError, match="serves other batches"):
         len(RemoteLoader([server.url, changed.url], "images"))
     with http(changed.url) as client:  # As a released client sends it.
-        answer = client.post("/v1/sessions", json={"dataset": "images", "cursor": {"fingerprint": state["fingerprint"]}})
+        answer = client.post(
+            "/v1/sessions", json={"dataset": "images", "cursor": {"fingerprint": state["fingerprint"]}}
+        )
     assert "fingerprint: the loader's state has" in answer.text
     proxy.port = changed.port
     for one in (loader, pickle.loads(copy)):
@@ -81,7 +83,9 @@ def test_the_same_floats_in_another_order_of_channels_are_other_data(server, cha
 
 def test_a_batch_that_does_not_repeat_is_a_warning_at_start_up_and_once_on_the_trainer(server):
     with server.loader("unrepeatable") as loader:
-        with pytest.warns(UserWarning, match=r"^unrepeatable: the same batch came out differently .* in noise\.") as told:
+        with pytest.warns(
+            UserWarning, match=r"^unrepeatable: the same batch came out differently .* in noise\."
+        ) as told:
             assert len([*loader, *loader]) == 8
         assert len(told) == 1
     assert "unrepeatable: the same batch came out differently" in server.output

@@ -1,5 +1,7 @@
 import pytest
 
+from batchwire_server import Pipeline
+from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.transforms.mix import Mixture
 
 
@@ -23,6 +25,6 @@ def test_parts_are_joined_in_order():
 def test_each_part_is_read_in_one_call_and_told_the_epoch():
     part = Recording("xyz")
     mixture = Mixture([["a", "b"], part], [1, 1], epoch_size=100)
-    mixture.set_epoch(4)
+    Fetcher("mix", Pipeline(mixture)).begin(4)
     assert mixture.__getitems__([4, 0, 2, 1, 4]) == ["z", "a", "x", "b", "z"]
     assert (part.asked, part.epoch, len(mixture), mixture.epoch_size) == ([2, 0, 2], 4, 5, 100)

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.transforms.mix import mix
 from batchwire_server.transforms.pack import packed
 from tests.support import real_data
@@ -45,7 +46,7 @@ def test_documents_are_measured_once_and_only_when_needed(lengths, reads):
 def test_hooks_carry_over():
     documents = Documents()
     pipeline = packed(Pipeline(documents, reseed=print, decode=list), 4)
-    pipeline.dataset.set_epoch(3)
+    Fetcher("rows", pipeline).begin(3)
     assert (documents.epoch, pipeline.reseed, pipeline.decode) == (3, print, list)
 
 

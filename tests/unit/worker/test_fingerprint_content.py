@@ -10,8 +10,9 @@ import sqlite3
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
+from batchwire import SettingsError
 from batchwire.wire import fingerprints
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
@@ -201,6 +202,38 @@ WARNINGS = {
 def test_what_does_not_repeat_is_a_warning(message):
     (warning,) = described(WARNINGS[message]()).warnings
     assert re.search(f"^train: .*{message}", warning)
+
+
+class Curriculum:
+    """A sampler that calls `change(dataset, epoch)` for each epoch."""
+
+    def __init__(self, dataset, change):
+        self.dataset, self.change = dataset, change
+
+    def set_epoch(self, epoch):
+        self.change(self.dataset, epoch)
+
+    def __iter__(self):
+        return iter(range(20))
+
+
+def test_a_sampler_that_changes_the_samples_is_refused_unless_the_dataset_makes_that_change_too():
+    class Following(Drawn):
+        def set_epoch(self, epoch):
+            self.level = epoch
+
+    def served(kind, change):
+        dataset = kind(lambda self, at: at + self.level, level=0)
+        return described(DataLoader(dataset, sampler=Curriculum(dataset, change)))
+
+    def assign(dataset, epoch):
+        dataset.level = epoch
+
+    with pytest.raises(SettingsError, match=r"Curriculum changes dataset\.level"):
+        served(Drawn, assign)
+    assert served(Following, assign).warnings == []
+    assert served(Following, lambda dataset, epoch: dataset.set_epoch(epoch + 5)).warnings == []
+    assert served(Drawn, lambda dataset, _: setattr(dataset, "cache", [1])).warnings == []
 
 
 def test_what_repeats_is_none():

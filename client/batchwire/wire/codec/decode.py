@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchwire.errors import BatchwireError, ProtocolError
+from batchwire.errors import BatchwireError, ProtocolError, SettingsError
 from batchwire.wire.codec.arrays import TORCH_DTYPES, decode_array
 from batchwire.wire.codec.containers import BY_TAG
 from batchwire.wire.codec.registration import BY_NAME, line_to_add
 from batchwire.wire.codec.types.kind import Kind, listed
+from batchwire.wire.codec.types.objects import CONTENTS, TensorSubclass
 from batchwire.wire.codec.types.registry import KINDS, find_class
 from batchwire.wire.messages import Batch
 
@@ -117,7 +118,13 @@ def _host_tensor(node: dict[str, Any], arrays: list[Any], place: Placement) -> A
 
 
 def _typed(kind: Kind, node: dict[str, Any], arrays: list[Any], place: Placement) -> Any:
-    cls = find_class(kind, node)
+    try:
+        cls = find_class(kind, node)
+    except SettingsError as error:
+        if not isinstance(kind, TensorSubclass) or "module" in node:
+            raise
+        _warn_once(f"{error} Until then it arrives as a plain tensor, without its attributes.")
+        return _build(node["v"][node["k"].index(CONTENTS)], arrays, place)
     is_whole = kind.moves_whole(cls)
     inner = _CPU if is_whole and place.moves else place
     parts = {}

@@ -10,7 +10,8 @@ import numpy as np
 from torch.utils.data import BatchSampler, DataLoader
 
 from batchwire_server.ipc.jobs import MAX_COMPARED_DRAWS, CompareOrder, OrderComparison
-from batchwire_server.pipeline.fetcher import Fetcher, seed_generators
+from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.generators import seed_generators
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.worker.comparison.own_loader import inner_loader
 from batchwire_server.worker.shards import Sharding
