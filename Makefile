@@ -4,8 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 ECOSYSTEM := .venv-ecosystem
 
 # Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
-PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
-PYTEST := $(BIN)/pytest $(PARALLEL)
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # Through real servers: the same batches as DataLoader, the recorded orders, and resuming from the recorded states.
 SMOKE := tests/integration/loading/test_parity.py tests/integration/loading/test_golden.py
 # Finding every installed plugin takes seconds in each process.
@@ -25,7 +24,7 @@ test-quick: bytecode
 # For some of them only: make test-ecosystem ARGS="-k monai"
 test-ecosystem: $(ECOSYSTEM)/ready
 	@$(ECOSYSTEM)/bin/python -m compileall -q client server tests/support
-	BATCHWIRE_TEST_ALL_LIBRARIES=1 $(ECOSYSTEM)/bin/pytest $(PARALLEL) $(FEW_PLUGINS) tests/ecosystem $(ARGS)
+	BATCHWIRE_TEST_ALL_LIBRARIES=1 $(ECOSYSTEM)/bin/pytest -n 2 --dist loadfile $(FEW_PLUGINS) tests/ecosystem $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
 bytecode: .venv/dev

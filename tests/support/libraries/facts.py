@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
 from tests.support import tensor_bytes
@@ -20,10 +20,12 @@ _TORCH_ATOMS = (torch.dtype, torch.device, torch.layout)
 def facts(value, path="batch"):
     """The exact class and the content of every part, by its path."""
     content, parts = _take_apart(value)
-    found = {path: (type(value), content, list(parts))}
+    kind = Image.Image if isinstance(value, ImageFile.ImageFile) else type(value)  # Its file stays on the server.
+    # MONAI collates the keys of `meta` through a set, so their order changes with the hash seed.
+    found = {path: (kind, content, sorted(parts) if path.endswith("meta") else list(parts))}
     for name, part in parts.items():
         # MONAI traces each transform with its address, which no two processes share.
-        if not (name == "['id']" and "applied_operations" in path):
+        if not (name == "[id]" and "applied_operations" in path):
             found |= facts(part, path + name)
     return found
 
@@ -47,7 +49,8 @@ def _take_apart(value):
     if isinstance(value, np.ndarray):
         return (value.dtype, value.shape, value.tolist() if value.dtype == object else _digest(value.tobytes())), {}
     if isinstance(value, Image.Image):
-        return (value.mode, value.size, value.getpalette(), _digest(value.tobytes())), _attributes(info=value.info)
+        pixels, palette = _digest(value.tobytes()), _digest(bytes(value.getpalette() or ()))
+        return (value.mode, value.size, pixels, palette), _attributes(info=value.info)
     if isinstance(value, NonTensorData | NonTensorStack):
         return value.batch_size, _attributes(values=value.tolist())
     if isinstance(value, TensorDictBase):

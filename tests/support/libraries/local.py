@@ -16,6 +16,10 @@ class Local:
         self.inner = getattr(self.loader, "loader", self.loader)
         self.order = list(self.inner.batch_sampler)
         self._seeder = Fetcher("local", Pipeline(self.loader))
+        # A generator that is made on first use can be seeded only once it is there.
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):  # Of images that nothing read.
+            self.batches(0, 0, self.order[:1])
+        self._seeder.generators.search()
 
     def batches(self, seed, epoch, order):
         """One batch for each list of indices in `order`."""

@@ -2,10 +2,11 @@
 
 import torch
 import torch_geometric.transforms as T
-from torch_geometric.data import Data, HeteroData, InMemoryDataset
-from torch_geometric.loader import DataListLoader, DataLoader, NodeLoader, RandomNodeLoader
+from torch_geometric.data import Data, HeteroData, InMemoryDataset, TemporalData
+from torch_geometric.loader import DataListLoader, DataLoader, NodeLoader, RandomNodeLoader, TemporalDataLoader
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 
+import batchwire
 from tests.support.libraries import SAMPLES
 
 
@@ -42,7 +43,7 @@ def graph_lists():
 
 def _citations(number):
     papers, made = graph(number), HeteroData()
-    made["paper"].x, made["author"].num_nodes, made.year = papers.x, 2, torch.tensor([2000 + number])
+    made["paper"].x, made["author"].x, made.year = papers.x, papers.pos[:2], torch.tensor([2000 + number])
     made["paper", "cites", "paper"].edge_index = papers.edge_index
     made["author", "writes", "paper"].edge_index = torch.tensor([[0, 1, 1], [0, 1, 2]])
     return made
@@ -52,6 +53,7 @@ def heterogeneous():
     return DataLoader([_citations(number) for number in range(SAMPLES)], batch_size=4, shuffle=True)
 
 
+@batchwire.register
 class PairData(Data):
     """Two graphs in one, each numbered on its own."""
 
@@ -71,6 +73,12 @@ def graph_pairs():
 
 def random_nodes():
     return RandomNodeLoader(graph(0, nodes=40), num_parts=4, shuffle=True)
+
+
+def events():
+    steps = torch.arange(40)
+    stream = TemporalData(src=steps % 7, dst=10 + steps * 3 % 40, t=steps * 60, msg=graph(0, nodes=40).x)
+    return TemporalDataLoader(stream, batch_size=10, neg_sampling_ratio=1.0)
 
 
 class OneHop(BaseSampler):

@@ -31,6 +31,10 @@ def prefetched_evaluation():
     return _loader(_photos(), crop_pct=0.9)
 
 
+def uint8_evaluation():
+    return prefetched_evaluation().loader
+
+
 def fast_mixup():
     mixup = FastCollateMixup(mixup_alpha=0.8, cutmix_alpha=1.0, label_smoothing=0.1, num_classes=len(CLASSES))
     return _loader(_photos(), collate_fn=mixup, **TRAINING)
@@ -42,6 +46,11 @@ def augmentation_splits():
 
 def multi_epochs():
     return _loader(_photos(), use_prefetcher=False, use_multi_epochs_loader=True, **TRAINING)
+
+
+def scheduled_sizes():
+    """Its sampler yields pairs of an index and a size."""
+    return _loader(_photos(), use_prefetcher=False, input_size_choices=[16, 24], **TRAINING)
 
 
 def ordered_shards(rank=0):
