@@ -56,6 +56,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
         slow_epochs=fetcher.epochs.slow,
         attributes=exposed(pipeline),
+        has_loader=pipeline.defaults.loader is not None,
     )
 
 

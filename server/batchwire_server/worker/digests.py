@@ -131,8 +131,8 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
         return list(enumerate(np.ravel(value) if isinstance(value, np.ndarray) else value))
     if isinstance(value, Enum):
         return [("value", value.value)]
-    if isinstance(value, torch.Tensor):
-        return [("dense", value.dequantize())] if value.is_quantized else None
+    if isinstance(value, torch.Tensor):  # `flatten` has given the parts of a sparse or nested one.
+        return [("dense", value.dequantize())] if value.is_quantized else list(vars(value).items())
     if hasattr(type(value), "__array__"):
         return [("values", np.asarray(value))]
     own = [(name, one) for _, name, one in attributes(value) if one is not ABSENT]

@@ -16,6 +16,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import Subset, TensorDataset
 
 from batchwire.errors import DataError
@@ -82,7 +83,8 @@ class Examination:
             self.copied = sorted(varied) if released is fetcher and not self._drew else []
             fetcher.begin(0)
         self.unread = sorted({name for one in samples for key, name in one.items() if key.kind == "unread"})
-        content = "" if samples == [_fields(one) for one in _stable(readings[: _READINGS[0]])] else _content(samples)
+        is_covered = samples == [_fields(one) for one in _stable(readings[: _READINGS[0]])]
+        content = "" if is_covered or _is_stored_whole(fetcher.dataset) else _content(samples)
         return Fingerprint(names[0], content, tuple(sorted({*names} - {names[0]})))
 
     def _stored(self) -> list[bytes]:
@@ -220,6 +222,16 @@ def _stored(dataset: Any) -> list[bytes]:
         return [_keys(dataset.indices), *_stored(dataset.dataset)]
     arrays = map(as_array, getattr(dataset, "tensors", ()) if isinstance(dataset, TensorDataset) else ())
     return [digest(rows[:: 1 + rows.nbytes // _WHOLE_BYTES].tobytes()).encode() for rows in arrays if rows is not None]
+
+
+def _is_stored_whole(dataset: Any) -> bool:
+    """Whether `_stored` has every byte of every sample."""
+    if type(dataset) is Subset:
+        return _is_stored_whole(dataset.dataset)
+    return type(dataset) is TensorDataset and all(
+        type(rows) is torch.Tensor and as_array(rows) is not None and 2 * rows.nbytes < _WHOLE_BYTES
+        for rows in dataset.tensors
+    )
 
 
 def _keys(keys: Any) -> bytes:

@@ -1,7 +1,6 @@
 """The runner of jobs. One lives in each worker, wherever that worker is."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,7 +65,7 @@ class Runner:
             case jobs.CompareOrder():
                 return compare_order(fetcher, job)
             case jobs.Describe():
-                return replace(describe(fetcher, job.probe), has_loader=fetcher.pipeline.defaults.loader is not None)
+                return describe(fetcher, job.probe)
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)

@@ -102,6 +102,7 @@ CONTENTS = [
     (Side.left, Side.right),
     ({1, 2}, {1, 3}),
     (datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)),
+    (torch.eye(3).to_sparse(), torch.eye(3).flip(0).to_sparse()),
     (np.array([None, "a"]), np.array([None, "b"])),
 ]
 
@@ -128,6 +129,11 @@ def test_integer_data_needs_no_second_part_and_a_copied_fingerprint_keeps_both()
     computed = described([torch.rand(4)])
     given = described([0], fingerprint=fingerprints.join(computed.fingerprint, computed.content))
     assert (given.fingerprint, given.content) == (computed.fingerprint, computed.content)
+
+
+def test_the_second_part_is_as_checkpoints_hold_it():
+    samples = [{"image": np.arange(600.0).reshape(2, 300) / (at + 1), "record": Slotted([at, "é"])} for at in range(9)]
+    assert described(samples, collate_fn=len).content == "c8095ce06f2a7c48.b9583a0d.44458e11"
 
 
 class Drawn:
