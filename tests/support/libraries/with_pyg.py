@@ -54,7 +54,7 @@ def heterogeneous():
 
 
 @batchwire.register
-class PairData(Data):
+class GraphPair(Data):
     """Two graphs in one, each numbered on its own."""
 
     def __inc__(self, key, value, *args, **kwargs):
@@ -66,7 +66,7 @@ class PairData(Data):
 def graph_pairs():
     pairs = [(graph(number), graph(number + 1)) for number in range(SAMPLES)]
     made = [
-        PairData(x_s=s.x, edge_index_s=s.edge_index, x_t=t.x, edge_index_t=t.edge_index, num_nodes=0) for s, t in pairs
+        GraphPair(x_s=s.x, edge_index_s=s.edge_index, x_t=t.x, edge_index_t=t.edge_index, num_nodes=0) for s, t in pairs
     ]
     return DataLoader(made, batch_size=4, follow_batch=["x_s", "x_t"])
 
