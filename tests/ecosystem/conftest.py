@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from batchwire.wire.codec import decode, encode
 from tests.support.frameworks.server import serve_with
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks PyPI for a newer version.
@@ -14,6 +15,13 @@ def served(tmp_path_factory):
     """A test that counts loads first calls `served.loads()` to forget the others'."""
     with serve_with("batchwire_server.pipeline.demo", tmp_path_factory.mktemp("served")) as served:
         yield served
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    """Some warnings come once a process, and several files here send the same types."""
+    encode._warn_once.cache_clear()
+    decode._warned.clear()
 
 
 def _fail_for_a_missing_library(report):
