@@ -7,6 +7,7 @@ import pytest
 from tests.support import http
 from tests.support.release import catalog
 from tests.support.release.programs import surface
+from tests.support.release.programs.recording import as_released
 from tests.support.release.versions import RELEASES
 
 
@@ -95,7 +96,8 @@ def test_routes_with_their_parameters_and_fields(versions):
 def test_what_the_json_routes_say_of_a_dataset(versions, name):
     def read(client):
         paths = ("", "/stats", "/samples/2", "/batches/1?batch_size=2&epoch=1")
-        return {path: client.get(f"/v1/datasets/{name}{path}").raise_for_status().json() for path in paths}
+        answers = {path: client.get(f"/v1/datasets/{name}{path}").raise_for_status().json() for path in paths}
+        return {**answers, "": as_released(answers[""])}
 
     assert lost(*from_both(versions, read)) == []
 

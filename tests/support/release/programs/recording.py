@@ -55,7 +55,7 @@ def take(loader, steps=None):
 
 
 def as_released(state):
-    """A state without the fingerprint's second part, which is all that later releases add to format 1."""
+    """A state or a dataset's description, without the second part that later releases add to a fingerprint."""
     return {**state, "fingerprint": re.sub(r"\+[0-9a-f.]{34}$", "", state["fingerprint"])}
 
 
