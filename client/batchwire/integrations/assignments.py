@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from batchwire.errors import SettingsError
 
 _ARGUMENTS = ("batch_size", "drop_last", "sampler")  # Which `RemoteLoader` takes too.
-_SERVED = ("dataset", "batch_sampler", "collate_fn", "generator", "num_workers", "worker_init_fn")
+_SERVED = ("dataset", "batch_sampler", "collate_fn", "generator", "num_workers", "worker_init_fn", "mixup_enabled")
 
 
 class _ReadOnly(SettingsError, AttributeError):

@@ -131,7 +131,9 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
         return list(enumerate(np.ravel(value) if isinstance(value, np.ndarray) else value))
     if isinstance(value, Enum):
         return [("value", value.value)]
-    if isinstance(value, torch.Tensor):  # `flatten` has given the parts of a sparse or nested one.
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.layout is not torch.strided:
+            return []  # `flatten` has given its parts.
         return [("dense", value.dequantize())] if value.is_quantized else list(vars(value).items())
     if hasattr(type(value), "__array__"):
         return [("values", np.asarray(value))]
