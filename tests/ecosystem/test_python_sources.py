@@ -21,6 +21,14 @@ COLUMNS = {
 PICKED = [29, 3, 3, 10, 7]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_registrations():
+    """`serve_locally` would take along those of other test modules, and its server would import their libraries."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchwire.wire.codec.registration.BY_CLASS", {})
+        yield
+
+
 def hugging_face():
     import datasets
     from datasets import Array2D, ClassLabel, Dataset, Features, List, Value

@@ -58,7 +58,8 @@ class Identity:
             raise StateError(
                 f"{layout.url} serves other data than this loader or its state began with:\n"
                 f"  fingerprint: the samples' content is {layout.content}, against {content}. Their values have "
-                "changed or moved, as with another order of channels, or an object that they hold has changed."
+                "changed or moved, as with another order of channels, or an object that they hold has changed. "
+                "If such an object differs on every start, name the data with Pipeline(fingerprint=...)."
             )
         self.content = self.content or layout.content or content
 

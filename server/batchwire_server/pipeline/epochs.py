@@ -4,19 +4,21 @@ A local run calls it once for each epoch, in order, and it may build on the last
 A worker meets epochs in any order. So it takes back what later calls changed, and makes the calls that it has missed.
 """
 
+import dis
 import inspect
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
 from batchwire.errors import DataError
 from batchwire_server.pipeline.generators import Generators, seed_generators
-from batchwire_server.pipeline.reach import ABSENT, PLAIN, Place, held_by, is_a, names_in, namespace, walk
+from batchwire_server.pipeline.reach import ABSENT, PLAIN, Place, held_by, is_a, namespace, walk
 from batchwire_server.pipeline.snapshots import Changes, Snapshot, can_undo, unshared
 
 logger = logging.getLogger("batchwire")
@@ -25,6 +27,7 @@ MAX_REPLAYED = 10_000  # A higher number is a step count or a seed, and no run h
 
 _KEPT_STATES = 4  # Enough for two jobs to go to and fro between their epochs.
 _SLOW_SECONDS = 0.05
+_COSTLY_SECONDS = 0.25  # Of one snapshot.
 
 _entered: "WeakSet[Epochs]" = WeakSet()
 
@@ -92,19 +95,22 @@ class Epochs:
         self._first: Changes = {}
         self._states = {-1: _State({}, generators.streams)}
         self._sizes: dict[str, int] | None = None
-        self._names: set[str] | None = None
+        self._names = self._whole = _names_used(targets)
+        self.moved: set[int] = set()  # The ids of the generators that the last call made, seeded or drew from.
         self._refusal: DataError | None = None
         self.slow = False
 
     @property
     def keeps_data(self) -> bool:
         """Whether the calls have left more behind than the epoch's number."""
-        return any(type(now := cell.save()) is not int or now != self._epoch for cell, _ in self._first.values())
+        values = [(cell.save(), cell.holds(first)) for cell, first in self._first.values()]
+        return any(not is_unchanged and (type(now) is not int or now != self._epoch) for now, is_unchanged in values)
 
-    def enter(self, epoch: int) -> None:
+    def enter(self, epoch: int) -> bool:
+        """Whether that took a call."""
         self.displace_others()
         if epoch == self._epoch or not self.targets:
-            return
+            return False
         if self._refusal is not None:
             raise self._refusal
         if epoch > MAX_REPLAYED and self._sizes is None:
@@ -124,6 +130,7 @@ class Epochs:
             )
         self._check_sizes(epoch)
         self._disturb_others()
+        return True
 
     def displace_others(self) -> None:
         """Pipelines may share objects. One with slow calls is disturbed only where it is known to."""
@@ -143,42 +150,58 @@ class Epochs:
                 other._epoch = None
 
     def _restore(self, epoch: int) -> None:
+        state = self._states[epoch]
+        self._generators.streams = state.streams
         if epoch != self._epoch:
-            state = self._states[epoch]
             for key, (cell, first) in self._first.items():
                 cell.restore(state.saved.get(key, first))
-            self._epoch, self._generators.streams = epoch, state.streams
+            self._epoch = epoch
             self._generators.search()
 
     def _advance(self, epochs: range) -> None:
-        self._epoch, self._names = None, self._names or _names_used(self.targets)
-        snapshot = Snapshot(self.targets, self._names)
+        self._epoch, names = None, self._names
+        started, snapshot = time.perf_counter(), Snapshot(self.targets, self._whole)
+        is_costly = time.perf_counter() - started > _COSTLY_SECONDS
+        if "next" in names and (used := [one for one in snapshot.places if _is_iterator(one) and one.key in names]):
+            self._refuse(
+                f"draws from the iterator {used[0].path}, which cannot be rewound", "Look the value up by epoch"
+            )
         try:
-            with unshared(self.targets):
+            with unshared(self.targets, names):
                 for epoch in epochs:
                     self._generators.seed(seed_generators("set_epoch", 0, epoch, 0))
+                    before = self._generators.states()
                     for path, target in self.targets.items():
                         what = "The dataset's set_epoch" if path == "dataset" else f"{path}.set_epoch"
                         self._call(what, target.set_epoch, epoch)
                     self._generators.search(regroup=True)
+                    self.moved = {key for key, state in self._generators.states().items() if before.get(key) != state}
                     if epoch == 0:
                         self._sizes = {path: len(one) for path, one in self._indexed.items()}
         finally:
-            changes = snapshot.changes()
+            # A call may clear a cache that was empty, and loading samples then fills it for that epoch.
+            changes = {key: one for key, one in snapshot.unset(names).items() if can_undo(one[0])} | snapshot.changes()
             self._first = {key: change for key, change in changes.items() if can_undo(change[0])} | self._first
         if lasting := [cell.place.path for cell, _ in changes.values() if not can_undo(cell)]:
-            self._refusal = DataError(
-                f"The set_epoch of {self._name!r} changes {lasting[0]} in place, and that is too large to keep a copy "
-                "of. Workers must be able to go back to an earlier epoch. Have set_epoch assign a new object, such as "
-                "an order of indices, and leave the data as it is."
+            self._refuse(
+                f"changes {lasting[0]} in place, and that is too large to keep a copy of",
+                "Have set_epoch assign a new object, such as an order of indices, and leave the data as it is",
             )
-            raise self._refusal
+        if is_costly and epoch:  # Large data that two epochs have only read is not copied again.
+            changed = {part for cell, _ in self._first.values() for part in re.split(r"[.\[]", cell.place.path)}
+            self._whole = names & changed
         self._epoch = epoch
         self._states.pop(epoch, None)
         saved = {key: cell.save() for key, (cell, _) in self._first.items()}
         self._states[epoch] = _State(saved, self._generators.streams)
         for old in list(self._states)[1:-_KEPT_STATES]:
             del self._states[old]
+
+    def _refuse(self, fault: str, advice: str) -> NoReturn:
+        self._refusal = DataError(
+            f"The set_epoch of {self._name!r} {fault}. Workers must be able to go back to an earlier epoch. {advice}."
+        )
+        raise self._refusal
 
     def _check_sizes(self, epoch: int) -> None:
         for path, first in (self._sizes or {}).items():
@@ -189,6 +212,10 @@ class Epochs:
                     "and a served dataset has one size. Keep all the samples in the dataset, and choose each "
                     "epoch's with a sampler that has set_epoch."
                 )
+
+
+def _is_iterator(place: Place) -> bool:
+    return not place.is_item and hasattr(type(place.value), "__next__")
 
 
 def _is_indexed(value: Any) -> bool:
@@ -206,5 +233,18 @@ def _names_used(targets: Mapping[str, Any]) -> set[str]:
     names = ["set_epoch"]
     for name in names:
         for function in functions.pop(name, ()):
-            names += *names_in(function.__code__), *function.__code__.co_freevars
+            names += _mentions(function.__code__)
     return set(names)
+
+
+def _mentions(code: CodeType) -> list[str]:
+    """Its names and its texts, which may be names too. An attribute whose `len` is all that it takes is left out."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
+    names = []
+    for at, step in enumerate(steps):
+        is_measured = at > 1 and steps[at - 2].argval == "len" and steps[min(at + 1, len(steps) - 1)].opname == "CALL"
+        if type(step.argval) is CodeType:
+            names += _mentions(step.argval)
+        elif type(step.argval) is str and not is_measured and "FAST" not in step.opname:
+            names.append(step.argval)
+    return names

@@ -5,6 +5,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -29,6 +30,7 @@ USER_FAILURES = (Exception, SystemExit)
 _PACKAGE = str(Path(__file__).parent.parent)
 # The objects whose `set_epoch` the first release called: the dataset, a mix's parts, and packed documents.
 _RELEASED_TARGETS = re.compile(r"dataset(\.parts\[\d+\])?(\.documents)?")
+_WARM_UPS = (1, 8, 64)  # Evenly spaced samples. It goes on while they show that the dataset keeps something new.
 _SCAN_CHUNK = 256  # Samples: enough for a batched tokenizer to pay off, and few enough to hold whatever their size.
 
 Result = TypeVar("Result")
@@ -60,6 +62,7 @@ class Fetcher:
         self.skips, self.unbatched = pipeline.on_error == "skip", pipeline.defaults.unbatched
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
+        self._is_warm = False
         self.variant = 0  # Another gives other draws from the generators that user code owns, and from those alone.
         self._roots = {"dataset": self.dataset, "collate_fn": pipeline.collate_fn}
         self._fetch_many = None if self.unbatched else getattr(self.dataset, "__getitems__", None)
@@ -83,18 +86,44 @@ class Fetcher:
         generators = self.generators
         return Epochs(self.name, self.dataset, find_targets(self._roots), generators, self.call)
 
-    def as_released(self) -> Self:
-        """A fetcher that calls only the `set_epoch` methods that the first release did, for its fingerprints."""
+    def as_released(self, seeds_owned: bool) -> Self:
+        """A fetcher for the first release's fingerprints: it calls only the `set_epoch` methods that that did."""
         targets = {path: one for path, one in self.epochs.targets.items() if _RELEASED_TARGETS.fullmatch(path)}
-        if len(targets) == len(self.epochs.targets):
-            return self
-        self.epochs.displace_others()
         released = copy.copy(self)
-        released.epochs = Epochs(self.name, self.dataset, targets, self.generators, self.call)
+        if not seeds_owned:
+            released.generators = Generators({})
+        if len(targets) < len(self.epochs.targets) or (self.epochs.moved and not seeds_owned):
+            self.epochs.displace_others()
+            released.epochs = Epochs(self.name, self.dataset, targets, released.generators, self.call)
         return released
 
     def begin(self, epoch: int) -> None:
-        self.epochs.enter(epoch)
+        is_new = self.epochs.enter(epoch) or not self._is_warm
+        if is_new and self.generators.streams:
+            self._warm_up()
+        self._is_warm = True
+
+    def _warm_up(self) -> None:
+        """Loads a sample with the generators as user code made them, which is how a local worker begins.
+
+        What a dataset draws on first use and keeps, such as a split, must not follow the seed of a worker's first
+        batch. And generators that were seeded alike, but are drawn from at other rates, part here.
+        """
+        generators, size, done = self.generators, len(self.dataset), set[int]()
+        generators.appeared()
+        generators.reset(but=self.epochs.moved)
+        set_worker_info(self.dataset, seed_generators("batch", 0, 0, 0))
+        for count in _WARM_UPS:
+            first_uses = generators.first_uses
+            for index in sorted({size * number // count for number in range(count if size else 0)} - done):
+                done.add(index)
+                with suppress(*USER_FAILURES):
+                    self.dataset[[index] if self.list_keys else index]
+            generators.appeared()
+            if count == 1:
+                generators.search(regroup=True)
+            if generators.first_uses == first_uses:
+                break
 
     def seed(self, seed: int, epoch: int, position: int) -> None:
         self._seeds = seed, epoch, position

@@ -19,8 +19,8 @@ _SEEDS = struct.Struct("<QIQI")
 _MOST = 4096  # Each takes about 15 microseconds a batch. Draws from any others do not repeat, which start-up reports.
 _GLOBAL = {id(one) for one in (random.seed.__self__, np.random.mtrand._rand, torch.default_generator)}  # type: ignore[attr-defined]
 
-# By id, each generator and its state when it was first found. Pipelines may share one, and so move it for each other.
-_first_states: dict[int, tuple[Any, str]] = {}
+# By id, each generator with its state when it was first found. Pipelines may share one, and so move it for each other.
+_first_states: dict[int, tuple[Any, Any]] = {}
 
 
 def seed_generators(purpose: str, seed: int, epoch: int, position: int) -> int:
@@ -50,13 +50,28 @@ def _is_owned(value: Any) -> bool:
     return is_a(value, GENERATORS) and id(value) not in _GLOBAL and not is_a(value, random.SystemRandom)
 
 
-def _state(generator: Any) -> str:
+def _get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return digest(generator.get_state().numpy().tobytes())
+        return generator.get_state().numpy()
     if isinstance(generator, np.random.RandomState):
-        return digest(pickle.dumps(generator.get_state(legacy=False)))
+        return generator.get_state(legacy=False)
     bits = getattr(generator, "bit_generator", generator)
-    return digest(pickle.dumps(bits.getstate() if isinstance(bits, random.Random) else bits.state))
+    return bits.getstate() if isinstance(bits, random.Random) else bits.state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state
+
+
+def _state_digest(generator: Any) -> str:
+    return digest(pickle.dumps(_get_state(generator)))
 
 
 class Generators:
@@ -71,9 +86,15 @@ class Generators:
         self.streams: dict[str, int] = {}  # By path.
         self._places: list[Place] = []
         self._unwatched: set[str] = set()
+        self.first_uses = 0  # How often user code was seen to keep something that it had not had before.
         found = walk(roots) if worker_seeds else ()
         self._seeds = [one for one in found if type(one.value) is int and one.value in worker_seeds]
-        self.search(first=True)
+        self.search()
+        for place in self._places:
+            _first_states.setdefault(id(place.value), (place.value, _get_state(place.value)))
+        if self._places:
+            self.reset()
+            self._group({})
 
     @property
     def paths(self) -> list[str]:
@@ -81,8 +102,16 @@ class Generators:
         nearest = {id(place.value): place for place in reversed(self._places)}
         return [place.path for place in (*self._places, *self._seeds) if nearest.get(id(place.value), place) is place]
 
-    def states(self) -> list[str]:
-        return [_state(one) for place in self._places if _is_owned(one := place.read())]
+    def states(self) -> dict[int, str]:
+        """A digest of each one's state, by its id."""
+        return {id(one): _state_digest(one) for place in self._places if _is_owned(one := place.read())}
+
+    def reset(self, but: Collection[int] = ()) -> None:
+        """Puts each back as user code made it, `but` those with these ids."""
+        for key in {id(place.read()) for place in self._places}.difference(but) & _first_states.keys():
+            _set_state(*_first_states[key])
+        for place in self._seeds:
+            place.write(place.value)
 
     def seed(self, seed: int, variant: int = 0) -> None:
         """Each `variant` gives other draws, and leaves the seeds that `worker_init_fn` kept as it had them."""
@@ -94,45 +123,69 @@ class Generators:
         for place in self._seeds:
             place.write(place.value if variant else seed)
 
-    def search(self, first: bool = False, regroup: bool = False) -> bool:
+    def search(self, regroup: bool = False) -> bool:
         """Whether there are more. `regroup` pairs them anew, so their states must be the same in every worker."""
         places = list(walk(self._roots))
         known = {place.path for place in self._places}
         self._places = [place for place in places if _is_owned(place.value)][:_MOST]
-        streams = self.streams = {} if regroup else dict(self.streams)
+        self._group({} if regroup else dict(self.streams))
+        self._watch = _Watch([place for place in places if not place.sampled and place.path not in self._unwatched])
+        return any(place.path not in known for place in self._places)
+
+    def _group(self, streams: dict[str, int]) -> None:
         by_id = {id(place.value): streams[place.path] for place in self._places if place.path in streams}
         by_state: dict[str, int] = {}
         for path, _, _, generator, *_ in self._places:
             if id(generator) not in by_id:
-                state = _state(generator)
-                if first:
-                    state = _first_states.setdefault(id(generator), (generator, state))[1]
-                by_id[id(generator)] = by_state.setdefault(state, derive_key(ascii(path)))
+                by_id[id(generator)] = by_state.setdefault(_state_digest(generator), derive_key(ascii(path)))
             streams.setdefault(path, by_id[id(generator)])
-        self._watch([place for place in places if not place.sampled and place.path not in self._unwatched])
-        return any(place.path not in known for place in self._places)
-
-    def _watch(self, places: list[Place]) -> None:
-        """Notes where code that makes a generator on first use would put it."""
-        empty = [place for place in places if type(place.value) in (dict, list) and not place.value]
-        spaces = {id(own): own for place in places if (own := namespace(place.value)) is not None}
-        self._empty, self._sized = empty, [*(place.value for place in empty), *spaces.values()]
-        self._sizes = list(map(len, self._sized))
-        unset = [place for place in places if place.value is None and not str(place.key).startswith("__")]
-        self._unset = [place for place in unset if type(place.holder) is dict]
-        self._holders, self._keys = [place.holder for place in self._unset], [place.key for place in self._unset]
-        self._others = [place for place in unset if type(place.holder) is not dict]
-        self._others += [place for place in places if place.value is ABSENT or _is_owned(place.value)][:_MOST]
+        self.streams = streams
 
     def appeared(self) -> bool:
         """Whether user code has made a generator since the last call. What it drew from that was not seeded."""
+        if not (changed := self._watch.changes()):
+            return False
+        self.first_uses += 1
+        # Once is enough: a variable that changes with every sample would cost a search for every batch.
+        self._unwatched.update(path for path, _ in changed)
+        if not any(_is_owned(place.value) for _, value in changed for place in walk({"": value})):
+            return False
+        paths = {place.path for place in self._places}
+        return self.search() or any(path in paths for path, _ in changed)
+
+
+class _Watch:
+    """The places where code that makes something on first use would put it. Each is reported once."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self._empty = [place for place in places if type(place.value) in (dict, list) and not place.value]
+        self._spaces = [*{id(own): own for place in places if (own := namespace(place.value)) is not None}.values()]
+        unset = [place for place in places if place.value is None and not str(place.key).startswith("__")]
+        self._unset = [place for place in unset if type(place.holder) is dict]
+        self._others = [place for place in unset if type(place.holder) is not dict]
+        self._others += [place for place in places if place.value is ABSENT or _is_owned(place.value)][:_MOST]
+        self._index()
+
+    def _index(self) -> None:
+        """Lays them out so that a look at all of them, which follows every batch, runs in C."""
+        self._sized = [*self._spaces, *(place.value for place in self._empty)]
+        self._sizes = list(map(len, self._sized))
+        self._holders, self._keys = [place.holder for place in self._unset], [place.key for place in self._unset]
+
+    def changes(self) -> list[tuple[str, Any]]:
+        """Each new value, with its path unless it is a new attribute."""
         if (
             list(map(len, self._sized)) == self._sizes
             and not (self._unset and any(map(is_not, map(dict.get, self._holders, self._keys), repeat(None))))
             and not (self._others and any(place.read() is not place.value for place in self._others))
         ):
-            return False
-        changed = [place for place in (*self._unset, *self._others) if place.read() is not place.value]
-        # Once is enough: a variable that changes with every sample would cost a search for every batch.
-        self._unwatched.update(place.path for place in (*changed, *(one for one in self._empty if one.value)))
-        return self.search() or any(_is_owned(place.value) for place in changed)
+            return []
+        sizes = zip(self._spaces, self._sizes, strict=False)
+        found = [("", [*own.values()][size:]) for own, size in sizes if len(own) > size]
+        found += [(place.path, place.value) for place in self._empty if place.value]
+        self._empty = [place for place in self._empty if not place.value]
+        for places in (self._unset, self._others):
+            found += [(place.path, now) for place in places if (now := place.read()) is not place.value]
+            places[:] = [place for place in places if place.read() is place.value]
+        self._index()
+        return found

@@ -8,7 +8,7 @@ import random
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -34,6 +34,8 @@ _SAMPLE_PLACES = 256  # Within one such item.
 _MAX_PLACES = 2**20
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _OURS = ("batchwire", "batchwire_server")
+
+_Seen = dict[int, Any]  # The objects that a walk has entered. It keeps each, so that no id is used twice.
 
 
 class Place(NamedTuple):
@@ -78,23 +80,28 @@ def is_a(value: Any, kinds: Any) -> bool:
 
 
 def walk(
-    roots: Mapping[str, Any], whole: Collection[str] = (), enters: Callable[[Place], bool] | None = None
+    roots: Mapping[str, Any],
+    whole: Collection[str] = (),
+    enters: Callable[[Place], bool] | None = None,
+    outer: tuple[_Seen, ...] = (),
 ) -> Iterator[Place]:
     """Every place, nearest first. Variables with a name in `whole` are read whatever their size."""
     queue = deque(Place(name, roots, name, value, is_item=True) for name, value in roots.items())
-    seen: dict[int, Any] = {}  # It keeps each object, so that no id is used twice.
+    seen: _Seen = {}
     for _ in range(_MAX_PLACES):
         if not queue:
             return
         yield (place := queue.popleft())
-        if id(value := place.value) not in seen and not is_a(value, _ENDS) and (enters is None or enters(place)):
+        if is_a(value := place.value, _ENDS) or id(value) in seen or any(id(value) in one for one in outer):
+            continue
+        if enters is None or enters(place):
             seen[id(value)] = value
-            queue += _within(place, whole)
+            queue += _within(place, whole, (*outer, seen))
 
 
-def held_by(value: Any) -> Iterator[Place]:
-    """The places within one object, without those of its code."""
-    return (place for place in walk({"": value}, (), lambda place: not place.in_code) if not place.in_code)
+def held_by(value: Any, outer: tuple[_Seen, ...] = ()) -> Iterator[Place]:
+    """The places within one object, without those of its code, or of what `outer` walks have entered."""
+    return (place for place in walk({"": value}, (), lambda place: not place.in_code, outer) if not place.in_code)
 
 
 def namespace(value: Any) -> dict[str, Any] | None:
@@ -119,20 +126,20 @@ def attributes(value: Any) -> Iterator[tuple[Any, str, Any]]:
                     yield value, name, ABSENT
 
 
-def names_in(code: CodeType) -> list[str]:
+def _names_in(code: CodeType) -> list[str]:
     """The globals and the attributes that some code mentions."""
-    inner = [name for one in code.co_consts if type(one) is CodeType for name in names_in(one)]
+    inner = [name for one in code.co_consts if type(one) is CodeType for name in _names_in(one)]
     return [*code.co_names, *inner]
 
 
-def _within(parent: Place, whole: Collection[str]) -> Iterator[Place]:
+def _within(parent: Place, whole: Collection[str], seen: tuple[_Seen, ...]) -> Iterator[Place]:
     value = parent.value
 
     def named(holder: Any, key: str, one: Any, name: str = "", in_code: bool = parent.in_code) -> Place:
         return Place(f"{parent.path}.{name or key}", holder, key, one, False, in_code, key in whole, parent.sampled)
 
     if is_a(value, _CONTAINERS):
-        yield from _items(parent)
+        yield from _items(parent, seen)
     if is_a(value, type):
         yield from (named(*found, in_code=True) for found in _class_variables(value))
     elif type(value) is FunctionType:
@@ -154,7 +161,7 @@ def _parts(value: Any) -> tuple[str, ...]:
     return ("func", "args", "keywords") if is_a(value, partial) else ("fget",) if is_a(value, property) else ()
 
 
-def _items(parent: Place) -> list[Place]:
+def _items(parent: Place, seen: tuple[_Seen, ...]) -> list[Place]:
     holder = parent.value
     base: Any = next(kind for kind in _CONTAINERS if is_a(holder, kind))
     size = base.__len__(holder)
@@ -173,10 +180,14 @@ def _items(parent: Place) -> list[Place]:
 
     if size > _FEW and not (size <= _MANY and _has_objects(dict.values(holder) if base is dict else holder)):
         some = list(every(size // _SAMPLED))
-        inner = [place.value for one in some for place in islice(held_by(one.value), _SAMPLE_PLACES)]
+        if len(seen) > 1:  # This walk is itself a look at one item of another container.
+            return some
+        inner = [place.value for one in some for place in islice(held_by(one.value, seen), _SAMPLE_PLACES)]
         if size > _MANY and all(is_a(one, (*PLAIN, tuple)) for one in inner):
             return []
-        if not (parent.whole or any(is_a(one, GENERATORS) for one in inner)):
+        # What one item has to itself, the others may have too. What several share is found through those.
+        active = Counter(id(one) for one in inner if is_a(one, GENERATORS) or hasattr(type(one), "set_epoch"))
+        if not (parent.whole or 1 in active.values()):
             return some
     return list(every(1))
 
@@ -200,7 +211,7 @@ def _class_variables(kind: type) -> Iterator[tuple[Any, str, Any, str]]:
 
 def _globals(function: FunctionType) -> Iterator[tuple[Any, str, Any, str]]:
     """Those that it names, in its own module and in the user's other modules."""
-    own, names = function.__globals__, dict.fromkeys(names_in(function.__code__))
+    own, names = function.__globals__, dict.fromkeys(_names_in(function.__code__))
     if own.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
         return
     spaces, is_users = [("", own)], _is_users_code(own.get("__name__", ""), function.__code__.co_filename)

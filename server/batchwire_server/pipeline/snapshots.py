@@ -1,14 +1,14 @@
 """Snapshots of the state that user code can reach, to learn what a call changed and to take that back."""
 
 import ctypes
-import multiprocessing
 from array import array
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from functools import cached_property
 from itertools import chain, islice
-from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.sharedctypes import SynchronizedBase, synchronized
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -58,11 +58,11 @@ class Content(NamedTuple):
         return [len(value), *islice(items, None if self.whole else _SAMPLED)]
 
     def holds(self, saved: Any) -> bool:
-        now = self.save()
+        now = self.place.value if self.whole and type(saved) is not list else self.save()
         if type(saved) is list:
             return bool(now[0] == saved[0]) and all(map(is_, now[1:], saved[1:]))
         one, other = (np.asarray(as_array(it) if is_a(it, torch.Tensor) else it) for it in (now, saved))
-        return one.shape == other.shape and one.tobytes() == other.tobytes()
+        return one.shape == other.shape and _bytes(one) == _bytes(other)
 
     def restore(self, saved: Any) -> None:
         value = self.place.value
@@ -87,15 +87,29 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, Any], whole: Collection[str] = ()) -> None:
         self.places = list(walk(roots, whole))
-        self._spaces = {id(own): (one, own) for one in self.places if (own := namespace(one.value)) is not None}
+        self._spaces = {id(own): (one, own) for one in self.places[::-1] if (own := namespace(one.value)) is not None}
         self._classes = {id(one.value): (one, set(vars(one.value))) for one in self.places if is_a(one.value, type)}
         self._saved: Changes = {}
         for place in self.places:
             if not place.is_item:
                 self._saved[id(place.holder), place.key] = Variable(place), place.read()
             if _is_mutable(place.value) and (place.whole or id(place.value) not in self._saved):
-                cell = Content(place, place.whole or _is_small(place.value))
+                is_own = not (is_a(place.value, torch.Tensor) and place.value.untyped_storage().is_shared())
+                cell = Content(place, _is_small(place.value) or (place.whole and is_own))
                 self._saved[id(place.value)] = cell, cell.save()
+
+    def unset(self, names: Collection[str]) -> Changes:
+        """The variables of these names that hold nothing yet, as a cache does before its first use."""
+        found = {
+            key: (cell, saved)
+            for key, (cell, saved) in self._saved.items()
+            if cell.place.key in names and (saved is None or (isinstance(cell, Content) and _is_empty(saved)))
+        }
+        for owner, own in self._spaces.values():
+            for name in names:
+                if (id(own), name) not in self._saved and is_a(getattr(type(owner.value), name, None), cached_property):
+                    found[id(own), name] = Variable(Place(f"{owner.path}.{name}", own, name, ABSENT)), ABSENT
+        return found
 
     def changes(self) -> Changes:
         found = {key: (cell, saved) for key, (cell, saved) in self._saved.items() if not cell.holds(saved)}
@@ -110,51 +124,66 @@ class Snapshot:
         return found
 
 
+def _is_empty(saved: Any) -> bool:
+    return type(saved) is list and len(saved) == 1
+
+
+def _bytes(values: Any) -> Any:
+    """With no copy of a large array."""
+    is_flat = values.flags.c_contiguous and values.size and values.dtype.kind in "biuf" and values.nbytes % 8 == 0
+    return values.reshape(-1).view(np.uint8).data.cast("Q") if is_flat else values.tobytes()
+
+
 def can_undo(cell: Cell) -> bool:
     return not cell.place.sampled and (isinstance(cell, Variable) or cell.whole)
 
 
 @contextmanager
-def unshared(roots: Mapping[str, Any]) -> Iterator[None]:
-    """Gives this process its own copy of each number in shared memory, and lets it keep those that the block changes.
+def unshared(roots: Mapping[str, Any], names: Collection[str]) -> Iterator[None]:
+    """Gives this process a copy of what these names hold in shared memory, and lets it keep what the block changes.
 
     That is how `set_epoch` reaches torch's persistent workers. Here, workers may be in different epochs.
     """
     copies: dict[int, Any] = {}
-    places = [place for place in walk(roots) if not place.is_item and _is_shared(place.value)]
+    places = [place for place in walk(roots) if place.key in names and not place.is_item and _is_shared(place.value)]
     for place in places:
         place.write(copies.setdefault(id(place.value), _private(place.value)))
-    before = {key: _number(own) for key, own in copies.items()}
     try:
         yield
     finally:
         for place in places:
-            if place.read() is (own := copies[id(place.value)]) and _number(own) == before[id(place.value)]:
+            if place.read() is (own := copies[id(place.value)]) and _raw(own) == _raw(place.value):
                 place.write(place.value)
 
 
 def _is_shared(value: Any) -> bool:
     if is_a(value, torch.Tensor):
-        return bool(value.layout is torch.strided and value.numel() == 1 and value.is_cpu and value.is_shared())
-    return is_a(value, (Synchronized, ctypes._SimpleCData))
+        return _is_dense(value) and _is_small(value) and value.untyped_storage().is_shared()
+    return is_a(value, (SynchronizedBase, ctypes._SimpleCData, ctypes.Array))
 
 
 def _private(value: Any) -> Any:
-    if is_a(value, Synchronized):
-        return Synchronized(_private(value.get_obj()), ctx=multiprocessing.get_context())
-    return value.detach().clone() if is_a(value, torch.Tensor) else type(value)(value.value)
+    if is_a(value, SynchronizedBase):
+        return synchronized(_private(value.get_obj()))
+    return value.detach().clone() if is_a(value, torch.Tensor) else type(value).from_buffer_copy(value)
 
 
-def _number(value: Any) -> Any:
-    return value.item() if is_a(value, torch.Tensor) else value.value
+def _raw(value: Any) -> Any:
+    if is_a(value, torch.Tensor):
+        return np.asarray(as_array(value)).tobytes()
+    return bytes(value.get_obj() if is_a(value, SynchronizedBase) else value)
+
+
+def _is_dense(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _is_mutable(value: Any) -> bool:
     if is_a(value, np.ndarray):
         return bool(value.flags.writeable) and not is_a(value, np.memmap)
     if is_a(value, torch.Tensor):
-        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-        return type(value) is torch.Tensor and is_dense and value.is_cpu and not value.untyped_storage().is_shared()
+        return _is_dense(value) and not _is_shared(value)
     return is_a(value, _MUTABLE)
 
 

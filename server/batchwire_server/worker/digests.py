@@ -6,6 +6,7 @@ from enum import Enum
 from itertools import islice
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from batchwire_server.pipeline.reach import ABSENT, attributes
 from batchwire_server.sampling.keys import digest, hash_words
 
 _SCALARS = (type(None), int, float, str, bytes, np.generic, os.PathLike)
-_MAX_DEPTH = 8  # Of objects within objects.
+_MAX_DEPTH = 32  # Of objects within objects.
 _MAX_PARTS = 4096  # Of one field.
 _CHUNK = 2**20  # Values that are weighted at once.
 _GRID = 64  # A float array's weighted sums count to this fraction of its norm.
@@ -108,11 +109,18 @@ def _is_plain(leaf: Any) -> bool:
     return isinstance(leaf, _SCALARS) or (isinstance(leaf, list | tuple) and all(isinstance(x, _SCALARS) for x in leaf))
 
 
+def _is_an_address(path: str, leaf: Any) -> bool:
+    """Whether an attribute looks like an `id()`, which differs after a restart."""
+    return type(leaf) is int and leaf > 2**32 and not leaf % 16 and path.lower().endswith(("id", "address"))
+
+
 def _parts(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
     """The leaves within a value, down through objects of any class."""
+    if isinstance(value, UUID) and value.version in (1, 4):
+        return  # A random one, which is made anew after a restart.
     for inner, leaf in flatten(value, path):
-        if (depth or leaf is not value) and type(leaf) is int and leaf > 2**32 and not leaf % 16:
-            continue  # Probably an id(), which differs after a restart.
+        if (depth or leaf is not value) and _is_an_address(inner, leaf):
+            continue
         if _is_plain(leaf) or ((values := as_array(leaf)) is not None and not values.dtype.hasobject):
             yield inner, leaf
         elif id(leaf) not in seen and depth < _MAX_DEPTH:

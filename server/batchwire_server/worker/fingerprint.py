@@ -29,6 +29,7 @@ from batchwire_server.worker.digests import Digester, Digests, Key, summary
 _PROBES = 8
 _PROBE_FIELDS = 32
 _READINGS = (3, 16)  # Of those samples: the least, and the most that are made within the time below.
+_VARIANTS = 2  # Readings under other seeds for the owned generators alone.
 _READING_SECONDS = 0.25
 _WHOLE_BYTES = 2**28  # Of each tensor held in memory; a larger one is read at an even stride.
 
@@ -54,7 +55,6 @@ class Examination:
         self._fetcher, self._load, self._digests = fetcher, load, Digester()
         self._loads: list[dict[int, Any]] = []  # The samples of each reading, by index, for the probe.
         self._found: Digests = {}
-        self._drew = False
         self.unread: list[str] = []  # Classes whose content the fingerprint cannot see.
         self.unrepeated: list[str] = []  # Fields of the batch that differ under one seed.
         self.copied: list[str] = []  # Fields that follow an owned generator's state, but do not draw from it.
@@ -68,24 +68,37 @@ class Examination:
         fetcher = self._fetcher
         fetcher.begin(0)
         samples = _stable(_limited(self._read(fetcher) for _ in count()))
-        stored, released = self._stored(), fetcher.as_released()
-        if released is fetcher and not fetcher.generators.paths:
-            readings = [[_fields(one) for one in samples]]
-            names = [self._name(stored, *readings)]
-        else:
-            released.begin(0)
-            readings = _limited(self._read(released, variant) for variant in count(1))
-            # A fixed number of readings gives the same name on every start. The first release made as many as it could.
-            names = [
-                self._name(stored, _stable(readings[:last])) for last in (_READINGS[0], *range(1, len(readings) + 1))
-            ]
-            varied = {key.path for one, own in zip(_stable(readings), samples, strict=True) for key in own.keys() - one}
-            self.copied = sorted(varied) if released is fetcher and not self._drew else []
-            fetcher.begin(0)
         self.unread = sorted({name for one in samples for key, name in one.items() if key.kind == "unread"})
-        is_covered = samples == [_fields(one) for one in _stable(readings[: _READINGS[0]])]
-        content = "" if is_covered or _is_stored_whole(fetcher.dataset) else _content(samples)
-        return Fingerprint(names[0], content, tuple(sorted({*names} - {names[0]})))
+        stored, named, aliases = self._stored(), samples, set[str]()
+        released = fetcher.as_released(seeds_owned=True)
+        if fetcher.generators.paths or released.epochs is not fetcher.epochs:
+            released.begin(0)
+            # A fixed number of readings gives the same name on every start.
+            named = _stable([self._read(released, variant) for variant in range(1, _VARIANTS + 1)])
+            varied = {key.path for one, own in zip(named, samples, strict=True) for key in own.keys() - one}
+            self.copied = sorted(varied) if varied and released.epochs is fetcher.epochs and not self._draws() else []
+        if fetcher.generators.paths:
+            released = fetcher.as_released(seeds_owned=False)
+            fetcher.generators.reset()
+            released.begin(0)
+            readings = _limited(self._read(released, 1) for _ in count())  # As many as that release had time for.
+            aliases = {self._name(stored, _stable(readings[:last])) for last in range(1, len(readings) + 1)}
+        name = self._name(stored, named)
+        fetcher.begin(0)
+        is_covered = samples == [_fields(one) for one in named] or _is_stored_whole(fetcher.dataset)
+        return Fingerprint(name, "" if is_covered else _content(samples), tuple(sorted(aliases - {name})))
+
+    def _draws(self) -> bool:
+        """Whether any of the samples draws from an owned generator."""
+        fetcher = self._fetcher
+        for index in self.indices:
+            fetcher.seed(0, 0, index)
+            before = fetcher.generators.states()
+            with suppress(DataError):
+                fetcher.sample(index)
+            if fetcher.generators.states() != before:
+                return True
+        return False
 
     def _stored(self) -> list[bytes]:
         pipeline = self._fetcher.pipeline
@@ -110,10 +123,6 @@ class Examination:
                     with suppress(DataError):
                         samples[index] = sample = fetcher.sample(index)
                         digests[index] = self._digests(sample)
-                        if variant and not self._drew:
-                            after = fetcher.generators.states()
-                            fetcher.seed(0, 0, index)
-                            self._drew = after != fetcher.generators.states()
                         break
         finally:
             fetcher.variant = 0

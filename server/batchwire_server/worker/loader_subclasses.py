@@ -4,6 +4,7 @@ The subclass is fed real batches in place of torch's iterator. It is harmless if
 and nothing in the dataset or the sampler changes.
 """
 
+import copy
 import io
 import time
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from batchwire_server.worker.digests import Digester
 
 _LOOPS = (2, 32)  # The least, and the most that are made within the time below. Some change only after a warm-up.
 _SECONDS = 0.5
+_SAMPLES, _MAX_ROWS = 5, 1024
+_LATE_EPOCH = 1000  # The second loop's, since a schedule may switch at any.
 _STEPS = (64, 10_000)  # The same, for each loop.
 # These take torch's iterator apart, to save its state or to know the last batch, and change no batch.
 _HARMLESS = (
@@ -37,12 +40,12 @@ _HARMLESS = (
 def check_subclass(fetcher: Fetcher, loader: DataLoader[Any]) -> None:
     own = [kind for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
     own = [kind for kind in own if f"{kind.__module__}.{kind.__qualname__}" not in _HARMLESS]
-    methods = [f"{kind.__name__}.{name}" for name in LOOP_METHODS for kind in own if name in vars(kind)]
+    methods = [f"{kind.__name__}.{name}" for name in (*LOOP_METHODS, "set_epoch") for kind in own if name in vars(kind)]
     if methods and (fault := _fault(loader, _batches(fetcher, loader))):
         raise SettingsError(
-            f"{methods[0]} {fault}. A server makes each batch from the dataset and collate_fn alone, without the "
-            "loader's __iter__, so trainers would get other batches than a local loop. Move that work into collate_fn, "
-            "the dataset's set_epoch or the training loop, and serve a plain torch.utils.data.DataLoader."
+            f"{' or '.join(methods)} {fault}. A server makes each batch from the dataset and collate_fn alone, without "
+            "the loader's __iter__ or set_epoch, so trainers would get other batches than a local loop. Move that "
+            "work into collate_fn, the dataset's set_epoch or the training loop, and serve a plain DataLoader."
         )
 
 
@@ -51,8 +54,12 @@ def _batches(fetcher: Fetcher, loader: DataLoader[Any]) -> list[Any]:
     with suppress(*USER_FAILURES):
         fetcher.seed(0, 0, 0)
         dataset, collate = loader.dataset, loader.collate_fn
-        samples = [dataset[index % len(dataset)] for index in range(3)]  # type: ignore[arg-type]
-        return [collate(one if loader.batch_sampler is None else [one]) for one in samples]
+        samples = [dataset[index % len(dataset)] for index in range(_SAMPLES)]  # type: ignore[arg-type]
+        if loader.batch_sampler is None:
+            return list(map(collate, samples[:3]))
+        rows = range(min(loader.batch_size or _SAMPLES, len(dataset), _MAX_ROWS))  # type: ignore[arg-type]
+        # Each in another order, and none sorted.
+        return [collate([copy.deepcopy(samples[(start + 3 * row) % _SAMPLES]) for row in rows]) for start in (4, 2, 1)]
     return [[torch.rand(2, 3), torch.tensor([1, 2])] for _ in range(3)]
 
 
@@ -70,12 +77,15 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
     parts = {name: getattr(loader, name) for name in ("dataset", "sampler", "batch_sampler", "collate_fn")}
     called = *parts.values(), getattr(loader.batch_sampler, "sampler", None), *find_targets(parts).values()
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), muted(called):
-        snapshot, copy, deadline = Snapshot(parts), fed_copy(loader, feed), time.monotonic() + _SECONDS
+        snapshot, fed, deadline = Snapshot(parts), fed_copy(loader, feed), time.monotonic() + _SECONDS
         try:
             for loop in range(_LOOPS[1]):
                 if loop >= _LOOPS[0] and time.monotonic() > deadline:
                     break
-                pairs = zip_longest(iter(copy), islice(cycle(leaves), steps), fillvalue=ABSENT)
+                if hasattr(fed, "set_epoch"):
+                    with suppress(LookupError, ValueError):  # A schedule may end sooner.
+                        fed.set_epoch(_LATE_EPOCH if loop == 1 else loop)
+                pairs = zip_longest(iter(fed), islice(cycle(leaves), steps), fillvalue=ABSENT)
                 for step, (batch, due) in enumerate(islice(pairs, _STEPS[1])):
                     if batch is ABSENT or due is ABSENT:
                         return "changes the number of batches"
@@ -83,7 +93,7 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
                         return "changes the batches"
                     if step >= _STEPS[0] and time.monotonic() > deadline:
                         break
-                if hasattr(parts["batch_sampler"], "__len__") and len(copy) != steps:
+                if hasattr(parts["batch_sampler"], "__len__") and len(fed) != steps:
                     return "changes the number of batches"
         except USER_FAILURES as error:
             return f"does not simply hand on the batches of DataLoader.__iter__ ({error!r:.200})"

@@ -1,6 +1,8 @@
 """A worker's dataset is as a local run's at each epoch, in whatever order the worker meets them."""
 
 import copy
+import functools
+import io
 import itertools
 import multiprocessing
 import random
@@ -95,7 +97,31 @@ def count_in_a_class():
     return Own(lambda self, epoch: setattr(Own, "turns", Own.turns + epoch), lambda self, _: self.turns)
 
 
+def reset_on_a_new_epoch(self, epoch):
+    if epoch != self.epoch:
+        self.epoch, self.order = epoch, None
+        self.cache.clear()
+        vars(self).pop("shift", None)
+
+
+class Lazy(Changing):
+    @functools.cached_property
+    def shift(self):
+        return self.epoch
+
+    def __getitem__(self, index):
+        self.order = self.order or [self.epoch] * 12
+        return self.order[index], self.cache.setdefault(index, self.epoch), self.shift
+
+
 CHANGES = {
+    "caches that loading fills": lambda: Lazy(reset_on_a_new_epoch, epoch=0, order=None, cache={}),
+    "a parameter": lambda: Changing(
+        lambda self, _: self.items.data.mul_(2), items=torch.nn.Parameter(torch.ones(12), requires_grad=False)
+    ),
+    "a tensor in shared memory": lambda: Changing(
+        lambda self, _: self.items.copy_(self.items[torch.randperm(12)]), items=torch.arange(12).share_memory_()
+    ),
     "a list in place": lambda: Changing(lambda self, _: random.shuffle(self.items), items=list(range(12))),
     "a long list in place": lambda: Changing(
         lambda self, _: self.items.append(self.items.pop(0)), items=[*range(10**5)]
@@ -141,32 +167,30 @@ def test_a_shuffle_by_the_datasets_own_generator_is_the_same_in_every_worker():
 
 
 def counting():
-    """The calls go to a counter that no snapshot can take back."""
-    return Changing(
-        lambda self, epoch: (next(self.calls), setattr(self, "items", [epoch] * 12)), calls=itertools.count()
-    )
+    """Each call is written to a file, which no snapshot can take back."""
+    return Changing(lambda self, epoch: (self.log.write("."), setattr(self, "items", [epoch] * 12)), log=io.StringIO())
 
 
 def test_it_is_called_once_an_epoch_however_many_jobs_there_are():
     fetcher = fetcher_of(dataset := counting())
     for epoch in (0, 0, 0, 1, 1, 2, 2, 2):
         fetcher.begin(epoch)
-    assert next(dataset.calls) == 3
+    assert dataset.log.getvalue() == "..."
 
 
 def test_a_slow_one_is_not_called_again_for_another_datasets_jobs():
-    calls = itertools.count()
-    slow, other = fetcher_of(Changing(lambda *_: (next(calls), time.sleep(0.06)))), fetcher_of(counting())
+    log = io.StringIO()
+    slow, other = fetcher_of(Changing(lambda *_: (log.write("."), time.sleep(0.06)))), fetcher_of(counting())
     for fetcher in (slow, other) * 3:
         fetcher.begin(0)
-    assert next(calls) == 1
+    assert log.getvalue() == "."
 
 
 def test_a_very_high_epoch_takes_one_call():
     fetcher = fetcher_of(dataset := counting())
     fetcher.begin(0)
     fetcher.begin(MAX_REPLAYED * 10**6)
-    assert (dataset[0], next(dataset.calls)) == (MAX_REPLAYED * 10**6, 2)
+    assert (dataset[0], dataset.log.getvalue()) == (MAX_REPLAYED * 10**6, "..")
 
 
 class Wrapper:
@@ -203,6 +227,20 @@ def test_it_is_called_once_on_a_dataset_within_another(wrapper):
     inner = Changing(lambda self, epoch: self.calls.append(epoch), lambda *_: [1, 2], calls=[])
     fetcher_of(WRAPPERS[wrapper](inner)).begin(2)
     assert inner.calls == [0, 1, 2]
+
+
+def test_it_is_called_on_each_of_very_many_parts():
+    parts = [Changing(lambda self, epoch: setattr(self, "items", epoch)) for _ in range(1100)]
+    fetcher_of(ConcatDataset(parts)).begin(0)
+    assert {part.items for part in parts} == {0}
+
+
+def test_data_whose_length_is_all_that_it_takes_is_not_copied():
+    class Ordered(Changing):
+        def set_epoch(self, epoch):
+            self.order = np.random.permutation(len(self.rows))
+
+    assert {"order", "rows"} & fetcher_of(Ordered(None, rows=[])).epochs._names == {"order"}
 
 
 def test_pipelines_that_share_a_dataset_each_see_their_own_epoch():
@@ -254,12 +292,18 @@ def test_a_change_that_cannot_be_taken_back_is_refused():
         fetcher_of(Changing(change, rows=list(range(10**5)))).begin(0)
 
 
+def test_so_is_a_schedule_that_it_uses_up():
+    dataset = Changing(lambda self, _: setattr(self, "size", next(self.sizes)), sizes=iter([8, 16]))
+    with pytest.raises(DataError, match=r"draws from the iterator dataset\.sizes"):
+        fetcher_of(dataset).begin(0)
+
+
 def test_a_call_that_fails_halfway_leaves_nothing_behind():
-    failures = iter([False, True])
+    log = io.StringIO()
 
     def change(self, _):
         random.shuffle(self.items)
-        if next(failures, False):
+        if log.write(".") and log.getvalue() == "..":
             raise OSError("busy")
 
     fetcher = fetcher_of(dataset := Changing(change, items=list(range(12))))

@@ -6,6 +6,7 @@ import itertools
 import random
 import re
 import sqlite3
+import uuid
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_a_collate_function_that_rearranges_shows_in_the_probe_alone():
 class Record:
     def __init__(self, value):
         self.value, self.address, self.owner = value, id(self), self
+        self.name = uuid.uuid4()
 
 
 class Slotted:
@@ -96,6 +98,7 @@ class Slotted:
 Side = enum.Enum("Side", "left right")
 CONTENTS = [
     (1, 2),
+    (1_700_000_000_000, 1_700_000_016_000),
     ("a", "b"),
     (torch.arange(4.0), torch.arange(4.0).flip(0)),
     ({"deep": [Slotted(1)]}, {"deep": [Slotted(2)]}),
@@ -167,9 +170,20 @@ def test_rare_draws_give_one_fingerprint_however_many_readings_there_is_time_for
     monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
     thorough = described(noisy(chance=0.01))
     assert (hurried.fingerprint, hurried.content) == (thorough.fingerprint, thorough.content)
-    # The first release left the field out, or not, by chance.
-    chances = described(noisy()).fingerprint, described(noisy(chance=0)).fingerprint
-    assert {thorough.fingerprint, *thorough.aliases} >= {*chances}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_alias_is_what_the_first_release_made_of_a_seeded_generators_rare_draws(seed, monkeypatch):
+    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+
+    def build():
+        return Drawn(
+            lambda self, at: {"a": self.rng.random() < 0.01, "b": self.rng.random() < 0.01}, rng=random.Random(seed)
+        )
+
+    found = described(build())
+    monkeypatch.setattr("batchwire_server.pipeline.generators.GENERATORS", ())  # It found none.
+    assert described(build()).fingerprint in (found.fingerprint, *found.aliases)
 
 
 def test_an_inner_set_epoch_counts_in_the_second_part_only():

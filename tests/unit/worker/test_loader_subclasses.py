@@ -74,6 +74,14 @@ HARMFUL = {
         lambda self, batches: ((x + 1 if self.loops > 2 else x, y) for x, y in batches),
         "changes the batches",
     ),
+    "mixes where there are several": (
+        lambda _, batches: ((x * 0.5 if len(x) > 1 else x, y) for x, y in batches),
+        "changes the batches",
+    ),
+    "sorts in place": (
+        lambda _, batches: ([x, y.copy_(y.sort().values)] for x, y in batches),
+        "changes the batches in",
+    ),
     "names the fields": (lambda _, batches: ({"x": x, "y": y} for x, y in batches), "changes the batches"),
     "stops early": (lambda _, batches: itertools.islice(batches, 50), "changes the number"),
     "never ends": (lambda _, batches: itertools.cycle(batches), "changes the number"),
@@ -113,6 +121,15 @@ def test_so_is_one_with_another_length_or_in_a_mix():
         described(loader_with(HARMLESS["hands on"], __len__=lambda _: 7))
     with pytest.raises(SettingsError, match=r"Own\.__iter__"):
         described(mix({"a": loader_with(HARMFUL["divides"][0])}, {"a": 1}))
+
+
+def test_a_subclasss_own_set_epoch_may_hand_the_call_on_and_no_more():
+    def served(set_epoch):
+        return described(type("Own", (DataLoader,), {"set_epoch": set_epoch})(Images(), batch_size=4))
+
+    assert served(lambda self, epoch: self.dataset.set_epoch(epoch)).warnings == []
+    with pytest.raises(SettingsError, match=r"Own\.set_epoch changes dataset\.size"):
+        served(lambda self, epoch: epoch > 100 and setattr(self.dataset, "size", 64))
 
 
 def test_a_wrapper_is_told_the_way_in():
