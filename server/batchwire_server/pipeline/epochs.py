@@ -86,11 +86,17 @@ class Epochs:
     """The epoch that one pipeline's objects are in."""
 
     def __init__(
-        self, name: str, dataset: Any, targets: dict[str, Any], generators: Generators, call: Callable[..., Any]
+        self,
+        name: str,
+        roots: Mapping[str, Any],
+        targets: dict[str, Any],
+        generators: Generators,
+        call: Callable[..., Any],
     ) -> None:
         """`call` runs user code, as `Fetcher.call` does."""
         self._name, self.targets, self._generators, self._call = name, targets, generators, call
-        self._indexed = {path: one for path, one in {"dataset": dataset, **targets}.items() if _is_indexed(one)}
+        self._indexed = {path: one for path, one in {**roots, **targets}.items() if _is_indexed(one)}
+        self._reach = {id(one) for place in walk(roots) for one in (place.holder, place.value)}
         self._epoch: int | None = -1  # -1 is before any call, and None is no epoch in particular.
         self._first: Changes = {}
         self._states = {-1: _State({}, generators.streams)}
@@ -133,9 +139,11 @@ class Epochs:
         return True
 
     def displace_others(self) -> None:
-        """Pipelines may share objects. One with slow calls is disturbed only where it is known to."""
+        """Takes back other pipelines' calls where they changed something that this one can reach."""
         for other in [one for one in _entered if one is not self]:
-            if not other.slow or not {*map(id, self.targets.values())}.isdisjoint(map(id, other.targets.values())):
+            changed = (cell.owner for cell, _ in other._first.values())
+            # Two calls may also meet where no snapshot can see. Ruling that out is worth a quick call, not a slow one.
+            if (self.targets and not other.slow) or not self._reach.isdisjoint(map(id, changed)):
                 other.leave()
 
     def leave(self) -> None:

@@ -84,7 +84,7 @@ class Fetcher:
     @cached_property
     def epochs(self) -> Epochs:
         generators = self.generators
-        return Epochs(self.name, self.dataset, find_targets(self._roots), generators, self.call)
+        return Epochs(self.name, self._roots, find_targets(self._roots), generators, self.call)
 
     def as_released(self, seeds_owned: bool) -> Self:
         """A fetcher for the first release's fingerprints: it calls only the `set_epoch` methods that that did."""
@@ -94,7 +94,7 @@ class Fetcher:
             released.generators = Generators({})
         if len(targets) < len(self.epochs.targets) or (self.epochs.moved and not seeds_owned):
             self.epochs.displace_others()
-            released.epochs = Epochs(self.name, self.dataset, targets, released.generators, self.call)
+            released.epochs = Epochs(self.name, self._roots, targets, released.generators, self.call)
         return released
 
     def begin(self, epoch: int) -> None:

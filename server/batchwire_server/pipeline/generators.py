@@ -125,7 +125,7 @@ class Generators:
 
     def search(self, regroup: bool = False) -> bool:
         """Whether there are more. `regroup` pairs them anew, so their states must be the same in every worker."""
-        places = list(walk(self._roots))
+        places, self._unwatched = list(walk(self._roots)), set() if regroup else self._unwatched
         known = {place.path for place in self._places}
         self._places = [place for place in places if _is_owned(place.value)][:_MOST]
         self._group({} if regroup else dict(self.streams))

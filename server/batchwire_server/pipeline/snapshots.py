@@ -29,6 +29,10 @@ class Variable(NamedTuple):
 
     place: Place
 
+    @property
+    def owner(self) -> Any:
+        return self.place.holder
+
     def save(self) -> Any:
         return self.place.read()
 
@@ -44,6 +48,10 @@ class Content(NamedTuple):
 
     place: Place
     whole: bool  # Or else only a sample is saved, which shows a change but cannot undo it.
+
+    @property
+    def owner(self) -> Any:
+        return self.place.value
 
     def save(self) -> Any:
         value = self.place.value

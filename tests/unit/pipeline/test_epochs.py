@@ -186,6 +186,19 @@ def test_a_slow_one_is_not_called_again_for_another_datasets_jobs():
     assert log.getvalue() == "."
 
 
+def test_nor_is_a_quick_one_for_those_of_a_dataset_that_has_none():
+    quick, other = fetcher_of(dataset := counting()), fetcher_of(range(5))
+    for fetcher in (quick, other) * 3:
+        fetcher.begin(0)
+    assert dataset.log.getvalue() == "."
+
+
+def test_a_pipeline_that_only_reads_what_anothers_call_changes_does_not_follow_that_ones_epoch():
+    fetcher_of(dataset := CHANGES["a list in place"]()).begin(3)
+    (reader := fetcher_of(dataset.items)).begin(0)
+    assert reader.dataset == list(range(12))
+
+
 def test_a_very_high_epoch_takes_one_call():
     fetcher = fetcher_of(dataset := counting())
     fetcher.begin(0)

@@ -152,6 +152,11 @@ class MadeEachEpoch(Drawn):
         self.transform = Drawn(None, rng=np.random.default_rng(epoch))
 
 
+class ForgetsEachEpoch(Drawn):
+    def set_epoch(self, epoch):
+        self.rng = None
+
+
 HOMES = {
     "slots": lambda: Drawn(Slotted()),
     "a base class": lambda: Drawn(Derived()),
@@ -174,6 +179,7 @@ HOMES = {
     "first use, late": lambda: ConcatDataset([Subset(Drawn(make_on_first_use), range(20)) for _ in range(3)]),
     "first use, in a dict": lambda: Drawn(lambda self: self.all.setdefault(id(self), random.Random()).random(), all={}),
     "first use, replacing one": lambda: Drawn(make_for_this_process, pid=0, rng=random.Random()),
+    "first use in each epoch": lambda: ForgetsEachEpoch(make_on_first_use),
     "worker_init_fn": lambda: DataLoader(Drawn(lambda self: self.rng.random()), worker_init_fn=start_worker),
     "a seed from worker_init_fn": lambda: DataLoader(ByKeptSeed(None), worker_init_fn=keep_the_seed),
     "set_epoch": lambda: MadeEachEpoch(lambda self: self.transform.rng.random()),
@@ -183,6 +189,14 @@ HOMES = {
 @pytest.mark.parametrize("home", HOMES)
 def test_a_generator_is_found_wherever_it_is_kept(home):
     assert_repeats_and_never_draws_twice(HOMES[home])
+
+
+def test_one_that_is_made_anew_in_each_epoch_is_found_again():
+    fetcher = Fetcher("train", Pipeline(ForgetsEachEpoch(make_on_first_use), collate_fn=list))
+    for epoch in range(3):
+        fetcher.begin(epoch)
+        got = {at: fetcher.seeded(0, epoch, at, fetcher.fetch, [at, at + 1, at + 2]).samples for at in (0, 3)}
+        assert got == batches(ForgetsEachEpoch(make_on_first_use), (3, 0), epoch)
 
 
 def pairs(first, second):
@@ -271,7 +285,7 @@ def test_a_generator_made_for_each_sample_is_left_to_its_own_seed():
     dataset = ByIndex(None, loads=0)
     drawn = [draw for batch in batches(dataset, range(0, 60, 3)).values() for draw in batch]
     assert drawn == [random.Random(index).random() for index in range(60)]
-    assert dataset.loads <= 66 + 8
+    assert dataset.loads <= 60 + 8 + 2 * 3  # The first samples, and two batches made again.
 
 
 def test_the_search_runs_no_user_code_and_reads_little_of_large_data():
