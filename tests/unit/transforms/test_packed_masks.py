@@ -29,6 +29,7 @@ def labels(sample, **options):
         {"input_ids": IDS, "loss_mask": [0.0, 0.0, 1.0, 1.0], "special_tokens_mask": [1, 0, 0, 0]},
         {"input_ids": IDS, "labels": [5, -100, 7, 8], "completion_mask": [0, 1, 1, 1]},
         {"input_ids": IDS, "target_ids": [-100, -100, 7, 8]},
+        {"input_ids": IDS, "completion_mask": torch.tensor([[0, 0, 1, 1]])},
         (IDS, [-100, -100, 7, 8]),
         (IDS, [1, 1, 1, 1], [-100, 7, 8, 9]),
         namedtuple("Sample", "ids loss_mask")(IDS, [0, 0, 1, 1]),
@@ -43,7 +44,18 @@ def test_two_masks_both_count_and_a_masked_ending_masks_the_separator():
     assert labels(sample) == [-100, -100, 7, -100, -100]
 
 
-@pytest.mark.parametrize("sample", [(IDS, 1), (IDS, [6, 7, 8, 9]), (IDS, "text"), {"input_ids": IDS, "text": "abcd"}])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        (IDS, 1),
+        (IDS, [6, 7, 8, 9]),
+        (IDS, [6, 7, 8]),
+        (IDS, "text"),
+        {"input_ids": IDS, "text": "abcd"},
+        (IDS, [0] * 4, [1] * 4),
+        {"input_ids": IDS, "pad_mask": [False] * 4},
+    ],
+)
 def test_fields_that_mask_nothing_change_nothing(sample):
     assert labels(sample) == [-100, 6, 7, 8, 2]
 
@@ -56,6 +68,10 @@ def test_fields_that_mask_nothing_change_nothing(sample):
         ({"input_ids": IDS, "prompt_mask": [1, 1, 0, 0]}, "'prompt_mask' of sample 0 seems to mask"),
         ({"input_ids": IDS, "weights": [1, 2, 2, 1]}, "'weights'"),
         ((IDS, [0, 0, 1, 1]), "field 1 of sample 0"),
+        ((IDS, [-100, 7, 8]), "field 1 of sample 0"),
+        ((IDS, [0, 0, 7, 8]), "field 1 of sample 0"),
+        ({"input_ids": IDS, "response_mask": [0, 1, 1]}, "'response_mask'"),
+        ({"input_ids": IDS, "response_mask": [[0, 0, 1, 1]]}, "'response_mask'"),
     ],
 )
 def test_a_mask_that_cannot_be_honoured_is_refused(sample, message):
@@ -66,6 +82,20 @@ def test_a_mask_that_cannot_be_honoured_is_refused(sample, message):
 def test_another_field_for_each_token_is_dropped_with_a_warning(caplog):
     assert labels({"input_ids": IDS, "pos_tags": [3, 1, 4, 1]}) == [-100, 6, 7, 8, 2]
     assert caplog.text.count("Packing drops the field 'pos_tags'") == 1
+
+
+def test_a_field_that_says_where_the_prompt_ends_is_warned_about(caplog):
+    assert labels({"input_ids": IDS, "prompt_len": 2, "source": "web"}) == [-100, 6, 7, 8, 2]
+    labels({"input_ids": IDS}, collate_fn=lambda samples: {"input_ids": padded(samples), "answer_starts": [2]})
+    assert [record.args[0] for record in caplog.records if record.levelname == "WARNING"] == [
+        "prompt_len",
+        "answer_starts",
+    ]
+
+
+class Held:
+    def __init__(self, **fields):
+        vars(self).update(fields)
 
 
 def padded(samples):
@@ -88,7 +118,19 @@ def in_answer(samples):
 
 
 @pytest.mark.parametrize(
-    "collate", [padded, copying, shifting, list, lambda samples: (padded(samples), padded(samples) == 0)]
+    "collate",
+    [
+        padded,
+        copying,
+        shifting,
+        list,
+        lambda samples: (padded(samples), padded(samples) == 0),
+        lambda samples: {"input_ids": padded(samples), "mask": padded(samples) == 0},
+        lambda samples: {"input_ids": padded(samples), "attn_mask": (padded(samples) == 0) * -1e9},
+        lambda samples: {"input_ids": padded(samples), "labels": copying(samples)["labels"][:, 1:]},
+        lambda samples: {"input_ids": padded(samples), "labels": torch.zeros(len(samples))},
+        lambda samples: Held(**copying(samples)),
+    ],
 )
 def test_a_collate_that_masks_only_padding_changes_nothing(collate):
     state = random.getstate()
@@ -103,6 +145,14 @@ def test_a_collate_that_masks_only_padding_changes_nothing(collate):
         lambda samples: {"input_ids": padded(samples), "loss_mask": in_answer(samples)},
         lambda samples: (padded(samples)[:, :-1], padded(samples).where(in_answer(samples), -1)[:, 1:]),
         lambda samples: (padded(samples), in_answer(samples)),
+        lambda samples: (padded(samples), in_answer(samples)[:, 1:]),
+        lambda samples: (padded(samples), padded(samples) * in_answer(samples)),
+        lambda samples: {"x": padded(samples)[:, :-1], "y": (padded(samples) * in_answer(samples))[:, 1:]},
+        lambda samples: {
+            "input_ids": padded(samples),
+            "labels": padded(samples).where(in_answer(samples), -100)[:, 1:],
+        },
+        lambda samples: Held(input_ids=padded(samples), labels=padded(samples).where(in_answer(samples), -100)),
     ],
 )
 def test_a_collate_that_masks_the_prompt_is_refused(collate):
@@ -120,8 +170,9 @@ def test_a_collate_that_goes_by_the_completion_mask_is_followed(only, second):
     assert labels({"input_ids": IDS, "completion_mask": [0, 0, 1, 1]}, collate_fn=collate) == [-100, second, 7, 8, 2]
 
 
-def test_a_collate_that_cannot_be_tried_is_warned_about(caplog):
-    assert labels(IDS, collate_fn=padded) == [-100, 6, 7, 8, 2]
+@pytest.mark.parametrize("collate", [padded, lambda samples: object()])
+def test_a_collate_that_cannot_be_tried_is_warned_about(caplog, collate):
+    assert labels(IDS, collate_fn=collate) == [-100, 6, 7, 8, 2]
     assert "cannot tell if it masks tokens" in caplog.text
 
 
