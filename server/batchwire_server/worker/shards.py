@@ -5,7 +5,9 @@ Its constructor cannot be called again, and may have derived anything from the r
 trial has shown it to be right.
 """
 
-from collections.abc import Callable, Sequence
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +20,15 @@ from torch.utils.data import DistributedSampler
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.sampling.keys import Indices
 
+logger = logging.getLogger("batchwire")
+
 _COUNTS = ("num_replicas", "world_size", "num_processes", "num_shards", "num_ranks", "data_parallel_size", "dp_size")
 _RANKS = ("rank", "process_index", "shard_id", "global_rank", "local_rank", "data_parallel_rank", "dp_rank")
+# These may count something else, so they are taken for the ranks only where there is a rank too.
+_LIKELY_COUNT = re.compile(
+    r"(.*_)?((n|num|total)_?(rank|replica|task|gpu|device|proc|processe|shard|worker|node|host|partition)s?"
+    r"|world(_?size)?|(parallel|dp|ddp|mpi|comm)_size|(rank|replica|process|shard|device|gpu)_count)"
+)
 _EPOCHS_TRIED = 32  # Repeated augmentation draws as little as an eighth of the samples in one.
 
 
@@ -60,22 +69,31 @@ class Sharding:
     ranks: int
     is_consistent: bool  # No other object within the sampler has another count.
     slack: int  # Padding, or a dropped tail, is less than this many draws.
+    is_guess: bool  # The count has a less telling name, or is an entry of a dict.
 
     @classmethod
     def of(cls, parts: Sequence[Any]) -> "Sharding | None":
-        found = [(part, *item) for part in parts for item in _integers(part, _COUNTS).items() if item[1] > 1]
+        counts = [(part, *item) for part in parts for item in _integers(part, _COUNTS).items()]
+        found = [one for one in counts if one[2] > 1 and not isinstance(one[0], dict)]
+        if is_guess := not found:
+            if not counts and any(_integers(part, _RANKS) for part in parts):
+                counts = [(part, *item) for part in parts for item in _likely_counts(part).items()]
+            found = [one for one in counts if one[2] > 1]
         if not found:
             return None
-        holder, name, ranks = max(found, key=lambda one: (hasattr(one[0], "__iter__"), one[2]))
+        holder, name, ranks = max(found, key=lambda one: (_is_sampler(one[0]), one[2]))
         fields = [item for part in parts for item in getattr(part, "__dict__", {}).items()]
         sizes = [value for key, value in fields if type(value) is int and key.endswith(("batch_size", "group_size"))]
-        return cls(holder, name, ranks, all(one[2] == ranks for one in found), ranks * len(found) * max([1, *sizes]))
+        slack = ranks * len(found) * max([1, *sizes])
+        return cls(holder, name, ranks, all(one[2] == ranks for one in found), slack, is_guess)
 
     def choose(self, sampler: Any, parts: Sequence[Any], draw: Draw, size: int, owner: str) -> Way:
         """For a dataset of this size. Refuses a sampler for which no way is sure to be right."""
         is_stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
         if is_stock and abs(sampler.total_size - len(sampler.dataset)) < self.ranks:
             return "as one rank"
+        if self.is_guess and len(draw(unchanged, 0).indices) >= size:
+            return "as it is"
         shares = whole = None
         with suppress(DataError, SettingsError):
             shares = self.shares(draw, 0) if self.is_consistent else None
@@ -90,6 +108,8 @@ class Sharding:
         if shares is None:  # Its constructor may have counted this rank's own samples.
             if is_whole(self.ranks * len(draw(unchanged, 0).indices)):
                 return "as one rank"
+            if self.is_guess and not self._follows_rank(draw) and not self._is_a_share(draw, size, owner):
+                return "as it is"
             raise self._refusal(owner, "it cannot be run as each of the other ranks")
         together = _joined(shares)
         if whole is not None and self._has_the_draws(whole, together):
@@ -97,7 +117,8 @@ class Sharding:
         if self._ignores_rank(draw, shares):
             if is_whole(len(together)):
                 return "as one rank"
-            if len(shares[0].indices) >= size or not hasattr(self.holder, "__iter__"):
+            is_sure = _is_sampler(self.holder) and not self.is_guess
+            if len(shares[0].indices) >= size or not (is_sure or self._is_a_share(draw, size, owner)):
                 return "as it is"
             raise self._refusal(owner, "its draws stay the same when its rank is changed")
         # The constructor may have set one rank's samples aside, and the rank only seed the draws from them.
@@ -123,6 +144,26 @@ class Sharding:
             # Every sample and a few more: padding, which is left out as a DistributedSampler's is.
             indices, places = indices[np.sort(firsts)], places[np.sort(firsts)]
         return Drawn(indices[np.argsort(places // batch_size, kind="stable")], None)
+
+    def _follows_rank(self, draw: Draw) -> bool:
+        try:
+            first, second = (np.sort(draw(partial(as_rank, rank), 0).indices) for rank in (0, 1))
+        except (DataError, SettingsError):
+            return True
+        return not np.array_equal(first, second)
+
+    def _is_a_share(self, draw: Draw, size: int, owner: str) -> bool:
+        """By its length alone, for a sampler that may only keep the script's settings. A shorter one is warned of."""
+        count = len(draw(unchanged, 0).indices)
+        if self._is_near(count * self.ranks, size) or abs(count * self.ranks - size) < size / 20:
+            return True
+        if count * self.ranks < size:
+            logger.warning(
+                "%s yields %d of the %d samples, and holds %s=%d. If that is one rank's share, the others are never "
+                "served: build it for a single rank.",
+                *(owner, count, size, self.name, self.ranks),
+            )
+        return False
 
     def _is_near(self, one: int, other: int) -> bool:
         gap = abs(one - other)
@@ -176,10 +217,24 @@ def _plain(name: str) -> str:
     return name.rpartition("__")[2].lstrip("_")
 
 
+def _is_sampler(part: Any) -> bool:
+    return hasattr(part, "__iter__") and not isinstance(part, Mapping)
+
+
+def _entries(part: Any) -> dict[str, Any]:
+    held = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+    return {key: value for key, value in held.items() if isinstance(key, str)}
+
+
+def _likely_counts(part: Any) -> dict[str, int]:
+    return _integers(part, [name for name in map(_plain, _entries(part)) if _LIKELY_COUNT.fullmatch(name)])
+
+
 def _integers(part: Any, names: Sequence[str]) -> dict[str, int]:
-    """The integer attributes of these names, or of their private forms."""
-    values = {key: value for key, value in getattr(part, "__dict__", {}).items() if _plain(str(key)) in names}
-    for name in names if hasattr(part, "__iter__") else ():  # A sampler may have slots, properties or class defaults.
+    """The integer attributes, or a dict's entries, of these names or of their private forms."""
+    values = {key: value for key, value in _entries(part).items() if _plain(key) in names}
+    # A sampler may have slots, properties or class defaults. Some dicts make an entry for any attribute that is read.
+    for name in names if hasattr(part, "__iter__") and not isinstance(part, dict) else ():
         with suppress(Exception):
             values[name] = getattr(part, name)
     return {key: int(value) for key, value in values.items() if isinstance(value, int | np.integer)}

@@ -162,6 +162,11 @@ def _edited(parts: list[Any], edit: Edit) -> Iterator[None]:
     with ExitStack() as undo:
         for part in parts:
             for name, value in edit(part).items():
+                if isinstance(part, dict):
+                    with suppress(TypeError):  # A frozen one.
+                        before, part[name] = part[name], value
+                        undo.callback(operator.setitem, part, name, before)
+                    continue
                 before = getattr(part, name, None)
                 with suppress(AttributeError):  # A read-only property, perhaps of a private field that is set too.
                     setattr(part, name, value)

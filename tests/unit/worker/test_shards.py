@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,7 +90,16 @@ def test_every_sample_comes_once_without_the_padding(size):
 
 
 @pytest.mark.parametrize(
-    ("count", "rank"), [("world_size", "rank"), ("_world_size", "_rank"), ("num_processes", "process_index")]
+    ("count", "rank"),
+    [
+        ("world_size", "rank"),
+        ("_world_size", "_rank"),
+        ("num_processes", "process_index"),
+        ("nranks", "local_rank"),
+        ("num_tasks", "rank"),
+        ("n_gpus", "rank"),
+        ("dp_world_size", "dp_rank"),
+    ],
 )
 def test_other_names_in_a_part_that_cannot_be_copied(count, rank):
     class Inner:
@@ -154,3 +164,46 @@ def test_a_sharded_sampler_that_never_ends_is_stopped():
 
     with pytest.raises(LimitError, match="max_draws=1,000"):
         served(Endless())
+
+
+class Holding:
+    def __init__(self, indices, **attributes):
+        vars(self).update(attributes, indices=indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+SETTINGS = [
+    {"args": SimpleNamespace(world_size=2, rank=0)},
+    {"cfg": {"world_size": 2, "rank": 0}},
+    {"num_gpus": 2, "rank": 0},
+    {"num_gpus": 2, "num_nodes": 3, "rank": 0},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:3])
+def test_a_share_chosen_by_settings_that_it_holds_is_refused(settings):
+    with pytest.raises(SettingsError, match=r"one rank's share.*=2"):
+        served(Holding(range(0, 48, 2), **settings))
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("count", [48, 40, 10])
+def test_one_that_only_holds_the_settings_is_served_and_a_short_one_warned_of(settings, count, caplog):
+    assert served(Holding(range(count), **settings)) == list(range(count))
+    assert ("If that is one rank's share" in caplog.text) == (count == 10)
+
+
+@pytest.mark.parametrize("settings", [{"num_tasks": 2}, {"num_tasks": 2, "rank": 0, "world_size": 1}])
+def test_a_count_of_something_else_is_no_count_of_ranks(settings):
+    assert served(Holding(range(24), **settings)) == list(range(24))
+
+
+def test_a_rank_in_a_dict_is_followed():
+    class Configured(Holding):
+        def __iter__(self):
+            return iter(self.indices[self.cfg["rank"] :: self.cfg["num_replicas"]])
+
+    sampler = Configured(range(48), cfg={"num_replicas": 2, "rank": 0}, lock=threading.Lock())
+    assert (sorted(served(sampler)), sampler.cfg["rank"]) == (list(range(48)), 0)
