@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def folder_classes(dataset: Any) -> tuple[Any, list[str] | None]:
     except (ValueError, TypeError, IndexError):
         return None, None
     names = _names(getattr(dataset, "class_to_idx", None))
+    if names is not None and not _is_current(dataset):
+        return labels, None
     return labels, names if names is not None and np.isin(labels, range(len(names))).all() else None
 
 
@@ -35,6 +38,20 @@ def _keeps_its_labels(dataset: Any) -> bool:
     if stock is None or not isinstance(dataset, stock) or hasattr(dataset, "__getitems__"):
         return False
     return type(dataset).__getitem__ is stock.__getitem__ and getattr(dataset, "target_transform", None) is None
+
+
+def _is_current(dataset: Any) -> bool:
+    """A script that relabels the samples may rewrite `classes` and leave `class_to_idx` as it was."""
+    ids = dataset.class_to_idx
+    try:
+        groups = [one if isinstance(one, tuple | list) else (one,) for one in getattr(dataset, "classes", ids)]
+        listed = {name: label for label, names in enumerate(groups) for name in names}
+        if listed == ids or listed.keys() != ids.keys():
+            return bool(listed == ids)
+        # A `find_classes` of the user's own may number the folders in any way.
+        return all(ids.get(PurePath(path).parent.name) == label for path, label in dataset.samples)
+    except TypeError:
+        return False
 
 
 def _names(class_to_idx: Any) -> list[str] | None:
