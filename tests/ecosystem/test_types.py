@@ -339,3 +339,21 @@ def test_collators_give_the_same_in_a_worker_and_take_no_shared_memory(in_a_work
     got = list_data_collate(scans), Batch.from_data_list(graphs), *stacked
     assert_same_fields(got, expected)
     assert not any(leaf.is_shared() for _, leaf in flatten(got) if isinstance(leaf, torch.Tensor))
+
+
+def test_a_header_that_cannot_be_sent_is_left_out_of_a_meta_tensor():
+    header, affine = pytest.importorskip("nibabel").Nifti1Header(), torch.eye(4, dtype=torch.float64) * 3
+    scan = MetaTensor(torch.rand(1, 2, 2), affine=affine, meta={"hdr": header, "name": "a"})
+    scan.push_applied_operation({"class": "Own", "extra_info": {"hook": print, "axis": 1}})
+    with pytest.warns(UserWarning, match=r"without applied_operations\.extra_info\.hook, meta\.hdr,") as caught:
+        got, _, last = with_types([scan, scan, torch.arange(3)])
+    assert_same([got.as_tensor(), got.affine, last], [scan.as_tensor(), affine, torch.arange(3)])
+    assert (len(caught), got.meta.keys(), "hdr" in scan.meta) == (1, scan.meta.keys() - {"hdr"}, True)
+    assert got.applied_operations == [{"class": "Own", "extra_info": {"axis": 1}}]
+
+
+def test_an_attribute_that_cannot_be_sent_is_left_out_of_a_tv_tensor():
+    boxes = detection()["boxes"]
+    boxes.source = object()
+    with pytest.warns(UserWarning, match="BoundingBoxes in the batch arrives without source"):
+        assert with_types(boxes).canvas_size == (10, 100)

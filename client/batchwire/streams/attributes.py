@@ -26,7 +26,8 @@ def dataset_attribute(session: Session, name: str) -> Any:
     if name not in known:
         raise AttributeError(
             f"loader.dataset has no attribute {name!r}. The server exposes {', '.join(known) or 'none'}. If the "
-            f"dataset has it and it is data, serve Pipeline(..., expose=[{name!r}])."
+            f"dataset has it and it is data, serve Pipeline(..., expose=[{name!r}]). That gives a copy to read: "
+            "changing it changes no batch, so change a transform or a setting on the server."
         )
     fetched = _FETCHED.setdefault(session, {})
     if name not in fetched:

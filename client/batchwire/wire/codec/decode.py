@@ -1,5 +1,6 @@
 """The decoder: a batch from a frame. Arrays come first, so that they can move to a device before the tree is built."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from batchwire.errors import BatchwireError, ProtocolError, SettingsError
 from batchwire.wire.codec.arrays import TORCH_DTYPES, decode_array
 from batchwire.wire.codec.containers import BY_TAG
-from batchwire.wire.codec.registration import BY_NAME, line_to_add
+from batchwire.wire.codec.registration import BY_NAME, full_name, line_to_add
 from batchwire.wire.codec.types.kind import Kind, listed
 from batchwire.wire.codec.types.objects import CONTENTS, TensorSubclass
 from batchwire.wire.codec.types.registry import KINDS, find_class
@@ -86,6 +87,9 @@ def _build(node: Any, arrays: list[Any], place: Placement) -> Any:
     if (container := BY_TAG.get(tag)) is None:
         if tag == "host":
             return _host_tensor(node, arrays, place)
+        if tag == "warned":
+            _warn_once(node["warning"])
+            return _build(node["v"], arrays, place)
         if tag not in KINDS:
             raise ValueError(f"unknown container {tag!r}")
         return _typed(KINDS[tag], node, arrays, place)
@@ -136,10 +140,27 @@ def _typed(kind: Kind, node: dict[str, Any], arrays: list[Any], place: Placement
     if "warning" in node:
         _warn_once(node["warning"])
     if is_whole and place.moves:
-        done = _locally(value.to, place.device)
+        done = _call_own(value, "to", place.device)
     else:
-        done = _locally(value.pin_memory) if place.pins and kind.pins_itself(cls) else None
+        done = _call_own(value, "pin_memory") if place.pins and kind.pins_itself(cls) else None
     return value if done is None else done  # A user's method may work in place.
+
+
+def _call_own(value: Any, name: str, *arguments: Any) -> Any:
+    method = getattr(value, name)
+    try:
+        return _locally(method, *arguments)
+    except _NotTheServers:
+        try:
+            if inspect.ismethod(method):
+                inspect.signature(method).bind(*arguments)
+        except TypeError as error:
+            call = f"{name}({', '.join(map(repr, arguments))})"
+            raise SettingsError(
+                f"A {full_name(type(value))} in the batch cannot take the call {call}: {error}. "
+                "Give its other parameters defaults."
+            ) from None
+        raise
 
 
 def _locally(function: Callable[..., Any], *arguments: Any) -> Any:

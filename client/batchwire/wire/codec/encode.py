@@ -26,8 +26,9 @@ from batchwire.wire.codec.arrays import (
     encode_tensor,
 )
 from batchwire.wire.codec.containers import BY_TAG, LIST, OBJECTS, Container, Items, container_of
-from batchwire.wire.codec.registration import full_name
-from batchwire.wire.codec.types.kind import Kind
+from batchwire.wire.codec.losses import DROPPED, lost_attributes, pruned
+from batchwire.wire.codec.registration import BY_CLASS, full_name, line_to_add, wire_name
+from batchwire.wire.codec.types.kind import Kind, Parts
 from batchwire.wire.codec.types.registry import how_to_register, kind_of, name_class
 from batchwire.wire.frames import BIN32, BIN_HEAD, MAX_BATCH_BYTES, TYPES, pack_header, pack_layout
 
@@ -42,6 +43,7 @@ _TENSOR = {torch.Tensor}
 _FLAT_TENSORS = 16
 _JOINED_BYTES = 4096  # Below this, a copy costs less than one more piece.
 _MAX_DEPTH = 64
+_LEAVE_OUT = "To leave it out or convert it, use"
 _UPGRADE = 'Upgrade batchwire on the trainer: its client does not ask for the encoding "types"'
 
 
@@ -150,8 +152,15 @@ class _Encoder:
         if cls in _USUAL:
             return self._container(_USUAL[cls], value, depth)
         if (kind := kind_of(value)) is None:
-            return self._plain(value, depth)
+            return self._unregistered(value, depth)
         return self._parts(kind, value, depth) if self._typed else self._without_type(kind, value, depth)
+
+    def _unregistered(self, value: Any, depth: int) -> Any:
+        node = self._plain(value, depth)
+        if (warning := lost_attributes(value)) is None:
+            return node
+        _warn_once(warning)
+        return {"t": "warned", "warning": warning, "v": node} if self._typed else node
 
     def _plain(self, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor):
@@ -178,8 +187,51 @@ class _Encoder:
 
     def _parts(self, kind: Kind, value: Any, depth: int) -> dict[str, Any]:
         named, parts = name_class(kind, value), kind.parts(value)
+        before = len(self.specs), len(self._shared), len(self.path), self.size, self._on_host
+        try:
+            nodes = self._part_nodes(kind, value, parts, depth)
+        except Unsupported as error:
+            parts, dropped = self._sendable(kind, value, parts, depth)
+            if not dropped:
+                raise self._with_advice(error, type(value)) from None
+            self._go_back(*before)
+            nodes = self._part_nodes(kind, value, parts, depth)
+            warning = (
+                f"A {full_name(type(value))} in the batch arrives without {', '.join(sorted(dropped))}, which cannot "
+                "be sent. To keep it, store it as plain data, or batchwire.register its class."
+            )
+            named["warning"] = f"{named['warning']} {warning}" if "warning" in named else warning
         if "warning" in named:
             _warn_once(named["warning"])
+        return {"t": kind.tag, **named, "k": list(parts), "v": nodes}
+
+    def _sendable(self, kind: Kind, value: Any, parts: Parts, depth: int) -> tuple[Parts, set[str]]:
+        """The parts without what the kind can do without and cannot be sent, and the paths of that."""
+
+        def can_send(part: Any) -> bool:
+            with suppress(Unsupported):
+                _Encoder(False, False, True).node(part, depth + 1)
+                return True
+            return False
+
+        dropped: set[str] = set()
+        kept = {
+            name: pruned(part, name.lstrip("_"), can_send, dropped) if kind.is_optional(type(value), name) else part
+            for name, part in parts.items()
+        }
+        return {name: part for name, part in kept.items() if part is not DROPPED}, dropped
+
+    def _go_back(self, arrays: int, shared: int, path: int, size: int, on_host: bool) -> None:
+        del self.specs[arrays:], self.data[arrays:], self.path[path:]
+        self._shared = dict(list(self._shared.items())[:shared])
+        self.size, self._on_host = size, on_host
+
+    def _with_advice(self, error: Unsupported, holder: type) -> Unsupported:
+        if holder not in BY_CLASS or BY_CLASS[holder].flatten is not None or _LEAVE_OUT in str(error):
+            return error
+        return Unsupported(f"{error}. {_LEAVE_OUT} {line_to_add(wire_name(holder), True)} on both sides")
+
+    def _part_nodes(self, kind: Kind, value: Any, parts: Parts, depth: int) -> list[Any]:
         outer, is_whole, nodes = self._on_host, kind.moves_whole(kind.class_of(value)), []
         for name, part in parts.items():
             self._on_host = outer or is_whole or kind.stays_on_cpu(name)
@@ -188,7 +240,7 @@ class _Encoder:
                 sent[id(part)] = part, *self._children([(name, part)], depth, ".{}" if name.isidentifier() else "")
             nodes.append(sent[id(part)][1])
         self._on_host = outer
-        return {"t": kind.tag, **named, "k": list(parts), "v": nodes}
+        return nodes
 
     def _without_type(self, kind: Kind, value: Any, depth: int) -> Any:
         """What the first release sent for it, if anything."""

@@ -44,6 +44,10 @@ class Kind:
     def stays_on_cpu(self, part: str) -> bool:
         return False
 
+    def is_optional(self, cls: type, part: str) -> bool:
+        """Whether what cannot be sent of this part is left out with a warning, in place of an error."""
+        return False
+
     def moves_whole(self, cls: type) -> bool:
         """Whether it is built on the CPU and then moved by its `to`, in place of a move of its parts."""
         return _has_own(cls, "to")

@@ -30,6 +30,9 @@ class MetaTensor(TensorSubclass):
             return {ITSELF: value, "affine": meta.get("affine")}, details
         return {ITSELF: value}, details
 
+    def is_optional(self, cls: type, part: str) -> bool:
+        return part in ("_meta", *_HISTORIES) or super().is_optional(cls, part)
+
     def stays_on_cpu(self, part: str) -> bool:
         return part != CONTENTS
 

@@ -173,6 +173,9 @@ class TensorSubclass(Kind):
         is_kept = cls in BY_CLASS or self.known_base(cls) is not torch.Tensor
         return {CONTENTS: torch.Tensor.as_subclass(value, torch.Tensor), **(attributes(value) if is_kept else {})}
 
+    def is_optional(self, cls: type, part: str) -> bool:
+        return part != CONTENTS and cls not in BY_CLASS
+
     def build(self, cls: Any, parts: Parts, device: torch.device) -> Any:
         data = parts.pop(CONTENTS)
         return set_attributes(data if cls is torch.Tensor else torch.Tensor.as_subclass(data, cls), parts)
