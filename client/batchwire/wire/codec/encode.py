@@ -198,7 +198,7 @@ class _Encoder:
             nodes = self._part_nodes(kind, value, parts, depth)
             warning = (
                 f"A {full_name(type(value))} in the batch arrives without {', '.join(sorted(dropped))}, which cannot "
-                "be sent. To keep it, store it as plain data, or batchwire.register its class."
+                "be sent. To keep it, store it as plain data, or register its class with flatten= and unflatten=."
             )
             named["warning"] = f"{named['warning']} {warning}" if "warning" in named else warning
         if "warning" in named:
