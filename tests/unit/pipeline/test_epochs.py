@@ -194,7 +194,8 @@ def test_nor_is_a_quick_one_for_those_of_a_dataset_that_has_none():
 
 
 def test_a_pipeline_that_only_reads_what_anothers_call_changes_does_not_follow_that_ones_epoch():
-    fetcher_of(dataset := CHANGES["a list in place"]()).begin(3)
+    (writer := fetcher_of(dataset := CHANGES["a list in place"]())).begin(3)
+    assert writer.dataset.items != list(range(12))
     (reader := fetcher_of(dataset.items)).begin(0)
     assert reader.dataset == list(range(12))
 

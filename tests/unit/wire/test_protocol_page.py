@@ -19,7 +19,7 @@ PAGE = (ROOT / "docs/protocol.md").read_text()
 
 
 def test_it_names_every_request_key_node_encoding_and_error_code():
-    nodes = ["array", "scalar", "int", "host", *BY_TAG, *KINDS]
+    nodes = ["array", "scalar", "int", "host", "warned", *BY_TAG, *KINDS]
     codes = [kind.code for kind in BatchwireError.__subclasses__() if kind.code != "protocol"]
     assert len(nodes) > 10
     assert [
