@@ -21,10 +21,11 @@ test: bytecode
 test-quick: bytecode
 	$(PYTEST) $(FEW_PLUGINS) $(SMOKE) tests/unit
 
+# uv compiles nothing, so without written bytecode every process would compile torch again.
 # For some of them only: make test-ecosystem ARGS="-k monai"
 test-ecosystem: $(ECOSYSTEM)/ready
-	@$(ECOSYSTEM)/bin/python -m compileall -q client server tests/support
-	BATCHWIRE_TEST_ALL_LIBRARIES=1 $(ECOSYSTEM)/bin/pytest -n 2 --dist loadfile $(FEW_PLUGINS) tests/ecosystem $(ARGS)
+	PYTHONDONTWRITEBYTECODE= BATCHWIRE_TEST_ALL_LIBRARIES=1 \
+	  $(ECOSYSTEM)/bin/pytest -n 2 --dist loadfile $(FEW_PLUGINS) tests/ecosystem $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
 bytecode: .venv/dev
@@ -63,8 +64,7 @@ $(BIN)/python:
 $(ECOSYSTEM)/ready: pyproject.toml .ci/constraints-ecosystem.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
-	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) --compile-bytecode \
-	  -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
+	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
 	@touch $@
 
 .venv-bench/ready: pyproject.toml .ci/constraints.txt

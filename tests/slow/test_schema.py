@@ -14,6 +14,7 @@ from tests.support.raw_http import MSGPACK, frames
 
 EXAMPLES = int(os.environ.get("BATCHWIRE_TEST_EXAMPLES", 25))
 BOUNDED = settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
+REAL_NAMES = {"name": "tokens", "dataset": "tokens", "id": "known", "attribute": "classes"}
 CONFORMANCE = [
     "not_a_server_error",
     "status_code_conformance",
@@ -61,7 +62,7 @@ def test_no_request_from_the_spec_gets_a_500_or_an_undocumented_answer(server, c
             # Generated names find only the 404, so most requests get real ones.
             client.post("/v1/sessions", json={"dataset": "tokens", "id": "known"})
             for values in (case.path_parameters, case.body) if known else ():
-                for key, name in {"name": "tokens", "dataset": "tokens", "id": "known"}.items():
+                for key, name in REAL_NAMES.items():
                     if isinstance(values, dict) and key in values and (key != "id" or values is not case.body):
                         values[key] = name
             response = case.call(base_url=server.url)

@@ -64,7 +64,7 @@ class Examination:
         return probe_indices(len(self._fetcher.dataset)) if self._load else []
 
     def fingerprint(self) -> Fingerprint:
-        """The name leaves out what the first release did: fields that owned generators vary, and inner epochs."""
+        """The name is the first release's, which left out fields that owned generators vary, and set no inner epoch."""
         fetcher = self._fetcher
         fetcher.begin(0)
         samples = _stable(_limited(self._read(fetcher) for _ in count()))

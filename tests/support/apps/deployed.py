@@ -61,8 +61,12 @@ def gated():
     return DataLoader(_Gated(), batch_size=1)
 
 
+class _Labelled(list):
+    classes = ("a", "b", "c")
+
+
 def tokens():
-    samples = [(list(range(1, 2 + index % 17)), index % 3) for index in range(200)]
+    samples = _Labelled((list(range(1, 2 + index % 17)), index % 3) for index in range(200))
     return Pipeline(
         DataLoader(samples, batch_size=8, collate_fn=pad_collate),
         labels=[label for _, label in samples],
