@@ -58,7 +58,7 @@ class Content(NamedTuple):
         if is_a(value, (torch.Tensor, np.ndarray, array, bytearray)):
             if self.whole:
                 return value.detach().clone() if is_a(value, torch.Tensor) else copy(value)
-            flat = np.asarray(as_array(value) if is_a(value, torch.Tensor) else value)
+            flat = _values(value)
             return flat.flat[:: flat.size // _SAMPLED + 1]
         if is_a(value, list) and not self.whole:
             return [len(value), *value[:: len(value) // _SAMPLED + 1]]
@@ -69,8 +69,8 @@ class Content(NamedTuple):
         now = self.place.value if self.whole and type(saved) is not list else self.save()
         if type(saved) is list:
             return bool(now[0] == saved[0]) and all(map(is_, now[1:], saved[1:]))
-        one, other = (np.asarray(as_array(it) if is_a(it, torch.Tensor) else it) for it in (now, saved))
-        return one.shape == other.shape and _bytes(one) == _bytes(other)
+        one, other = _values(now), _values(saved)
+        return one.shape == other.shape and bool(_bytes(one) == _bytes(other))
 
     def restore(self, saved: Any) -> None:
         value = self.place.value
@@ -136,6 +136,10 @@ def _is_empty(saved: Any) -> bool:
     return type(saved) is list and len(saved) == 1
 
 
+def _values(value: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(as_array(value) if is_a(value, torch.Tensor) else value)
+
+
 def _bytes(values: Any) -> Any:
     """With no copy of a large array."""
     is_flat = values.flags.c_contiguous and values.size and values.dtype.kind in "biuf" and values.nbytes % 8 == 0
@@ -178,7 +182,7 @@ def _private(value: Any) -> Any:
 
 def _raw(value: Any) -> Any:
     if is_a(value, torch.Tensor):
-        return np.asarray(as_array(value)).tobytes()
+        return _values(value).tobytes()
     return bytes(value.get_obj() if is_a(value, SynchronizedBase) else value)
 
 

@@ -25,10 +25,10 @@ from batchwire_server.pipeline.torch_internals import LOOP_METHODS, fed_copy
 from batchwire_server.worker.digests import Digester
 
 _LOOPS = (2, 32)  # The least, and the most that are made within the time below. Some change only after a warm-up.
+_STEPS = (64, 10_000)  # The same, for each loop.
 _SECONDS = 0.5
 _SAMPLES, _MAX_ROWS = 5, 1024
 _LATE_EPOCH = 1000  # The second loop's, since a schedule may switch at any.
-_STEPS = (64, 10_000)  # The same, for each loop.
 # These take torch's iterator apart, to save its state or to know the last batch, and change no batch.
 _HARMLESS = (
     "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader",

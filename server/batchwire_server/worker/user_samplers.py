@@ -127,7 +127,7 @@ def _items(fetcher: Fetcher, original: Any, seed: int, epoch: int, edit: Edit) -
     targets = fetcher.epochs.targets.values()
     try:
         own_seed = seed_generators("sampler", seed, epoch, 0)
-        sampler = _fresh_copy(original, fetcher.dataset)
+        sampler = fresh_copy(original, fetcher.dataset)
         parts = list(_parts(sampler, {id(fetcher.dataset)}, 0))
         with _edited(parts, edit), muted(targets):
             _prepare(sampler, parts, own_seed, epoch)
@@ -149,7 +149,7 @@ def _counters(sampler: Any) -> dict[str, int]:
     return {name: value for name, value in values if type(value) is int and ("epoch" in name or "seed" in name)}
 
 
-def _fresh_copy(sampler: Any, dataset: Any) -> Any:
+def fresh_copy(sampler: Any, dataset: Any) -> Any:
     try:
         return copy.deepcopy(sampler, {id(dataset): dataset})
     except (TypeError, RuntimeError):  # It holds a lock or an open file.

@@ -1,6 +1,5 @@
 """The comparison of a served epoch's order with that of the user's own loader."""
 
-import copy
 import operator
 from array import array
 from collections.abc import Iterator, Sized
@@ -15,6 +14,7 @@ from batchwire_server.pipeline.generators import seed_generators
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.worker.comparison.own_loader import inner_loader
 from batchwire_server.worker.shards import Sharding
+from batchwire_server.worker.user_samplers import fresh_copy
 
 _FEW_DRAWS = 10_000
 _EPOCHS, _EPOCHS_OF_FEW = 2, 12  # Run to see what is left to chance. Short ones agree by chance more often.
@@ -55,10 +55,7 @@ def compare_order(fetcher: Fetcher, job: CompareOrder) -> OrderComparison | None
 
 def _epochs(original: Any, dataset: Any, seed: int) -> list[_Epoch]:
     """The first epochs, as a training script would run them: one after another, on one sampler."""
-    try:
-        sampler = copy.deepcopy(original, {id(dataset): dataset})
-    except (TypeError, RuntimeError):  # It holds a lock or an open file.
-        sampler = copy.copy(original)
+    sampler = fresh_copy(original, dataset)
     epochs: list[_Epoch] = []
     while len(epochs) < (_EPOCHS_OF_FEW if epochs and len(epochs[0].indices) < _FEW_DRAWS else _EPOCHS):
         seed_generators("sampler", seed, len(epochs), 0)

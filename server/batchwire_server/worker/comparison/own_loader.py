@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from batchwire.errors import DataError
 from batchwire_server.ipc.jobs import MakeBatches
+from batchwire_server.pipeline.epochs import muted
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.wrapped_loaders import Prefetched
 
@@ -54,7 +55,8 @@ def own_batches(fetcher: Fetcher, loader: Any, job: MakeBatches) -> list[Any]:
     changes["collate_fn"] = collate_fn.collate_fn if isinstance(collate_fn, Prefetched) else collate_fn
     fetcher.begin(job.epoch)
     batches: list[Any] = []
-    with _changed(loader, {}), _changed(inner, changes), _in_this_epoch(fetcher.dataset, inner.collate_fn):
+    # A loader that counts its own loops would tell its parts another epoch than the one that is compared.
+    with _changed(loader, {}), _changed(inner, changes), muted((fetcher.dataset, inner.collate_fn)):
         try:
             batches.extend(islice(loader, 2))
         except USER_FAILURES as error:
@@ -86,19 +88,6 @@ class _Chosen:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
-
-
-@contextmanager
-def _in_this_epoch(*parts: Any) -> Iterator[None]:
-    """A loader that counts its own loops would tell these another epoch than the one that is compared."""
-    states = [vars(part) for part in parts if hasattr(type(part), "set_epoch") and hasattr(part, "__dict__")]
-    for state in states:
-        state["set_epoch"] = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        for state in states:
-            state.pop("set_epoch", None)
 
 
 @contextmanager
