@@ -14,7 +14,8 @@ import msgpack
 MEDIA_TYPE = "application/msgpack"
 COMPACT_ENCODINGS = ("mask", "narrow")  # See `codec.arrays`.
 TYPES = "types"  # See `codec.types`.
-ENCODINGS = (*COMPACT_ENCODINGS, TYPES)  # All that a client may ask for.
+PLACES = "places"  # The frames of a streamed dataset. See `messages.Places`.
+ENCODINGS = (*COMPACT_ENCODINGS, TYPES, PLACES)  # All that a client may ask for.
 MAX_BATCH_BYTES = 2**31  # Of one frame, on the wire and once decoded.
 
 SIZE_KEY = b"\xa4size\xce"

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from batchwire.errors import BatchwireError, ProtocolError, from_code, quoted
 from batchwire.wire.frames import Frame, pack_header
-from batchwire.wire.settings import Cursor
+from batchwire.wire.settings import MAX_COUNT, Cursor
 
 HEARTBEAT = pack_header({"type": "heartbeat"})
+UNKNOWN = MAX_COUNT  # The steps of a streamed dataset's epoch. On the wire it is null.
 
 
 class EpochLayout(NamedTuple):
@@ -23,11 +24,14 @@ class EpochLayout(NamedTuple):
     content: str = ""  # The second part of the fingerprint.
     warnings: Sequence[str] = ()  # About the dataset.
     slow_epochs: bool = False  # Beginning an epoch costs so much that none should be asked for on speculation.
+    changes: Sequence[str] = ()  # What differs from the cursor that was sent with `strict` off.
 
     def pack(self, session: str) -> bytes:
         unused = {"url", *(name for name in self._field_defaults if not getattr(self, name))}
         entries = {name: value for name, value in self._asdict().items() if name not in unused}
-        return pack_header({"type": "start", "session": session, **entries, "cursor": asdict(self.cursor)})
+        entries |= {name: None for name in ("steps", "epoch_steps") if entries[name] == UNKNOWN}
+        cursor = {name: one for name, one in asdict(self.cursor).items() if one or name not in ("place", "roster")}
+        return pack_header({"type": "start", "session": session, **entries, "cursor": cursor})
 
 
 class Batch(NamedTuple):
@@ -47,13 +51,36 @@ class Batch(NamedTuple):
     size: int  # On the wire, in bytes.
 
 
+class Places(NamedTuple):
+    """The `places` frame of a streamed dataset, which comes before the batches that it speaks of."""
+
+    step: int  # Of the first of them.
+    places: Sequence[str]  # The cursor's `place` once each of these steps is done. It is the same on every rank.
+    last: bool = False  # The last of these steps ends the epoch.
+
+    def pack(self) -> bytes:
+        return pack_header({"type": "places", **self._asdict()})
+
+
+class Notice(NamedTuple):
+    """The `notice` frame of a streamed dataset: how a long wait is going, or a warning about the data."""
+
+    message: str
+    warning: bool = False
+
+    def pack(self) -> bytes:
+        return pack_header({"type": "notice", **self._asdict()})
+
+
 class End(NamedTuple):
     """The `end` frame, without which a stream counts as cut."""
 
     step: int | None  # The first that was not sent.
+    cursor: Cursor | None = None  # Where a streamed dataset's epoch has ended: the same on every rank, and finished.
 
     def pack(self) -> bytes:
-        return pack_header({"type": "end", "step": self.step})
+        ending = {} if self.cursor is None else {"cursor": self.cursor.to_dict()}
+        return pack_header({"type": "end", "step": self.step, **ending})
 
 
 def batch_entries(

@@ -148,6 +148,8 @@ class Cursor:
     cut: Batching | None = _setting(None, "The cut in use. Other settings re-cut the remainder.")
     cut_step: int = _setting(0, "The step at which `cut` began.")
     cut_draw: int = _setting(0, "The draw at which `cut` began.")
+    place: str | None = _setting(None, "In a streamed dataset: where `step` begins. Only the server reads it.")
+    roster: str | None = _setting(None, "In a streamed dataset: the shards that `place` rests on.")
 
     def __post_init__(self) -> None:
         for name in ("epoch", "step", "consumed"):

@@ -7,6 +7,7 @@ from batchwire.errors import BatchwireError
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sampling.resolve import Defaults
+from batchwire_server.sampling.streams.facts import StreamFacts
 
 MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means that the data is gone, not dirty.
 MAX_COMPARED_DRAWS = 2**22  # In an epoch whose order `check` compares. A local sampler holds each as a Python int.
@@ -41,6 +42,7 @@ class Description:
     warnings: list[str] = field(default_factory=list)  # For the start-up log, and for every trainer.
     slow_epochs: bool = False  # The dataset's `set_epoch` is too slow to call for an epoch that may not come.
     has_loader: bool = False  # The user's own, whose order `check` can compare.
+    stream: StreamFacts | None = None  # Where the dataset is streamed. Its `defaults.size` is then 0.
 
 
 @dataclass(frozen=True, kw_only=True)

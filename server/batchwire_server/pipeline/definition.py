@@ -9,15 +9,17 @@ from batchwire.errors import SettingsError
 from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.exposure import read_attributes
 from batchwire_server.pipeline.hugging_face import infer_from
+from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.torchvision_folders import folder_classes
 from batchwire_server.pipeline.wrapped_loaders import unwrap
 
 
 class Pipeline:
-    """A map-style dataset with its collation, and the facts that some samplers need.
+    """A dataset with its collation, and the facts that some samplers need.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, or a `DataLoader`, whose settings become the defaults.
+        dataset: Anything with `__len__` and `__getitem__`, an `IterableDataset`, the result of `shards`, or a
+            `DataLoader`, whose settings become the defaults.
         collate_fn: Turns a list of samples into a batch. Defaults to the `DataLoader`'s, else to torch's.
         lengths: For batching by length: one length per sample, or a function from a sample to its length.
         labels: For `sampler="balanced"`: one class per sample.
@@ -29,6 +31,11 @@ class Pipeline:
         decode: Turns a row of token ids into one string per token, for the inspector.
         expose: Attributes of the dataset that trainers can read on `loader.dataset`, as they are at start-up.
             `classes` and `class_to_idx` need no naming.
+        transform: A function of one sample, which runs before collation.
+        lanes: For an `IterableDataset`: the copies of it that run, each as one `DataLoader` worker would. Defaults to
+            the `DataLoader`'s `num_workers`, or 1.
+        exact: For an `IterableDataset` that does not repeat itself: `False` allows a fresh pass after a fault or a
+            resume, in place of a `StateError`.
     """
 
     def __init__(
@@ -45,6 +52,9 @@ class Pipeline:
         fingerprint: str | None = None,
         decode: Callable[[list[int]], list[str]] | None = None,
         expose: Sequence[str] = (),
+        transform: Callable[[Any], Any] | None = None,
+        lanes: int | None = None,
+        exact: bool = True,
     ) -> None:
         self.defaults = LoaderSettings(from_loader=False)
         own = dataset
@@ -53,7 +63,8 @@ class Pipeline:
             collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
             self.defaults, dataset = LoaderSettings.of(dataset, own), dataset.dataset
         inferred = infer_from(dataset)
-        _check_map_style(dataset)
+        if not is_streamed(dataset):
+            _check_map_style(dataset)
         lengths = inferred.lengths if lengths is None else lengths
         if labels is None:
             labels, label_names = inferred.labels, inferred.label_names if label_names is None else label_names
@@ -65,16 +76,20 @@ class Pipeline:
             labels = self.folder_labels
         if on_error not in ("raise", "skip"):
             raise SettingsError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        _check_column("lengths", None if callable(lengths) else lengths, len(dataset))
-        _check_column("labels", labels, len(dataset))
-        for name, function in (("collate_fn", collate_fn), ("reseed", reseed), ("decode", decode)):
+        _check_column("lengths", None if callable(lengths) else lengths, dataset)
+        _check_column("labels", labels, dataset)
+        functions = {"collate_fn": collate_fn, "reseed": reseed, "decode": decode, "transform": transform}
+        for name, function in functions.items():
             if function is not None and not callable(function):
                 raise SettingsError(f"{name} must be a function, not a {type(function).__name__}.")
         if samplers is not None and not (isinstance(samplers, Mapping) and all(type(key) is str for key in samplers)):
             raise SettingsError('samplers must be a dict by name, such as {"mine": sampler}.')
         if samplers and "balanced" in samplers:
             raise SettingsError('The sampler name "balanced" is built in. Give yours another name.')
+        if samplers and is_streamed(dataset):
+            raise SettingsError("A sampler chooses samples by index, and a streamed dataset has none.")
         self.dataset = dataset
+        self.transform, self.lanes, self.exact = transform, lanes, exact
         self.collate_fn: Callable[[Any], Any] = inferred.collate_fn if collate_fn is None else collate_fn
         self.lengths = lengths
         self.labels = labels
@@ -96,24 +111,26 @@ def is_map_style(dataset: object) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, type)
 
 
-def _check_column(name: str, values: Any, size: int) -> None:
+def is_streamed(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset | MixedStream)
+
+
+def _check_column(name: str, values: Any, dataset: Any) -> None:
     if values is None:
         return
+    if is_streamed(dataset):
+        advice = "Give a function from a sample to its length." if name == "lengths" else "Leave it out."
+        raise SettingsError(f"{name} goes by index, and a streamed dataset has none. {advice}")
     if not is_map_style(values) or isinstance(values, str | Mapping):
         raise SettingsError(
             f"{name} must be a list or an array with one entry a sample, not a {type(values).__name__}."
         )
-    if len(values) != size:
+    if len(values) != (size := len(dataset)):
         raise SettingsError(f"{name} has {len(values)} entries, but the dataset has {size} samples.")
 
 
 def _check_map_style(dataset: object) -> None:
     kind = type(dataset).__name__
-    if isinstance(dataset, IterableDataset):
-        raise SettingsError(
-            f"{kind} is an IterableDataset. batchwire computes any batch from its indices, to resume and to replace "
-            "workers, so it needs a map-style dataset: one with __len__ and __getitem__."
-        )
     if not is_map_style(dataset) or isinstance(dataset, str | bytes):
         raise SettingsError(f"A dataset needs __len__ and __getitem__ over its samples, and this {kind} is not one.")
     # A TensorDict is a mapping of columns, and gives rows by index.

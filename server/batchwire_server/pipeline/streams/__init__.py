@@ -1,0 +1,1 @@
+"""Datasets that have no index: shards, iterable datasets, and mixes of them."""

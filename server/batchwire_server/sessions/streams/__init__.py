@@ -1,0 +1,1 @@
+"""The serving of streamed datasets, whose steps are known only as they are made."""

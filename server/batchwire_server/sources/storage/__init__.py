@@ -1,0 +1,1 @@
+"""Files wherever they are kept: on this machine, or behind any fsspec URL."""
