@@ -11,6 +11,7 @@ from batchwire_server.pipeline.exposure import read_attributes
 from batchwire_server.pipeline.hugging_face import infer_from
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.torchvision_folders import folder_classes
+from batchwire_server.pipeline.transformed import Transformed
 from batchwire_server.pipeline.wrapped_loaders import unwrap
 
 
@@ -62,7 +63,7 @@ class Pipeline:
         if isinstance(dataset, DataLoader):
             collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
             self.defaults, dataset = LoaderSettings.of(dataset, own), dataset.dataset
-        inferred = infer_from(dataset)
+        inferred = infer_from(dataset) if transform is None else infer_from(dataset).transformed()
         if not is_streamed(dataset):
             _check_map_style(dataset)
         lengths = inferred.lengths if lengths is None else lengths
@@ -100,6 +101,8 @@ class Pipeline:
         self.fingerprint = fingerprint
         self.decode = decode
         self.attributes = read_attributes(dataset, expose)
+        if transform is not None and not is_streamed(dataset):
+            self.dataset, self.transform = Transformed(dataset, transform), None
 
     @property
     def fingerprinted_labels(self) -> Any:

@@ -71,7 +71,8 @@ def muted(objects: Iterable[Any]) -> Iterator[None]:
 
 
 def _takes_epoch(place: Place) -> bool:
-    if place.path == "dataset":  # It may hand attributes on from another.
+    if place.path == "dataset" or (not place.is_item and place.key == "untransformed"):
+        # It may hand attributes on from another.
         return getattr(place.value, "set_epoch", None) is not None
     if not hasattr(type(place.value), "set_epoch"):
         return False

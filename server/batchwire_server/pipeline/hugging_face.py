@@ -28,6 +28,11 @@ class Inferred:
     labels: Any = None
     label_names: list[str] | None = None
 
+    def transformed(self) -> "Inferred":
+        """What still holds after a transform, which may return anything."""
+        collate_fn = default_collate if self.collate_fn is default_collate else collate_transformed
+        return Inferred(collate_fn, None, self.labels, self.label_names)
+
 
 def infer_from(dataset: Any) -> Inferred:
     """Loads no sample. Any other kind of dataset gets nothing but torch's collate."""

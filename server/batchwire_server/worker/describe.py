@@ -16,6 +16,7 @@ from batchwire_server.pipeline.exposure import exposed
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.pipeline.reach import held_by
 from batchwire_server.pipeline.snapshots import Snapshot, can_undo
+from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
@@ -63,7 +64,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
 def _check_effects(fetcher: Fetcher, sampler: Any, examination: Examination) -> None:
     """Refuses a sampler that changes the samples, since it runs in one worker only."""
     if type(sampler).__module__.startswith("torch.") or all(
-        one.value is not fetcher.dataset for one in held_by(sampler)
+        one.value is not untransformed(fetcher.dataset) for one in held_by(sampler)
     ):
         return
     snapshot = Snapshot({"dataset": fetcher.dataset})
@@ -128,7 +129,7 @@ def _some(names: list[str]) -> str:
 
 
 def _defaults(fetcher: Fetcher) -> Defaults:
-    pipeline, dataset, size = fetcher.pipeline, fetcher.dataset, len(fetcher.dataset)
+    pipeline, dataset, size = fetcher.pipeline, untransformed(fetcher.dataset), len(fetcher.dataset)
     check_sampler(fetcher, pipeline.defaults.sampler)
     batched = [name for name, sampler in pipeline.samplers.items() if yields_lists(fetcher, sampler)]
     if batched and fetcher.unbatched and not fetcher.list_keys:

@@ -22,6 +22,7 @@ from torch.utils.data import Subset, TensorDataset
 from batchwire.errors import DataError
 from batchwire.wire.codec.fields import as_array
 from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
 from batchwire_server.worker.digests import Digester, Digests, Key, summary
@@ -102,7 +103,7 @@ class Examination:
 
     def _stored(self) -> list[bytes]:
         pipeline = self._fetcher.pipeline
-        parts = _stored(pipeline.dataset)
+        parts = _stored(untransformed(pipeline.dataset))
         if pipeline.fingerprinted_labels is not None:
             parts.append(label_codes(pipeline.fingerprinted_labels)[1].tobytes())
         if pipeline.lengths is not None and not callable(pipeline.lengths):

@@ -22,6 +22,7 @@ from batchwire.errors import DataError, LimitError, SettingsError
 from batchwire_server.pipeline.epochs import muted
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.generators import reseed, seed_generators
+from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.samplers import check_indices
 from batchwire_server.worker.shards import Drawn, Edit, Sharding, Way, as_one_rank, as_rank, unchanged
@@ -78,7 +79,7 @@ def _way(fetcher: Fetcher, sampler: Any, max_draws: int) -> tuple[Sharding | Non
     """Chosen under one seed, so that every worker and every epoch has the same."""
     known = _WAYS.setdefault(fetcher, {})
     if id(sampler) not in known:
-        parts = list(_parts(sampler, {id(fetcher.dataset)}, 0))
+        parts = list(_parts(sampler, {id(untransformed(fetcher.dataset))}, 0))
         if (sharding := Sharding.of(parts)) is None:
             return None, "as it is"
         draw, owner = partial(_draw, fetcher, sampler, 0, max_draws), f"The sampler of {fetcher.name!r}"
@@ -127,8 +128,8 @@ def _items(fetcher: Fetcher, original: Any, seed: int, epoch: int, edit: Edit) -
     targets = fetcher.epochs.targets.values()
     try:
         own_seed = seed_generators("sampler", seed, epoch, 0)
-        sampler = fresh_copy(original, fetcher.dataset)
-        parts = list(_parts(sampler, {id(fetcher.dataset)}, 0))
+        sampler = fresh_copy(original, untransformed(fetcher.dataset))
+        parts = list(_parts(sampler, {id(untransformed(fetcher.dataset))}, 0))
         with _edited(parts, edit), muted(targets):
             _prepare(sampler, parts, own_seed, epoch)
             before = _counters(sampler)

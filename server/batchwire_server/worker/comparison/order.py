@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from batchwire_server.ipc.jobs import MAX_COMPARED_DRAWS, CompareOrder, OrderComparison
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.pipeline.generators import seed_generators
+from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.worker.comparison.own_loader import inner_loader
 from batchwire_server.worker.shards import Sharding
@@ -34,7 +35,7 @@ def compare_order(fetcher: Fetcher, job: CompareOrder) -> OrderComparison | None
     fetcher.begin(0)
     inner, served = inner_loader(loader), _Epoch(job.indices, job.sizes)
     sampler = inner.sampler if inner.batch_sampler is None else inner.batch_sampler
-    epochs = fetcher.call("The real loader's sampler", _epochs, sampler, fetcher.dataset, job.seed)
+    epochs = fetcher.call("The real loader's sampler", _epochs, sampler, untransformed(fetcher.dataset), job.seed)
     if not epochs:
         return None
     size, sharding = len(fetcher.dataset), Sharding.of(list(_layers(sampler)))

@@ -12,6 +12,7 @@ from batchwire.errors import DataError
 from batchwire_server.ipc.jobs import MakeBatches
 from batchwire_server.pipeline.epochs import muted
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.transformed import Transformed, untransformed
 from batchwire_server.pipeline.wrapped_loaders import Prefetched
 
 _IN_THIS_PROCESS = {"num_workers": 0, "persistent_workers": False, "pin_memory": False, "timeout": 0}
@@ -53,10 +54,12 @@ def own_batches(fetcher: Fetcher, loader: Any, job: MakeBatches) -> list[Any]:
     # Pipeline(loader, collate_fn=other) asks for the other. What a prefetcher adds to it, the real one does itself.
     collate_fn = fetcher.pipeline.collate_fn
     changes["collate_fn"] = collate_fn.collate_fn if isinstance(collate_fn, Prefetched) else collate_fn
+    if type(fetcher.dataset) is Transformed:
+        changes["dataset"] = fetcher.dataset
     fetcher.begin(job.epoch)
     batches: list[Any] = []
     # A loader that counts its own loops would tell its parts another epoch than the one that is compared.
-    with _changed(loader, {}), _changed(inner, changes), muted((fetcher.dataset, inner.collate_fn)):
+    with _changed(loader, {}), _changed(inner, changes), muted((untransformed(fetcher.dataset), inner.collate_fn)):
         try:
             batches.extend(islice(loader, 2))
         except USER_FAILURES as error:
