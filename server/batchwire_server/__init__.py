@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from batchwire_server.collate.padding import PadCollate, pad_collate
     from batchwire_server.local import serve_locally
     from batchwire_server.pipeline.definition import Pipeline
+    from batchwire_server.sources.shards.custom import shards
     from batchwire_server.sources.simple import SimpleDataset
     from batchwire_server.transforms.mix import mix
     from batchwire_server.transforms.pack import packed
 
-__all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally"]
+__all__ = ["PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally", "shards"]
 
 # Imported on first use: the HTTP process has no use for torch, and workers set thread limits before it loads.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "packed": "transforms.pack",
     "pad_collate": "collate.padding",
     "serve_locally": "local",
+    "shards": "sources.shards.custom",
 }
 
 

@@ -34,7 +34,7 @@ def test_the_exports_for_hugging_face():
 
 
 def test_the_servers_exports():
-    names = {"PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally"}
+    names = {"PadCollate", "Pipeline", "SimpleDataset", "mix", "packed", "pad_collate", "serve_locally", "shards"}
     assert set(batchwire_server.__all__) == names
     assert all(getattr(batchwire_server, name).__doc__ for name in names)
     assert not hasattr(batchwire_server, "Loader")
