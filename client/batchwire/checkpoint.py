@@ -2,7 +2,9 @@
 
 `torch.distributed.checkpoint` fails when the live state has a key that the checkpoint lacks, and the first release
 reads only format 1. So a state has format 1, and exactly its keys, unless the cursor has a field that those cannot
-hold. Format 2 adds one key, `more`, with all such fields as JSON.
+hold. Format 2 adds one key, `more`, with all such fields as JSON. A streamed dataset's states all have it.
+
+With `steps_per_epoch`, `epoch` and `step` are the loop's, as `set_epoch` counts, and `more` has the data's in `loop`.
 """
 
 import json
@@ -10,7 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchwire.errors import StateError
-from batchwire.wire.settings import Cursor
+from batchwire.progress import Count
+from batchwire.wire.settings import Cursor, check_int
 
 VERSION = 2
 
@@ -19,16 +22,25 @@ _BATCHING_KEYS = ("batch_size", "max_tokens", "bucket", "drop_last", "world_size
 _PREFIXES = {"cut": "", "origin": "first_"}  # Of the keys of each `Batching` in a cursor.
 
 
-def to_state(cursor: Cursor) -> dict[str, Any]:
+def to_state(cursor: Cursor, streamed: bool = False, count: Count | None = None) -> dict[str, Any]:
     rest = cursor.to_dict()
     state = {"version": 1, **{key: rest.pop(key, None) for key in _KEYS}}
     for name, prefix in _PREFIXES.items():
         state |= {prefix + key: rest.get(name, {}).pop(key, None) for key in _BATCHING_KEYS}
     rest = {name: value for name, value in rest.items() if value or name not in _PREFIXES}
-    return {**state, "version": 2, "more": json.dumps(rest)} if rest else state
+    if count is not None:
+        data = {"data_epoch": cursor.epoch, "data_step": cursor.step}
+        rest["loop"] = {"steps": count.steps, "behind": count.behind, "uniform": count.uniform, **data}
+        state |= {"epoch": count.loop, "step": count.step}
+    return {**state, "version": 2, "more": json.dumps(rest)} if rest or streamed else state
 
 
 def from_state(state: Mapping[str, Any]) -> Cursor:
+    return read_state(state)[0]
+
+
+def read_state(state: Mapping[str, Any]) -> tuple[Cursor, Count | None]:
+    """The data's cursor, and the count of a loader with `steps_per_epoch`."""
     if not isinstance(state, Mapping) or type(version := state.get("version")) is not int:
         found = f"has the keys {list(state)[:12]}" if isinstance(state, Mapping) else f"is a {type(state).__name__}"
         raise StateError(f"This is not what RemoteLoader.state_dict() returns: it {found}.")
@@ -41,6 +53,13 @@ def from_state(state: Mapping[str, Any]) -> Cursor:
         for name, prefix in _PREFIXES.items():
             if state[prefix + "world_size"] is not None:
                 values[name] = values.get(name, {}) | {key: state[prefix + key] for key in _BATCHING_KEYS}
-        return Cursor.from_dict(values)
-    except (ValueError, TypeError, AttributeError) as error:
+        if (loop := values.pop("loop", None)) is None:
+            return Cursor.from_dict(values), None
+        count = Count(loop["steps"], values["epoch"], values["step"], loop["behind"], bool(loop["uniform"]))
+        check_int("steps_per_epoch", count.steps, 1)
+        check_int("epoch", count.loop, 0)
+        check_int("step", count.step, 0, count.steps)
+        check_int("behind", count.behind, 0)
+        return Cursor.from_dict(values | {"epoch": loop["data_epoch"], "step": loop["data_step"]}), count
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise StateError(f"This state is damaged: {error}") from None

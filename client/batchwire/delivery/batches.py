@@ -23,8 +23,11 @@ class BatchInfo:
     repeated: int  # How many of its samples are extra draws, there to keep the ranks in step.
 
 
-def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[tuple[Batch, Any]]:
-    """Each batch with its message. The layout must already have been taken from `source`."""
+def batches(source: Prefetcher, delivery: Delivery, meter: Meter, stop: int) -> Generator[tuple[Batch, Any]]:
+    """Each batch with its message. The layout must already have been taken from `source`.
+
+    Step `stop` is not taken ahead of time, so that a loop which ends there leaves it to the next.
+    """
     ahead: tuple[Batch, Staged] | None = None
     while True:
         asked = time.perf_counter()
@@ -33,7 +36,9 @@ def batches(source: Prefetcher, delivery: Delivery, meter: Meter) -> Generator[t
             meter.waited += time.perf_counter() - asked
             return
         message, staged = current
-        ahead = _stage_next(source, delivery) if delivery.ahead and source.ready() else None
+        ahead = (
+            _stage_next(source, delivery) if delivery.ahead and message.step + 1 != stop and source.ready() else None
+        )
         batch = build_batch(message, delivery.claim(staged))
         meter.count(message, time.perf_counter() - asked)
         yield message, batch

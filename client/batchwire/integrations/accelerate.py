@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from batchwire.errors import SettingsError
-from batchwire.wire.messages import EpochLayout
+from batchwire.wire.messages import Batch, EpochLayout
 
 
 def _accelerator_state() -> dict[str, Any]:
@@ -33,14 +33,11 @@ class Prepared:
 
 
 class AccelerateLoop:
-    """One running loop, as `GradientState` sees it. `fewest_steps` asks the server, so it is called only at need."""
+    """One running loop, as `GradientState` sees it."""
 
-    def __init__(self, layout: EpochLayout, fewest_steps: Callable[[], int]) -> None:
+    def __init__(self) -> None:
         self.end_of_dataloader = False
         self.remainder = 0  # The rows that `gather_for_metrics` keeps of the last step. 0 stands for all.
-        self._layout, self._fewest_steps = layout, fewest_steps
-        self._consumed = layout.cursor.consumed
-        self._step = layout.cursor.step
         self._processes: int = _accelerator_state().get("num_processes", 1)
         self._gradients = sys.modules["accelerate.state"].GradientState()
         self._gradients._add_dataloader(self)
@@ -48,14 +45,21 @@ class AccelerateLoop:
             _wrap_gather()
 
     @classmethod
-    def join(cls, layout: EpochLayout, fewest_steps: Callable[[], int]) -> "AccelerateLoop | None":
-        return cls(layout, fewest_steps) if _accelerator_state() else None
+    def join(cls) -> "AccelerateLoop | None":
+        return cls() if _accelerator_state() else None
 
-    def advance(self, step: int, consumed: int) -> None:
-        self._step, self.end_of_dataloader = step, step == self._layout.steps - 1
-        draws, self._consumed = consumed - self._consumed, consumed
-        cut = self._layout.cursor.cut
-        if self.end_of_dataloader and cut is not None and cut.world_size == self._processes and not cut.drop_last:
+    def begin(self, layout: EpochLayout, fewest_steps: Callable[[], int | None]) -> None:
+        """For each of the data's epochs. `fewest_steps` asks the server, so it is called only at need."""
+        self._layout, self._fewest_steps = layout, fewest_steps
+        self._consumed, self._step = layout.cursor.consumed, layout.cursor.step
+
+    def advance(self, batch: Batch, ends_loop: bool | None = None) -> None:
+        """By default the loop ends with the epoch."""
+        ends_epoch = batch.last or batch.step == self._layout.steps - 1
+        self._step, self.end_of_dataloader = batch.step, ends_epoch if ends_loop is None else ends_loop
+        draws, self._consumed = batch.consumed - self._consumed, batch.consumed
+        cut, self.remainder = self._layout.cursor.cut, 0
+        if ends_epoch and cut is not None and cut.world_size == self._processes and not cut.drop_last:
             # Only the highest ranks repeat samples, so the repeats are the last rows of what is gathered.
             self.remainder = 0 if draws == (cut.batch_size or 0) * cut.world_size else draws
 
@@ -64,9 +68,12 @@ class AccelerateLoop:
             self._gradients._remove_dataloader(self)
 
     def check_all_ranks_are_here(self) -> None:
-        if self._step == self._layout.epoch_steps - 1 and self._fewest_steps() <= self._step:
+        if not self._layout.streamed and self._step != self._layout.epoch_steps - 1:
+            return
+        if (fewest := self._fewest_steps()) is None or fewest <= self._step:
+            lack = "may have no last step" if fewest is None else f"have no step {self._step}"
             raise SettingsError(
-                f"With even_batches=False some ranks have no step {self._step}, so gathering would wait for ever. "
+                f"With even_batches=False some ranks {lack}, so gathering would wait for ever. "
                 "Leave even_batches on: gather_for_metrics drops the repeated samples."
             )
 

@@ -7,6 +7,7 @@ attributes and drops the first entries of `batch_sampler`. So `batch_sampler` yi
 drop, and `dataset` exchanges each ticket that is left for its batch.
 """
 
+import itertools
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -149,11 +150,12 @@ class Tickets(SamplerView):
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[tuple[_Iteration, int]]]:
-        iteration, steps = _Iteration(self._loader), len(self)
+        iteration, steps = _Iteration(self._loader), self._loader._length()
         try:
-            for step in range(steps):
+            # A stream's tickets never run out: its loop ends when one of them finds no batch.
+            for step in itertools.count() if steps is None else range(steps):
                 yield [(iteration, step)]
-            next(iteration.at(steps), None)  # Ends the epoch, also where every batch was skipped.
+            next(iteration.at(steps or 0), None)  # Ends the epoch, also where every batch was skipped.
         finally:
             iteration.close()
 

@@ -56,6 +56,10 @@ class Prefetcher:
             raise self._error
         return None
 
+    def put_back(self, layout: EpochLayout) -> None:
+        with self._lock:
+            self._items.appendleft(layout)
+
     def ready(self) -> bool:
         return bool(self._items)
 

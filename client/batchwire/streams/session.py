@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from batchwire.errors import BatchwireError, NotFoundError, UnavailableError
+from batchwire.errors import BatchwireError, UnavailableError
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.replicas.striping import Striped
@@ -39,6 +39,7 @@ class Session:
         self._has_session = False
         self._open: set[Prefetcher] = set()
         self._speculation: tuple[Request, Prefetcher] | None = None
+        self._parked: tuple[Request, Prefetcher] | None = None  # Open at the request's cursor, between two loops.
         self._layout: tuple[list[Request], EpochLayout] | None = None  # The latest, and the requests that it answers.
         self._info: dict[str, Any] | None = None
         weakref.finalize(self, _close_all, self._open, os.getpid())
@@ -47,11 +48,11 @@ class Session:
         return (
             Session,
             (self.connections, self.dataset, self._retry_for, self._prefetch),
-            {"content": self.identity.content},
+            {"content": self.identity.content, "streamed": self.identity.streamed},
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.identity.content = state["content"]
+        self.identity.content, self.identity.streamed = state["content"], state.get("streamed", False)
 
     @property
     def url(self) -> str | list[str]:
@@ -62,9 +63,9 @@ class Session:
     def _id(self) -> str:
         return f"{self._name}-{os.getpid()}"  # A forked rank gets one of its own.
 
-    def _stream(self, request: Request, **options: Any) -> Stream:
+    def _stream(self, request: Request, identity: Identity | None = None, **options: Any) -> Stream:
         kind = Striped if len(self._replicas) > 1 else Stream
-        return kind(self._replicas, self.identity, request, self._retry_for, **options)
+        return kind(self._replicas, identity or self.identity, request, self._retry_for, **options)
 
     def info(self) -> dict[str, Any]:
         """What the dataset route says."""
@@ -86,35 +87,57 @@ class Session:
                     if connection is self.connections[-1]:
                         retry.wait(error, any(one.reached for one in self.connections), purpose)
 
-    def layout(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
+    def layout(self, sampling: Sampling, cursor: Cursor, *, afresh: bool = False) -> EpochLayout:
         """How the server would cut the epoch from this cursor. It loads no batch."""
         request = Request(self.dataset, sampling, cursor)
-        if self._layout is None or request not in self._layout[0]:
+        if afresh or self._layout is None or request not in self._layout[0]:
             (layout,) = self._stream(request).read(stop=0)
             assert isinstance(layout, EpochLayout)
             self._layout = [request, replace(request, cursor=layout.cursor)], layout
         return self._layout[1]
 
-    def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Batch:
+    def adapt(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
+        """The layout from a cursor that the server has adapted. Its data is this session's from here on."""
+        identity = Identity(replicas=len(self._replicas) > 1)
+        (layout,) = self._stream(Request(self.dataset, sampling, cursor, strict=False), identity).read(stop=0)
+        assert isinstance(layout, EpochLayout)
+        self.identity, self._layout, self._info = identity, None, None
+        return layout
+
+    def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Batch | int:
+        """The batch, or the number of steps where the epoch ends before it."""
         stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, step=step)
         with closing(stream.read(stop=step + 1)) as items:
             layout, batch = next(items), next(items, None)
         assert isinstance(layout, EpochLayout)
-        if not isinstance(batch, Batch):
-            raise NotFoundError(f"There is no step {step}: epoch {cursor.epoch} has {layout.steps}.")
-        return batch
+        if isinstance(batch, Batch):
+            return batch
+        return layout.steps if stream.end is None else min(step, stream.end.step)
 
-    def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> Prefetcher:
+    def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate, step: int | None = None) -> Prefetcher:
+        """Its layout comes first, and then the batches from `step`, or else from the cursor's."""
         request = Request(self.dataset, sampling, cursor, self._id)
         self._has_session = True
+        parked, self._parked = self._parked, None
+        if parked is not None and parked[0] == request and step is None:
+            return parked[1]
+        if parked is not None and parked[0].session == self._id:  # A forked child must leave the socket open.
+            self.release(parked[1])
         speculation, self._speculation = self._speculation, None
-        if speculation is not None and speculation[0] == request:
+        if speculation is not None and speculation[0] == request and step is None:
             speculation[1].confirm()
             return speculation[1]
         if speculation is not None:
             self.release(speculation[1])
-        self._open.add(source := Prefetcher(self._stream(request, allocate=allocate), self._prefetch))
+        self._open.add(source := Prefetcher(self._stream(request, allocate=allocate, step=step), self._prefetch))
         return source
+
+    def park(self, sampling: Sampling, layout: EpochLayout, source: Prefetcher) -> None:
+        """Keeps a stream, which has been taken up to the layout's cursor, reading ahead for the next `open` there."""
+        if self._parked is not None:
+            self.release(self._parked[1])
+        source.put_back(layout)
+        self._parked = Request(self.dataset, sampling, layout.cursor, self._id), source
 
     def speculate(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> None:
         """Reads the first steps of an epoch that will probably be opened next."""
@@ -129,7 +152,7 @@ class Session:
         source.close()
 
     def release_all(self) -> None:
-        self._speculation = None
+        self._speculation = self._parked = None
         _close_all(self._open, os.getpid())
 
     def sessions(self) -> list[dict[str, Any]]:

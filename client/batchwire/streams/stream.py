@@ -1,5 +1,7 @@
 """One epoch's batches from a cursor, over as many connections as it takes."""
 
+import logging
+from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +13,11 @@ from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire.wire import fingerprints
 from batchwire.wire.frames import ENCODINGS
-from batchwire.wire.messages import Batch, End, EpochLayout, parse
+from batchwire.wire.messages import Batch, End, EpochLayout, Notice, Places, parse
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
 from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
+
+logger = logging.getLogger("batchwire")
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,11 @@ class Request:
     sampling: Sampling
     cursor: Cursor
     session: str | None = None
+    strict: bool = True  # Otherwise the server adapts the cursor to the data that it has.
 
     def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
-        options = {"id": self.session, "start": start, "stop": stop, "encodings": ENCODINGS}
+        options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": ENCODINGS}
+        options |= {} if self.strict else {"strict": False}
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
 
 
@@ -42,6 +48,7 @@ class Identity:
         self._replicas = replicas
         self._first: EpochLayout | None = None
         self.content = ""  # The fingerprint's second part, from the first server or state that had one.
+        self.streamed = False
 
     @property
     def known(self) -> bool:
@@ -51,6 +58,7 @@ class Identity:
         self._first = self._first or layout
         _compare(self._first, layout, self._lasting)
         self.check_content(layout, self.content)
+        self.streamed = layout.streamed
 
     def check_content(self, layout: EpochLayout, content: str) -> None:
         """Keeps the first content that it meets, since a server of the first release gives none."""
@@ -97,25 +105,45 @@ def read_span(
     stop: int | None,
     interrupt: Interrupt,
     allocate: Allocate,
+    aside: Callable[[Notice | End], object] = lambda _: None,
 ) -> Generator[EpochLayout | Batch]:
-    """One connection's worth: the layout, then every batch from `start` to `stop`, or else an error."""
+    """One connection's worth: the layout, then every batch from `start` to `stop`, or else an error.
+
+    `aside` is given a streamed dataset's notices, and the end of its epoch.
+    """
     with connection.stream(request.body(start, stop), interrupt) as readinto:
         reader = FrameReader(readinto, allocate)
         due = last = -1
+        places: dict[int, tuple[str, bool]] | None = None  # Of a streamed dataset's coming steps.
         while True:
             message = parse(reader.read(), connection.url)
             if isinstance(message, Batch):
                 if message.step != due or not 0 <= due < last:
                     raise ProtocolError(f"Step {due} was due, and the server sent step {message.step}.")
+                if places is not None:
+                    if due not in places:
+                        raise ProtocolError(f"The server sent step {due} of a streamed dataset without its place.")
+                    place, ends = places.pop(due)
+                    message, last = message._replace(place=place, last=ends), due + 1 if ends else last
                 due += 1
                 yield message
             elif isinstance(message, EpochLayout) and due < 0:
-                due = message.cursor.step if start is None else start
+                places = {} if message.streamed else None
+                # A streamed dataset's layout shows where its skipping begins.
+                due = max(message.cursor.step, request.cursor.step * message.streamed) if start is None else start
                 last = message.steps if stop is None else min(stop, message.steps)
                 yield message
+            elif isinstance(message, Places) and places is not None:
+                final = message.step + len(message.places) - 1 if message.last else None
+                places |= {step: (place, step == final) for step, place in enumerate(message.places, message.step)}
+            elif isinstance(message, Notice):
+                aside(message)
             elif isinstance(message, End):
-                if due < max(last, 0):
-                    raise ProtocolError(f"The server ended the stream at step {due}, and {last} were due.")
+                if places is not None and message.cursor is not None and message.cursor.step <= due + 1:
+                    aside(message)  # One step may be missing, since this rank may have no batch in the last.
+                elif due < max(last, 0):
+                    rest = "its epoch had not ended there" if places is not None else f"{last} were due"
+                    raise ProtocolError(f"The server ended the stream at step {due}, and {rest}.")
                 return
 
 
@@ -138,32 +166,71 @@ class Stream:
     def __post_init__(self) -> None:
         self._interrupt = Interrupt()
         self.retry = Retry(self.retry_for, self._interrupt)
+        self.end: Cursor | None = None  # Of a streamed dataset's epoch, once it has been met.
+        self.warnings: deque[str] = deque()  # From its notices, for the loop's thread to take.
+        self._latest: Batch | None = None  # Its latest batch, which `request` has not yet been moved past.
 
     def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
         """The layout comes once, before any batch. A `speculative` read is not retried, and no session shows it."""
         connection = self.replicas[0].connection
         while True:
-            request = replace(self.request, session=None) if speculative else self.request
             try:
-                for item in read_span(connection, request, self.step, stop, self._interrupt, self.allocate):
+                for item in self._span(connection, stop, speculative):
                     if isinstance(item, Batch):
-                        self.step = item.step + 1
-                        self.retry.succeeded()
+                        self._count(item)
                         yield item
-                    elif self.layout is not None:
-                        check_same(self.layout, item)
-                    else:
-                        self.identity.check(item)
-                        # From here on, the server checks every request against this data and this order.
-                        self.layout, self.request = item, replace(self.request, cursor=item.cursor)
+                    elif self._accept(item):
                         yield item
                 return
             except UnavailableError as error:
                 if speculative:
                     raise
+                if self.end is not None:
+                    return
                 cursor = self.request.cursor
                 plan = f"go on at step {cursor.step if self.step is None else self.step} of epoch {cursor.epoch}"
                 self.retry.wait(error, connection.reached, plan)
+
+    def _span(self, connection: Connection, stop: int | None, speculative: bool) -> Generator[EpochLayout | Batch]:
+        if self._latest is not None and self.layout is not None:
+            cursor, self._latest = self._after(self._latest), None
+            self.layout, self.request = self.layout._replace(cursor=cursor), replace(self.request, cursor=cursor)
+        request = replace(self.request, session=None) if speculative else self.request
+        return read_span(connection, request, self.step, stop, self._interrupt, self.allocate, self._note)
+
+    def _accept(self, layout: EpochLayout) -> bool:
+        """Whether it is the first. Raises for one that differs from the first."""
+        if self.layout is not None:
+            check_same(self.layout, layout)
+            return False
+        self.identity.check(layout)
+        self.adopt(layout)
+        return True
+
+    def adopt(self, layout: EpochLayout) -> None:
+        """From here on, the server checks every request against this data and this order."""
+        if self.step is None and layout.streamed and layout.cursor.step < self.request.cursor.step:
+            self.step = self.request.cursor.step
+        self.layout, self.request = layout, replace(self.request, cursor=layout.cursor)
+
+    def _count(self, batch: Batch) -> None:
+        self.step = batch.step + 1
+        self.retry.succeeded()
+        if batch.place is not None:
+            self._latest = batch
+            if batch.last:
+                self.end = self._after(batch)
+
+    def _after(self, batch: Batch) -> Cursor:
+        return self.request.cursor.after(batch.step, batch.consumed, batch.place, batch.last)
+
+    def _note(self, message: Notice | End) -> None:
+        if isinstance(message, End):
+            self.end = self.end or message.cursor
+        elif message.warning:
+            self.warnings.append(message.message)
+        else:
+            logger.info("%s: %s", self.request.dataset, message.message)
 
     def close(self) -> None:
         """From any thread."""

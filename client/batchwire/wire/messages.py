@@ -26,6 +26,10 @@ class EpochLayout(NamedTuple):
     slow_epochs: bool = False  # Beginning an epoch costs so much that none should be asked for on speculation.
     changes: Sequence[str] = ()  # What differs from the cursor that was sent with `strict` off.
 
+    @property
+    def streamed(self) -> bool:
+        return self.cursor.place is not None
+
     def pack(self, session: str) -> bytes:
         unused = {"url", *(name for name in self._field_defaults if not getattr(self, name))}
         entries = {name: value for name, value in self._asdict().items() if name not in unused}
@@ -49,6 +53,8 @@ class Batch(NamedTuple):
     arrays: list[Any]  # The spec of each.
     payloads: list[Any]
     size: int  # On the wire, in bytes.
+    place: str | None = None  # These two are a streamed dataset's, from the `places` frame before it.
+    last: bool = False
 
 
 class Places(NamedTuple):
@@ -105,20 +111,31 @@ def parse_batch(frame: Frame) -> Batch:
     return Batch(step, consumed, indices, skipped, repeated, header["tree"], header["arrays"], payloads, size)
 
 
-def parse(frame: Frame, url: str) -> EpochLayout | Batch | End | None:
+def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End | None:
     """`None` for a heartbeat, or a frame of a later release. Raises the error that an `error` frame holds."""
     get = frame.header.get
     if (kind := get("type")) == "batch":
         return parse_batch(frame)
-    if kind == "start":
-        try:
-            cursor, steps = Cursor.from_dict(frame.header["cursor"]), int(frame.header["steps"])
-            workers = max(1, int(get("workers", 1)))
-            layout = cursor, steps, int(frame.header["epoch_steps"]), {**get("probe", {})}, workers, url
-            warnings = [quoted(warning) for warning in get("warnings", ())]
-            return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")))
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-            raise ProtocolError(f"The server's start frame cannot be read: {error!r}") from None
     if kind == "error":
         raise from_code(get("code"), quoted(get("message")))
-    return End(get("step")) if kind == "end" else None
+    try:
+        if kind == "start":
+            return _parse_start(frame.header, url)
+        if kind == "places":
+            step, places = frame.header["step"], frame.header["places"]
+            if type(step) is not int or type(places) is not list or any(type(one) is not str for one in places):
+                raise TypeError("It needs a step, and a list of text.")
+            return Places(step, places, bool(get("last")))
+        if kind == "end":
+            return End(get("step"), None if get("cursor") is None else Cursor.from_dict(frame.header["cursor"]))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise ProtocolError(f"The server's {kind} frame cannot be read: {error!r}") from None
+    return Notice(quoted(get("message")), bool(get("warning"))) if kind == "notice" else None
+
+
+def _parse_start(header: dict[str, Any], url: str) -> EpochLayout:
+    get, cursor = header.get, Cursor.from_dict(header["cursor"])
+    steps, epoch_steps = (int(header[name]) if cursor.place is None else UNKNOWN for name in ("steps", "epoch_steps"))
+    warnings, changes = ([quoted(line) for line in get(name, ())] for name in ("warnings", "changes"))
+    layout = cursor, steps, epoch_steps, {**get("probe", {})}, max(1, int(get("workers", 1))), url
+    return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")), changes or ())

@@ -6,7 +6,7 @@ used, so earlier servers and earlier checkpoints keep working.
 
 import base64
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -166,6 +166,10 @@ class Cursor:
     def at_epoch(self, epoch: int) -> "Cursor":
         """The start of another epoch over the same data."""
         return Cursor(epoch=epoch, fingerprint=self.fingerprint, sampler=self.sampler, seed=self.seed)
+
+    def after(self, step: int, consumed: int, place: str | None, last: bool) -> "Cursor":
+        """Where a streamed dataset is once `step` is done. Only its last step tells how many draws the epoch has."""
+        return replace(self, step=step + 1, consumed=consumed, place=place, draws=consumed if last else None)
 
     def to_dict(self) -> dict[str, Any]:
         return fields_in_use(self)

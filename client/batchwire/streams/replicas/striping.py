@@ -12,10 +12,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
+from batchwire.streams.replicas.failover import Failover, named, patience_left
 from batchwire.streams.replicas.leases import Lease, LeaseTable
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
-from batchwire.streams.stream import Stream, check_same, read_span
+from batchwire.streams.stream import check_same, read_span
 from batchwire.transport.socket import Interrupt
 from batchwire.wire.messages import Batch, EpochLayout
 
@@ -32,8 +33,8 @@ Found = TypeVar("Found")
 _Health = EpochLayout | BatchwireError | None
 
 
-class Striped(Stream):
-    """A stream over several replicas."""
+class Striped(Failover):
+    """A stream over several replicas. Once they have agreed, a streamed dataset is read from one at a time."""
 
     _started = False
     _read: "_Read | None" = None
@@ -49,6 +50,10 @@ class Striped(Stream):
                 self._started = True
                 yield layout
             step = layout.cursor.step if self.step is None else self.step
+            if layout.streamed and stop != 0:
+                read.close()
+                yield from super().read(stop, speculative=speculative)
+                return
             for batch in read.batches(step, layout.steps if stop is None else min(stop, layout.steps)):
                 self.step = batch.step + 1
                 yield batch
@@ -102,7 +107,7 @@ class _Read:
                     if isinstance(answer, EpochLayout):
                         check_same(first, answer)
                     elif not isinstance(answer, UnavailableError):
-                        raise _named(replica, answer)
+                        raise named(replica, answer)
                 stream.identity.check(first)
                 self._first_contact = False
                 for replica, answer in answers.items():
@@ -141,15 +146,8 @@ class _Read:
             if len(faults) < len(self._replicas):
                 self._arrived.wait()
                 continue
-            if not any(isinstance(fault, UnavailableError) for fault in faults.values()):
-                raise _named(self._replicas[0], faults[self._replicas[0]])
-            reached = any(one.connection.reached for one in self._replicas)
-            patience = self._patience if reached else min(self._patience, FIRST_CONTACT_SECONDS)
             lost_since = lost_since or time.monotonic()
-            if (left := lost_since + patience - time.monotonic()) <= 0:
-                reasons = "".join(f"\n  {one.connection.url}: {faults[one]}" for one in self._replicas)
-                raise UnavailableError(f"No replica could be used for {patience:g} seconds (see retry_for):{reasons}")
-            self._arrived.wait(min(left, 60))
+            self._arrived.wait(min(patience_left(faults, self._patience, lost_since), 60))
         return value
 
     def _notify(self) -> None:
@@ -200,7 +198,7 @@ class _Read:
         assert not isinstance(answer, Batch)
         with self._lock:
             self._health[replica] = answer
-            if not self._first_contact:
+            if not self._first_contact and not self._over.is_set():
                 self._judge(replica, answer)
             self._notify()
 
@@ -213,7 +211,7 @@ class _Read:
             except BatchwireError as error:
                 answer = error
             else:
-                stream.layout, stream.request = answer, replace(stream.request, cursor=answer.cursor)
+                stream.adopt(answer)
                 replica.workers = answer.workers
         self._health[replica] = answer
         if isinstance(answer, EpochLayout) or self._over.is_set():
@@ -270,15 +268,10 @@ class _Read:
                 if lease.step == first and self._in_use(replica):
                     self._health[replica] = None  # It may be frozen.
             elif started and isinstance(fault, DataError | LimitError):
-                self._table.add_failure(lease, _named(replica, fault))  # The batch's own, and not the replica's.
+                self._table.add_failure(lease, named(replica, fault))  # The batch's own, and not the replica's.
             elif fault is not None:
                 self._judge(replica, fault)
             for rival in self._table.release(lease):
                 if rival in self._requests:
                     self._requests[rival].set()
             self._notify()
-
-
-def _named(replica: Replica, error: BatchwireError) -> BatchwireError:
-    url = replica.connection.url
-    return error if url in str(error) else type(error)(f"The replica {url} says: {error}")

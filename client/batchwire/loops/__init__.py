@@ -1,0 +1,1 @@
+"""Loops: what one `for` over a loader yields, and the states between its steps."""

@@ -1,0 +1,85 @@
+"""The saving and restoring of a loader's progress."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from batchwire.checkpoint import read_state, to_state
+from batchwire.errors import SettingsError, StateError
+from batchwire.progress import Count, Spot
+from batchwire.wire import fingerprints
+from batchwire.wire.settings import Cursor
+
+if TYPE_CHECKING:
+    from batchwire.loader import RemoteLoader
+
+logger = logging.getLogger("batchwire")
+
+_LOOSELY = "If the change is meant, load_state_dict(state, strict=False) goes on from the state where it can."
+
+
+def save(loader: "RemoteLoader") -> dict[str, Any]:
+    progress, count, remote = loader._progress, loader._count, loader._remote
+    cursor = progress.cursor if loader._running or progress.named is None else progress.upcoming()
+    if count is not None and not loader._running and count.named is not None:
+        spot = count.upcoming(cursor)
+        cursor, count = spot.cursor, replace(count, loop=spot.loop, step=spot.step, behind=spot.behind)
+    if cursor.fingerprint is None:
+        cursor = remote.layout(loader._ranked(), cursor).cursor.at_epoch(cursor.epoch)
+    assert cursor.fingerprint is not None
+    cursor = replace(cursor, fingerprint=fingerprints.join(cursor.fingerprint, remote.identity.content))
+    return to_state(cursor, remote.identity.streamed, count)
+
+
+def restore(loader: "RemoteLoader", state: Mapping[str, Any], strict: bool) -> None:
+    saved, saved_count = read_state(state)
+    count, remote, changes = loader._count, loader._remote, []
+    if (was := saved_count and saved_count.steps) != (now := count and count.steps):
+        changes.append(f"steps_per_epoch: the loader's state has {was}, and now it is {now}")
+        if strict:
+            raise StateError(f"This state counts its epochs in another way:\n  {changes[0]}\n{_LOOSELY}")
+    fingerprint, content = fingerprints.split(saved.fingerprint)
+    cursor = replace(saved, fingerprint=fingerprint)
+    try:
+        layout = remote.layout(loader._ranked(), cursor, afresh=not strict)
+        remote.identity.check_content(layout, content)
+    except StateError as error:
+        if strict:
+            raise StateError(str(error) if "strict=False" in str(error) else f"{error}\n{_LOOSELY}") from None
+        cursor, adapted = _adapt(loader, saved, error)
+        changes += adapted
+    else:
+        if saved_count is not None and cursor.cut not in (None, layout.cursor.cut):
+            saved_count.uniform = False
+    for change in changes:
+        logger.warning("%s: going on from a state of other data or settings. %s", remote.dataset, change)
+    remote.release_all()
+    loader._progress.move_to(cursor, used=False)
+    loader._steps = None
+    if count is not None:
+        count.move_to(_spot(count, saved_count, saved, cursor), used=False)
+        count.uniform = saved_count is not None and saved_count.uniform and not changes
+
+
+def _adapt(loader: "RemoteLoader", saved: Cursor, refusal: StateError) -> tuple[Cursor, list[str]]:
+    """A cursor that goes on in the data now served, and what has changed."""
+    try:
+        layout = loader._remote.adapt(loader._ranked(), saved)
+    except SettingsError as error:
+        if "too old for strict" in str(error):
+            raise SettingsError(f"{error} This state needs strict=False, since:\n{refusal}") from None
+        raise
+    loader._told.clear()
+    cursor = layout.cursor
+    if layout.streamed and saved.finished:  # A stream's layout never says so.
+        cursor = replace(cursor, draws=cursor.consumed)
+    return cursor, [*layout.changes] or [f"fingerprint: it was {saved.fingerprint}, and is {cursor.fingerprint}"]
+
+
+def _spot(count: Count, saved_count: Count | None, saved: Cursor, cursor: Cursor) -> Spot:
+    """The state's epoch keeps its number, whatever its length was, and stays finished if it was."""
+    if saved_count is None:
+        return Spot(saved.epoch, count.steps if saved.finished else min(saved.step, count.steps), cursor)
+    step = count.steps if saved_count.step == saved_count.steps else min(saved_count.step, count.steps)
+    return Spot(saved_count.loop, step, cursor, saved_count.behind)
