@@ -9,9 +9,10 @@ Checkpoints rest on this arithmetic, down to the rounding and the ties, so none 
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 from batchwire.errors import SettingsError
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.permutation import Permutation, read_laps
+from batchwire_server.sampling.streams.facts import Schedule
 
 # Weights become integers with about this sum at most, so that int64 holds a weight times the 2**32 draws of one `take`.
 _RESOLUTION = 1 << 30
@@ -70,21 +72,8 @@ class MixOrder:
         """The draws at positions `start` to `stop`, or to the end of the epoch."""
         count = max(0, min(stop, self._epoch_size) - start)
         indices = np.empty(count, np.int64)
-        # Each entry is a subtree, the draws that it had before this range, and the places that it fills.
-        pending = [(self._tree, self._first_draw + int(start), np.arange(count))]
-        while pending:
-            node, before, places = pending.pop()
-            if not len(places):
-                continue
-            if isinstance(node, int):
-                indices[places] = self._starts[node] + self._read_part(node, before, len(places))
-                continue
-            # `before` has no bound, so it stays a Python integer and only its remainder meets NumPy.
-            left_before, carry = divmod(before * node.left_weight + node.weight // 2, node.weight)
-            left_counts = (np.arange(len(places) + 1) * node.left_weight + carry) // node.weight
-            goes_left = left_counts[1:] > left_counts[:-1]
-            pending.append((node.left, left_before, places[goes_left]))
-            pending.append((node.right, before - left_before, places[~goes_left]))
+        for part, before, places in _dealt(self._tree, self._first_draw + int(start), count):
+            indices[places] = self._starts[part] + self._read_part(part, before, len(places))
         return indices
 
     def _read_part(self, part: int, before: int, count: int) -> Indices:
@@ -109,6 +98,61 @@ class MixOrder:
 
     def _key(self, part: int, lap: int) -> int:
         return derive_key("mix", self._seed, part, lap)
+
+
+def deal(schedule: Schedule, start: int, stop: int) -> Indices:
+    """The part that each of these draws of the run goes to."""
+    parts = np.empty(max(0, stop - start), np.int64)
+    for tree, origin, first, last in _spans(schedule, start, stop):
+        for part, _, places in _dealt(tree, first - origin, last - first):
+            parts[first - start + places] = part
+    return parts
+
+
+def count_draws(schedule: Schedule, stop: int) -> list[int]:
+    """How many of the run's first `stop` draws go to each part. It takes no longer for a long run."""
+    counts = [0] * len(schedule[0][1])
+    for tree, origin, _, last in _spans(schedule, 0, stop):
+        pending = [(tree, last - origin)]
+        while pending:
+            node, draws = pending.pop()
+            if isinstance(node, int):
+                counts[node] += draws
+            else:
+                left = (draws * node.left_weight + node.weight // 2) // node.weight
+                pending += [(node.left, left), (node.right, draws - left)]
+    return counts
+
+
+def _spans(schedule: Schedule, start: int, stop: int) -> Iterator[tuple[_Fork | int, int, int, int]]:
+    """Each tree that deals some of these draws, with the draw that it counts from, and the range that it deals."""
+    ends = [*(draw for draw, _ in schedule[1:]), stop]
+    for (origin, weights), end in zip(schedule, ends, strict=True):
+        if (first := max(start, origin)) < (last := min(stop, end)):
+            yield _tree_of(tuple(weights)), origin, int(first), int(last)
+
+
+@lru_cache(maxsize=1024)
+def _tree_of(weights: tuple[float, ...]) -> _Fork | int:
+    return _huffman_tree(_whole_weights(weights))
+
+
+def _dealt(tree: _Fork | int, before: int, count: int) -> Iterator[tuple[int, int, Indices]]:
+    """For `count` draws after `before` others: each part, the draws that it had before, and the places it fills."""
+    pending = [(tree, before, np.arange(count))]
+    while pending:
+        node, before, places = pending.pop()
+        if not len(places):
+            continue
+        if isinstance(node, int):
+            yield node, before, places
+            continue
+        # `before` has no bound, so it stays a Python integer and only its remainder meets NumPy.
+        left_before, carry = divmod(before * node.left_weight + node.weight // 2, node.weight)
+        left_counts = (np.arange(len(places) + 1) * node.left_weight + carry) // node.weight
+        goes_left = left_counts[1:] > left_counts[:-1]
+        pending.append((node.left, left_before, places[goes_left]))
+        pending.append((node.right, before - left_before, places[~goes_left]))
 
 
 def _whole_weights(weights: Sequence[float]) -> list[int]:
