@@ -11,6 +11,7 @@ from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
+from batchwire_server.sampling.streams.facts import MixFacts
 from batchwire_server.sessions.session import Session
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
@@ -47,6 +48,7 @@ class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  #
         description="Opens or renews the session of this name. A stream opened without one is not listed.",
     )
     cursor: Cursor = Field(Cursor(), description="Where the stream begins, and what the data must match.")
+    strict: bool = Field(True, description="Off, the cursor is adapted to data, code and weights that have changed.")
 
 
 class PreviewQuery(_Strict):
@@ -84,7 +86,7 @@ class DatasetInfo(BaseModel):
     """A served dataset."""
 
     name: str
-    size: int
+    size: int | None = Field(description="Null where the dataset is streamed.")
     fingerprint: str
     fields: dict[str, FieldOutline] = Field(description="Of a batch that holds one sample.")
     defaults: DatasetDefaults
@@ -93,13 +95,15 @@ class DatasetInfo(BaseModel):
     on_error: str
     attributes: list[str] = Field(description="The names of the dataset's attributes that trainers can read.")
     mix_weights: list[float] | None = Field(description="The weight of each part, where the dataset is a mix.")
+    streamed: bool = Field(description="Its samples have no index, and an epoch's length shows only at its end.")
+    endless: bool = Field(description="It is a mix with a streamed part, whose epoch has no end.")
 
     @classmethod
     def of(cls, dataset: Description) -> Self:
         served = dataset.defaults
         return cls(
             name=dataset.name,
-            size=served.size,
+            size=None if dataset.stream else served.size,
             fingerprint=fingerprints.join(dataset.fingerprint, dataset.content),
             fields={printable(path): FieldOutline(**field) for path, field in dataset.fields.items()},
             defaults=DatasetDefaults.model_validate(vars(served) | {"sampler": served.sampler and served.sampler.name}),
@@ -108,6 +112,8 @@ class DatasetInfo(BaseModel):
             on_error=dataset.on_error,
             attributes=list(dataset.attributes),
             mix_weights=None if served.mix is None else list(served.mix[1]),
+            streamed=dataset.stream is not None,
+            endless=isinstance(dataset.stream, MixFacts),
         )
 
 
@@ -127,7 +133,7 @@ class SessionError(BaseModel):
 class SkippedSample(BaseModel):
     """A bad sample that was left out of its batch."""
 
-    index: int
+    index: int = Field(description="-1 for what a stream left out before it was drawn.")
     reason: str
 
 

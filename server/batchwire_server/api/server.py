@@ -96,6 +96,7 @@ async def _serve_pool(listener: socket.socket, service: Service, on_ready: Calla
     finally:
         background.cancel()
         await asyncio.wait([background])
+        await service.streamers.close()
     if not background.cancelled():
         background.result()
 

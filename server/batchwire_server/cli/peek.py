@@ -55,7 +55,8 @@ def _print(document: dict[str, Any], rows: int) -> None:
     if "index" in document:
         say(text(document["dataset"], "bold"), f"  sample {document['index']}: a {document['type']}")
     else:
-        place = f"epoch {document['epoch']}, step {document['step']} of {document['steps']:,}"
+        place = f"epoch {document['epoch']}, step {document['step']}"
+        place += "" if document["steps"] is None else f" of {document['steps']:,}"
         contents = f"a {document['type']} of {counted(len(document['indices']), 'sample')}"
         say(text(document["dataset"], "bold"), f"  {place}: {contents}")
         for name in ("indices", "skipped"):

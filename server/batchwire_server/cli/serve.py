@@ -15,6 +15,7 @@ from batchwire_server.cli.terminal import counted
 from batchwire_server.config.logs import configure_logs, escape_controls
 from batchwire_server.config.server import ServerSettings, from_environment, validated
 from batchwire_server.config.targets import Target, parse_targets
+from batchwire_server.sampling.streams.facts import LaneFacts
 from batchwire_server.sources.registry import DatasetConfig
 
 if TYPE_CHECKING:
@@ -82,9 +83,11 @@ def _announce(settings: ServerSettings, ready: "Ready") -> None:
             field["dtype"] if path.isdigit() else f"{path} {field['dtype']}" for path, field in dataset.fields.items()
         ]
         shown = ", ".join(fields[:_MOST_FIELDS]) + ", ..." * (len(fields) > _MOST_FIELDS)
-        lines.append(f"  {name:<{width}}  {dataset.defaults.size:>11,} samples   {shown}")
+        size = "streamed" if dataset.stream else f"{dataset.defaults.size:,} samples"
+        lines.append(f"  {name:<{width}}  {size:>19}   {shown}")
     name, first = next(iter(ready.datasets.items()))
-    batching = ", batch_size=32, shuffle=True" * has_no_batching(first.defaults)
+    batching = ", batch_size=32" + ", shuffle=True" * (not isinstance(first.stream, LaneFacts))
+    batching *= has_no_batching(first.defaults)
     if ready.has_token:
         export = f"export BATCHWIRE_TOKEN={token or '...  # the same as here'}"
         lines += ["", "In the trainer's shell:", "", export]

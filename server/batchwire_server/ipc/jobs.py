@@ -3,11 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from batchwire.errors import BatchwireError
+from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.streams.facts import StreamFacts
+from batchwire_server.sampling.streams.rows import Row
 
 MAX_BAD_RUN = 1000  # Samples in a row that may fail in skip mode. More means that the data is gone, not dirty.
 MAX_COMPARED_DRAWS = 2**22  # In an epoch whose order `check` compares. A local sampler holds each as a Python int.
@@ -44,6 +48,10 @@ class Description:
     has_loader: bool = False  # The user's own, whose order `check` can compare.
     stream: StreamFacts | None = None  # Where the dataset is streamed. Its `defaults.size` is then 0.
 
+    def padded(self, lengths: Indices) -> Indices:
+        """These lengths, cut and rounded as the collate function will."""
+        return -(-np.clip(lengths, 1, self.max_length) // self.pad_multiple) * self.pad_multiple
+
 
 @dataclass(frozen=True, kw_only=True)
 class MakeBatches:
@@ -59,6 +67,7 @@ class MakeBatches:
     encodings: tuple[str, ...] = ()
     preview: "Preview | None" = None
     substitutes: list[int] | None = None  # In skip mode: draws that may replace the first batch, if all of it is bad.
+    rows: dict[int, Row] | None = None  # Of a streamed dataset: each draw's own.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "batches": list(map(tuple, self.batches))}  # Named tuples pickle several times slower.
@@ -126,6 +135,7 @@ class ReadLengths:
 
     dataset: str
     indices: range
+    rows: dict[int, Row] | None = None  # Of a streamed dataset: the one that each index stands for.
 
 
 @dataclass(frozen=True)
@@ -184,7 +194,7 @@ class OrderComparison(NamedTuple):
 
 
 CheckJob = RepeatBatch | CompareBatch | CompareOrder
-Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths | CheckJob
+Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths | ReadChunks | PrepareGroup | CheckJob
 
 
 def name_batch(dataset: str, epoch: int, draws: Draws) -> str:
@@ -197,6 +207,8 @@ def name_job(job: Job) -> str:
         return first if len(job.batches) == 1 else f"{len(job.batches)} batches from {first}"
     if isinstance(job, RepeatBatch | CompareBatch):
         return name_job(job.batch)
+    if isinstance(job, ReadChunks | PrepareGroup):
+        return f"{'reading' if isinstance(job, ReadChunks) else 'preparing samples from'} {job.names} of {job.dataset!r}"
     if isinstance(job, ShowSample):
         return f"sample {job.index} of {job.dataset!r}"
     if isinstance(job, ReadLengths):

@@ -20,6 +20,7 @@ from batchwire_server.sampling.keys import Indices, digest
 from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import build_order
+from batchwire_server.sessions.once import once
 from batchwire_server.sessions.stored_lengths import StoredLengths
 
 logger = logging.getLogger("batchwire")
@@ -28,8 +29,6 @@ _KEPT_EPOCHS = 32  # Enough for the ranks of several jobs to find each other's o
 _KEPT_DRAWS = 2**25  # 256 MB of indices, over all the epochs kept besides the newest.
 _MEASURED_AT_ONCE = 256  # Samples in one job. Few enough that slow ones stay within batch_timeout.
 _RECHECKED = 256  # Stored lengths measured again on each start: enough to notice a change in a few samples in 100.
-
-Value = TypeVar("Value")
 
 
 class Planner:
@@ -48,7 +47,7 @@ class Planner:
             epoch = Epoch(build_order(sampler, settings.seed, cursor.epoch))
         else:
             key = (dataset.name, sampler.name, settings.seed, cursor.epoch, origin.by_length and origin)
-            epoch = await _once(self._epochs, key, partial(self._arrange, dataset, settings, cursor.epoch, origin))
+            epoch = await once(self._epochs, key, partial(self._arrange, dataset, settings, cursor.epoch, origin))
             self._forget_old_epochs()
         if settings.cut.max_tokens is None:
             return Plan(epoch, settings, cursor)
@@ -57,13 +56,13 @@ class Planner:
 
     async def labels(self, dataset: jobs.Description, indices: range | None = None) -> tuple[list[Any], Indices]:
         job = jobs.ReadLabels(dataset.name, indices)
-        labels: tuple[list[Any], Indices] = (await _once(self._columns, job, partial(self._pool.run, job)))[0]
+        labels: tuple[list[Any], Indices] = (await once(self._columns, job, partial(self._pool.run, job)))[0]
         return labels
 
     async def lengths(self, dataset: jobs.Description, indices: range) -> Indices:
         """Those of the samples in a range: given, or measured by the workers."""
         key = ("lengths", dataset.name, indices)
-        return await _once(self._columns, key, partial(self._read_lengths, dataset, indices))
+        return await once(self._columns, key, partial(self._read_lengths, dataset, indices))
 
     async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Batching) -> Epoch:
         sampler = settings.sampler
@@ -95,11 +94,10 @@ class Planner:
 
     async def _padded_lengths(self, dataset: jobs.Description) -> Indices:
         async def pad() -> Indices:
-            lengths = await self._all_lengths(dataset)
-            return -(-np.clip(lengths, 1, dataset.max_length) // dataset.pad_multiple) * dataset.pad_multiple
+            return dataset.padded(await self._all_lengths(dataset))
 
         self._check_draws(dataset.defaults.size)
-        return await _once(self._columns, ("padded", dataset.name), pad)
+        return await once(self._columns, ("padded", dataset.name), pad)
 
     async def _all_lengths(self, dataset: jobs.Description) -> Indices:
         size = dataset.defaults.size
@@ -159,19 +157,3 @@ class Planner:
                 kept += 1
                 if kept > _KEPT_EPOCHS or draws > _KEPT_DRAWS:
                     del self._epochs[key]
-
-
-async def _once(
-    cache: dict[Hashable, asyncio.Task[Any]], key: Hashable, work: Callable[[], Coroutine[Any, Any, Value]]
-) -> Value:
-    """Callers share one run, which outlives any that give up. A failure is not remembered."""
-
-    def forget_failure(task: asyncio.Task[Value]) -> None:
-        if task.cancelled() or task.exception() is not None:
-            cache.pop(key, None)
-
-    if key not in cache:
-        cache[key] = asyncio.create_task(work())
-        cache[key].add_done_callback(forget_failure)
-    result: Value = await asyncio.shield(cache[key])
-    return result

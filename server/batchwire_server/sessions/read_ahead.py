@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Protocol
 
 from batchwire_server.faults import KilledWorkers
 from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches
@@ -17,6 +18,46 @@ from batchwire_server.sessions.sharing import SharedWork
 _FIRST_JOB_PARTS = 8  # A stream's first job is this much smaller than the others, since a trainer is waiting for it.
 
 
+class Steps(Protocol):
+    """The batches that one stream is yet to ask for."""
+
+    @property
+    def left(self) -> int:
+        """Those that are known by now."""
+        ...
+
+    def take(self, count: int) -> list[Draws]: ...
+
+    def job(self, prototype: MakeBatches, batches: list[Draws]) -> MakeBatches: ...
+
+    def substitutes(self, draws: Draws) -> list[int]: ...
+
+    async def more(self) -> bool:
+        """Waits until some are known, or there will be none."""
+        ...
+
+
+class PlannedSteps:
+    """A plan's steps from `start` to `stop`."""
+
+    def __init__(self, plan: Plan, start: int, stop: int) -> None:
+        self._plan, self._source = plan, plan.batches(start, stop)
+        self.left = max(0, min(stop, plan.rank_steps) - start)
+
+    def take(self, count: int) -> list[Draws]:
+        self.left -= count
+        return list(islice(self._source, count))
+
+    def job(self, prototype: MakeBatches, batches: list[Draws]) -> MakeBatches:
+        return replace(prototype, batches=batches)
+
+    def substitutes(self, draws: Draws) -> list[int]:
+        return self._plan.following(draws, MAX_BAD_RUN)
+
+    async def more(self) -> bool:
+        return self.left > 0
+
+
 @dataclass(eq=False)
 class _Pending:
     """A job whose batches are yet to be sent, and the bytes charged for it."""
@@ -27,10 +68,7 @@ class _Pending:
 
 
 class ReadAhead:
-    """The outstanding jobs of one stream, for the steps from `start` to `stop`.
-
-    Each job is a copy of `prototype`, with batches of its own.
-    """
+    """The outstanding jobs of one stream. Each is a copy of `prototype`, with batches of its own."""
 
     def __init__(
         self,
@@ -38,24 +76,28 @@ class ReadAhead:
         shared: SharedWork | None,
         budget: Budget,
         cost: Cost,
-        plan: Plan,
+        steps: Steps,
         prototype: MakeBatches,
-        start: int,
-        stop: int,
     ) -> None:
         self._shared = shared
-        self._pool, self._budget, self._cost, self._plan, self._prototype = pool, budget, cost, plan, prototype
-        self._source = plan.batches(start, stop)
-        self._left = max(0, min(stop, plan.rank_steps) - start)
+        self._pool, self._budget, self._cost, self._steps, self._prototype = pool, budget, cost, steps, prototype
         self._window: deque[_Pending] = deque()
         self._held = 0
         self._is_first = True
+        self._is_closed = False
+
+    @property
+    def appetite(self) -> int:
+        """The steps that give every worker one job."""
+        return self._pool.size * self._cost.batches_per_job(self._budget.share)
 
     async def results(self) -> AsyncGenerator[tuple[BatchResult, memoryview]]:
         """Each payload is good until the next is asked for. Close the generator to drop the outstanding work."""
         try:
-            self._fill()
-            while self._window:
+            self.fill()
+            while self._window or await self._steps.more():
+                if not self._window:
+                    self.fill()
                 head = self._window[0]
                 try:
                     reply = await head.future
@@ -69,34 +111,34 @@ class ReadAhead:
                 result: BatchResult = reply.result
                 if result.count:
                     self._cost.learn(result.count, result.seconds, len(reply.payload))
-                    self._fill()
+                    self.fill()
                     yield result, reply.payload
                 self._drop_head()
                 if result.error is not None:
                     raise result.error
                 self._redo_rest(head.job.batches[result.count :], result)
-                self._fill()
+                self.fill()
         finally:
+            self._is_closed = True
             while self._window:
                 self._drop_head()
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
         # In a crowded pool each stream has one job, so that they take turns instead of being served in bursts.
-        while self._left and len(self._window) < (1 if self._pool.is_crowded else self._pool.depth):
-            count = min(self._cost.batches_per_job(self._budget.share), -(-self._left // self._pool.size))
+        while self._steps.left and not self._is_closed and len(self._window) < (1 if self._pool.is_crowded else self._pool.depth):
+            count = min(self._cost.batches_per_job(self._budget.share), -(-self._steps.left // self._pool.size))
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return
             if self._is_first:
                 count, self._is_first = -(-count // _FIRST_JOB_PARTS), False
-            self._left -= count
-            self._window.extend(self._request(list(islice(self._source, count))))
+            self._window.extend(self._request(self._steps.take(count)))
 
     def _expected(self, count: int) -> int:
         return int(count * self._cost.bytes)
 
     def _redo_rest(self, rest: list[Draws], result: BatchResult) -> None:
         if result.needs_substitutes:
-            job = replace(self._prototype, batches=rest, substitutes=self._plan.following(rest[0], MAX_BAD_RUN))
+            job = replace(self._steps.job(self._prototype, rest), substitutes=self._steps.substitutes(rest[0]))
             self._window.appendleft(self._track(job, self._submit(job)))
         elif rest:
             # Where the batches proved slow, the other workers share them; where large, memory comes first.
@@ -108,7 +150,7 @@ class ReadAhead:
         self._window.extendleft(reversed([pending for part in parts for pending in self._request(part)]))
 
     def _request(self, batches: list[Draws]) -> list[_Pending]:
-        job = replace(self._prototype, batches=batches)
+        job = self._steps.job(self._prototype, batches)
         parts = [(job, self._submit(job))] if self._shared is None else self._shared.request(job, self._submit)
         return [self._track(*part) for part in parts]
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-from batchwire.errors import BatchwireError, LimitError, NotFoundError, UnavailableError
+from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError, UnavailableError
 from batchwire.wire import fingerprints
-from batchwire.wire.messages import End, EpochLayout, error_frame
+from batchwire.wire.messages import UNKNOWN, End, EpochLayout, error_frame
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
@@ -21,9 +21,14 @@ from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
 from batchwire_server.sampling.samplers import Sampler
+from batchwire_server.sessions.adaptation import adapt
+from batchwire_server.sessions.batcher import Batcher
+from batchwire_server.sessions.streams import serving
+from batchwire_server.sessions.streams.flow import Flow
+from batchwire_server.sessions.streams.serving import Streamers
 from batchwire_server.sessions.budget import Budget, Cost
 from batchwire_server.sessions.planner import Planner
-from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
 from batchwire_server.sessions.session import Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
 
@@ -39,12 +44,11 @@ class Service:
         self.pool, self.settings = pool, settings
         self.planner = Planner(pool, settings.max_draws, settings.cache_dir)
         self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
-        self._shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
+        self._batcher = Batcher(pool, self.budget, settings)
+        self.streamers = Streamers(pool, self._batcher, settings)
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self._samplers: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
-        # Remembered across streams, so that an epoch starts at full speed.
-        self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
 
     def datasets(self) -> dict[str, Description]:
         if not self.pool.started:
@@ -62,6 +66,36 @@ class Service:
         return self.sessions[session_id]
 
     async def resolve(self, dataset: Description, sampling: Sampling, cursor: Cursor) -> Resolved:
+        """The settings, once the cursor has proved to be of this data and this order."""
+        settings = await self._settings(dataset, sampling, cursor)
+        if self._is_of(dataset, cursor):
+            cursor = replace(cursor, fingerprint=None)
+        served = fingerprints.join(dataset.fingerprint, dataset.content)
+        check_cursor(cursor, fingerprint=served, sampler=settings.sampler.name, seed=settings.seed)
+        return settings
+
+    async def adapt(self, dataset: Description, sampling: Sampling, cursor: Cursor) -> tuple[Cursor, list[str]]:
+        """For `strict=False`: a cursor that goes on from this one in today's data, and what has changed."""
+        settings = await self._settings(dataset, sampling, cursor)
+        if is_same := self._is_of(dataset, cursor):
+            cursor = replace(cursor, fingerprint=dataset.fingerprint)
+        if dataset.stream is None:
+            self._check_indexed(dataset, cursor)
+            return await adapt(self.planner, dataset, settings, cursor)
+        cursor, changes = self.streamers.of(dataset).adapt(dataset, settings, cursor)
+        return replace(cursor, fingerprint=None), changes or ["the samples, or the code that makes them"] * (not is_same)
+
+    @staticmethod
+    def _is_of(dataset: Description, cursor: Cursor) -> bool:
+        name, content = fingerprints.split(cursor.fingerprint)  # A released client sends a state's as it is.
+        return name in (dataset.fingerprint, *dataset.aliases) and not fingerprints.differ(content, dataset.content)
+
+    @staticmethod
+    def _check_indexed(dataset: Description, cursor: Cursor) -> None:
+        if cursor.place is not None:
+            raise StateError(f"{dataset.name!r} is read by index, and this state is of a streamed dataset.")
+
+    async def _settings(self, dataset: Description, sampling: Sampling, cursor: Cursor) -> Resolved:
         if sampling.seed is None:
             sampling = replace(sampling, seed=cursor.seed)
         if (sampling.batch_size or 0) > self.settings.max_batch_size:
@@ -69,17 +103,14 @@ class Service:
                 f"batch_size={sampling.batch_size:,} is past the server's "
                 f"max_batch_size={self.settings.max_batch_size:,}."
             )
-        if sampling.sampler is None:
+        if dataset.stream is not None:
+            settings = serving.resolve_streamed(sampling, dataset)
+        elif sampling.sampler is None:
             settings = resolve(sampling, dataset.defaults)
         else:  # Checking millions of weights takes a while.
             settings = await asyncio.to_thread(resolve, sampling, dataset.defaults, dataset.name)
             if isinstance(sampling.sampler, SamplerSpec):
                 settings = replace(settings, sampler=self._intern(settings.sampler))
-        name, content = fingerprints.split(cursor.fingerprint)  # A released client sends a state's as it is.
-        if name in (dataset.fingerprint, *dataset.aliases) and not fingerprints.differ(content, dataset.content):
-            cursor = replace(cursor, fingerprint=None)
-        served = fingerprints.join(dataset.fingerprint, dataset.content)
-        check_cursor(cursor, fingerprint=served, sampler=settings.sampler.name, seed=settings.seed)
         return settings
 
     def _intern(self, sampler: Sampler) -> Sampler:
@@ -122,44 +153,40 @@ class Service:
             oldest = time.monotonic() - timeout
             self.sessions = {key: one for key, one in self.sessions.items() if one.streams or one.last_used > oldest}
 
-    def read_ahead(
-        self,
-        dataset: Description,
-        plan: Plan,
-        start: int,
-        stop: int,
-        encodings: Sequence[str] = (),
-        preview: Preview | None = None,
-    ) -> ReadAhead:
-        cut = plan.settings.cut
-        if plan.largest_batch > self.settings.max_batch_size:
-            raise LimitError(
-                f"These settings put {plan.largest_batch:,} samples in one batch, which is past the server's "
-                f"max_batch_size={self.settings.max_batch_size:,}."
-            )
-        prototype = MakeBatches(
-            dataset=dataset.name,
-            seed=plan.settings.seed,
-            epoch=plan.cursor.epoch,
-            batches=[],
-            encodings=tuple(encodings),
-            preview=preview,
-        )
-        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings)
-        return ReadAhead(self.pool, None if preview else self._shared, self.budget, cost, plan, prototype, start, stop)
+    async def layout(self, dataset: Description, settings: Resolved, cursor: Cursor) -> EpochLayout:
+        if dataset.stream is None:
+            return self._layout(dataset, await self._plan(dataset, settings, cursor))
+        return self._layout(dataset, await self.streamers.open(dataset, settings, cursor))
 
-    async def one_batch(self, dataset: Description, plan: Plan, step: int, preview: Preview | None) -> bytes:
-        """As a frame, or as JSON. No session sees it."""
+    async def one_batch(
+        self, dataset: Description, settings: Resolved, cursor: Cursor, step: int, preview: Preview | None
+    ) -> tuple[bytes, int | None]:
+        """As a frame, or as JSON, with the rank's steps where they are known. No session sees it."""
+        if dataset.stream is not None:
+            self.check_room_for_stream()
+            return await serving.one_batch(await self.streamers.open(dataset, settings, cursor), step, preview), None
+        plan = await self._plan(dataset, settings, cursor)
         plan.batch(step)
         self.check_room_for_stream()
-        async with aclosing(self.read_ahead(dataset, plan, step, step + 1, preview=preview).results()) as results:
-            return bytes((await anext(results))[1])
+        async with aclosing(self._read_ahead(dataset, plan, step, step + 1, (), preview).results()) as results:
+            return bytes((await anext(results))[1]), plan.rank_steps
 
-    def _layout(self, dataset: Description, plan: Plan) -> EpochLayout:
+    async def _plan(self, dataset: Description, settings: Resolved, cursor: Cursor) -> Plan:
+        self._check_indexed(dataset, cursor)
+        return await self.planner.plan(dataset, settings, cursor)
+
+    def _read_ahead(
+        self, dataset: Description, plan: Plan, start: int, stop: int, encodings: Sequence[str], preview: Preview | None
+    ) -> ReadAhead:
+        self._batcher.check_batch_size(plan.largest_batch)
+        steps = PlannedSteps(plan, start, stop)
+        return self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, encodings, preview)
+
+    def _layout(self, dataset: Description, way: Plan | Flow) -> EpochLayout:
         return EpochLayout(
-            plan.cursor,
-            plan.rank_steps,
-            plan.steps,
+            way.cursor,
+            way.rank_steps if isinstance(way, Plan) else UNKNOWN,
+            way.steps if isinstance(way, Plan) else UNKNOWN,
             dataset.probe,
             self.pool.size,
             content=dataset.content,
@@ -167,30 +194,45 @@ class Service:
             slow_epochs=dataset.slow_epochs,
         )
 
+    async def _planned(self, session: Session, cursor: Cursor, ahead: ReadAhead, step: int) -> AsyncGenerator[Chunk]:
+        async with aclosing(ahead.results()) as results:
+            async for result, payload in results:
+                step += result.count
+                session.cursor, session.step = cursor, step
+                session.sending(result, len(payload))
+                yield payload
+                session.wait_for("workers")
+        yield End(step).pack()
+
     async def stream(
-        self, session: Session, cursor: Cursor, start: int | None, stop: int | None, encodings: Sequence[str]
+        self,
+        session: Session,
+        cursor: Cursor,
+        start: int | None,
+        stop: int | None,
+        encodings: Sequence[str],
+        changes: Sequence[str] = (),
     ) -> AsyncGenerator[Chunk]:
         """Whole frames: `start`, batches, and then `end` or `error`. Each chunk is good until the next is asked for."""
+        dataset = session.dataset
+        start, stop = cursor.step if start is None else start, MAX_COUNT if stop is None else stop
         session.streams += 1
         self.budget.streams += 1
         try:
             session.wait_for("workers")
-            plan = await self.planner.plan(session.dataset, session.settings, cursor)
-            step = cursor.step if start is None else start
-            ahead = self.read_ahead(session.dataset, plan, step, MAX_COUNT if stop is None else stop, encodings)
-            session.cursor, session.step, session.steps = plan.cursor, step, plan.rank_steps
-            yield self._layout(session.dataset, plan).pack(session.id)
-            async with aclosing(ahead.results()) as results:
-                async for result, payload in results:
-                    step += result.count
-                    session.cursor, session.step = plan.cursor, step
-                    session.count(result, len(payload))
-                    for index, reason in result.skipped:
-                        logger.warning("%s: skipped sample %d, which %s", session.dataset.name, index, reason)
-                    session.wait_for("trainer")
-                    yield payload
-                    session.wait_for("workers")
-            yield End(step).pack()
+            if dataset.stream is None:
+                plan = await self._plan(dataset, session.settings, cursor)
+                layout = self._layout(dataset, plan)
+                chunks = self._planned(session, layout.cursor, self._read_ahead(dataset, plan, start, stop, encodings, None), start)
+            else:
+                serving.check_reader(dataset, encodings)
+                flow = await self.streamers.open(dataset, session.settings, cursor)
+                layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, encodings)
+            session.begin(layout, start)
+            yield layout._replace(changes=changes).pack(session.id)
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
         except BatchwireError as error:
             session.count_error(str(error))
             logger.error("Session %s: %s", session.id, error)

@@ -1,13 +1,17 @@
 """A session: one trainer's settings, and counters for people to look at. Losing one loses no place in the data."""
 
+import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from batchwire.wire.messages import UNKNOWN, EpochLayout
 from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import BatchResult, Description
 from batchwire_server.sampling.resolve import Resolved
+
+logger = logging.getLogger("batchwire")
 
 Party = Literal["workers", "trainer"]
 
@@ -51,6 +55,9 @@ class Session:
     _waiting_since: float = 0.0
     _marks: deque[tuple[float, Totals]] = field(default_factory=lambda: deque(maxlen=2))
 
+    def begin(self, layout: EpochLayout, step: int) -> None:
+        self.cursor, self.step, self.steps = layout.cursor, step, None if layout.steps == UNKNOWN else layout.steps
+
     def wait_for(self, party: Party | None) -> None:
         now = time.monotonic()
         for totals in (self.totals, self.dataset_totals):
@@ -62,14 +69,24 @@ class Session:
         if not self._marks or now - self._marks[-1][0] > _RATE_SECONDS:
             self._marks.append((now, Totals(**vars(self.totals))))
 
-    def count(self, result: BatchResult, size: int) -> None:
+    def sending(self, result: BatchResult, size: int) -> None:
+        """Counts batches that are about to go out, after which it is the trainer's turn."""
+        self.wait_for("trainer")
         self.skipped.extend(result.skipped)
+        for index, reason in result.skipped:
+            logger.warning("%s: skipped sample %d, which %s", self.dataset.name, index, reason)
         for totals in (self.totals, self.dataset_totals):
             totals.batches += result.count
             totals.shared += result.count * result.shared
             totals.samples += result.samples
             totals.bytes += size
             totals.skipped += len(result.skipped)
+
+    def count_skip(self, reason: str) -> None:
+        """Of something that a stream left out before it had a draw number."""
+        self.skipped.append((-1, reason))
+        self.totals.skipped += 1
+        self.dataset_totals.skipped += 1
 
     def count_error(self, message: str) -> None:
         self.errors.append((time.time(), message[:4000]))

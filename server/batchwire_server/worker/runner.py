@@ -7,6 +7,10 @@ from typing import Any
 from batchwire.errors import BatchwireError, DataError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import jobs
+from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
+from batchwire_server.pipeline.streams.at_hand import first_samples
+from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
+from batchwire_server.worker.streams.reading import prepare_group, read_chunks
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
@@ -31,7 +35,12 @@ class Runner:
     def run(self, job: jobs.Job, write: Write, reserve: Reserve | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
         try:
-            return self._run(self._fetcher(job.dataset), job, write, reserve)
+            fetcher = self._fetcher(job.dataset)
+            if isinstance(job, jobs.MakeBatches | jobs.ReadLengths) and job.rows is not None:
+                fetcher.begin(job.epoch if isinstance(job, jobs.MakeBatches) else 0)  # Its warm-up takes the first rows.
+                with fetcher.dataset.holding(job.rows):
+                    return self._run(fetcher, job, write, reserve)
+            return self._run(fetcher, job, write, reserve)
         except BatchwireError as error:
             return error
         except USER_FAILURES as error:  # From an object's own __len__, __repr__, items() and the like.
@@ -40,7 +49,8 @@ class Runner:
 
     def _fetcher(self, name: str) -> Fetcher:
         if name not in self._fetchers:
-            fetcher = Fetcher(name, self._pipelines[name])
+            pipeline = self._pipelines[name]
+            fetcher = Fetcher(name, first_samples(pipeline) if is_windowed(pipeline) else pipeline)
             sampler = fetcher.pipeline.defaults.sampler
             fetcher.list_keys = fetcher.unbatched and sampler is not None and yields_lists(fetcher, sampler)
             self._fetchers[name] = fetcher
@@ -64,6 +74,12 @@ class Runner:
                 return compare_batch(fetcher, serve, job.batch)
             case jobs.CompareOrder():
                 return compare_order(fetcher, job)
+            case ReadChunks():
+                return read_chunks(fetcher, job, write)
+            case PrepareGroup():
+                return prepare_group(fetcher, job, write)
+            case jobs.Describe() if is_windowed(self._pipelines[job.dataset]):
+                return describe_windowed(fetcher, self._pipelines[job.dataset], job.probe)
             case jobs.Describe():
                 return describe(fetcher, job.probe)
             case jobs.RunSampler():

@@ -1,6 +1,7 @@
 """Routes that look at datasets, samples and batches. None of them touches a session."""
 
 import dataclasses
+import json
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -37,8 +38,9 @@ async def get_stats(name: str, service: ServiceDep) -> DatasetStats:
 @router.get("/{name}/samples/{index}")
 async def get_sample(name: str, index: Count, query: Annotated[PreviewQuery, Query()], service: ServiceDep) -> Response:
     """One sample, before collation."""
-    size = service.dataset(name).defaults.size
-    if index >= size:
+    if (dataset := service.dataset(name)).stream is not None:
+        raise NotFoundError(f"{name!r} is streamed, so its samples have no index. Look at a batch of one instead.")
+    if index >= (size := dataset.defaults.size):
         raise NotFoundError(f"There is no sample {index}: {name!r} has {size:,}.")
     _, document = await service.pool.run(ShowSample(name, index, Preview(query.limit, query.rich)))
     return Response(document, media_type="application/json")
@@ -61,9 +63,8 @@ async def get_batch(
             raise SettingsError(f"session brings its own settings. Leave out {', '.join(given)}.")
         same_epoch = query.epoch in (None, session.cursor.epoch)
         settings, cursor = session.settings, session.cursor if same_epoch else Cursor(epoch=query.epoch or 0)
-    plan = await service.planner.plan(dataset, settings, cursor)
     if wants_msgpack(request):
-        return Response(await service.one_batch(dataset, plan, step, None), media_type=MEDIA_TYPE)
-    document = await service.one_batch(dataset, plan, step, Preview(query.limit, query.rich))
+        return Response((await service.one_batch(dataset, settings, cursor, step, None))[0], media_type=MEDIA_TYPE)
+    document, steps = await service.one_batch(dataset, settings, cursor, step, Preview(query.limit, query.rich))
     # Only the plan knows the number of steps, and the worker's document is too large to parse here.
-    return Response(b'{"steps": %d, %b' % (plan.rank_steps, document[1:]), media_type="application/json")
+    return Response(b'{"steps": %b, %b' % (json.dumps(steps).encode(), document[1:]), media_type="application/json")

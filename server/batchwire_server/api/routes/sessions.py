@@ -1,6 +1,6 @@
 """Routes that open sessions and stream their epochs."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
@@ -36,14 +36,14 @@ router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=_Forget
 async def open_session(body: SessionRequest, request: Request, service: ServiceDep) -> SessionInfo | Response:
     """Opens a session. With `Accept: application/msgpack`, also streams it from the cursor."""
     dataset = service.dataset(body.dataset)
-    settings = await service.resolve(dataset, body.sampling(), body.cursor)
+    cursor, changes = (body.cursor, []) if body.strict else await service.adapt(dataset, body.sampling(), body.cursor)
+    settings = await service.resolve(dataset, body.sampling(), cursor)
     session = service.new_session(dataset, settings, request.client.host if request.client else "", body.id)
     if wants_msgpack(request):
         if body.id is not None:
             service.keep(session)
-        return _stream(service, session, body.cursor, body)
-    plan = await service.planner.plan(dataset, settings, body.cursor)
-    session.cursor, session.step, session.steps = plan.cursor, body.cursor.step, plan.rank_steps
+        return _stream(service, session, cursor, body, changes)
+    session.begin(await service.layout(dataset, settings, cursor), cursor.step)
     service.keep(session)
     return SessionInfo.of(session)
 
@@ -71,11 +71,12 @@ async def stream_epoch(
     """The epoch's frames: `start`, one `batch` per step, and then `end` or `error`."""
     session = service.session(id)
     # A session that was opened with a cursor keeps that cursor's cut of its epoch.
-    cursor = session.cursor if session.cursor.epoch == epoch and session.cursor.cut_step else Cursor(epoch=epoch)
+    is_its_own = session.cursor.epoch == epoch and (session.cursor.cut_step or session.cursor.place)
+    cursor = session.cursor if is_its_own else Cursor(epoch=epoch)
     return _stream(service, session, cursor, options)
 
 
-def _stream(service: Service, session: Session, cursor: Cursor, options: StreamOptions) -> Response:
+def _stream(service: Service, session: Session, cursor: Cursor, options: StreamOptions, changes: Sequence[str] = ()) -> Response:
     service.check_room_for_stream()
-    chunks = service.stream(session, cursor, options.start, options.stop, options.known_encodings())
+    chunks = service.stream(session, cursor, options.start, options.stop, options.known_encodings(), changes)
     return FrameResponse(chunks, options.heartbeat)

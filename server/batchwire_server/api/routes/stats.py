@@ -70,6 +70,8 @@ async def dataset_stats(planner: Planner, dataset: Description) -> DatasetStats:
     stats = DatasetStats()
     for part, work in (("labels", _labels), ("lengths", _lengths)):
         try:
+            if dataset.stream is not None:
+                raise SettingsError("The dataset is streamed, so its samples are known only as they are read.")
             if not dataset.defaults.size:
                 raise SettingsError("The dataset is empty.")
             setattr(stats, part, await work(planner, dataset))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from batchwire.errors import DataError
+from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import Shard, ShardFacts
 
 WINDOW_MB = 64.0
@@ -62,7 +63,12 @@ class Sharded(IterableDataset[Any], ABC):
         return pickle.loads(row)
 
     def facts(self) -> ShardFacts:
-        return ShardFacts(shards=tuple(self.shards), window_bytes=self.window_bytes, group_weight=self.group_weight)
+        return ShardFacts(
+            shards=tuple(self.shards),
+            window_bytes=self.window_bytes,
+            group_weight=self.group_weight,
+            recipe=digest(self.recipe.encode(errors="replace")),
+        )
 
     def __iter__(self) -> Iterator[Any]:
         """Every sample in order, for a local `DataLoader`, whose workers divide the shards. A server never calls it."""

@@ -1,9 +1,14 @@
 """What the HTTP process knows of a streamed dataset."""
 
+import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from batchwire_server.sampling.keys import digest
+
 Schedule = tuple[tuple[int, tuple[float, ...]], ...]  # Each draw, from 0 up, with the parts' weights from there on.
+
+CHUNKS_IN_WINDOW = 32  # Where shards can be split. Each chunk is one request, and one more place that a batch draws on.
 
 
 class Shard(NamedTuple):
@@ -21,6 +26,7 @@ class ShardFacts:
     shards: tuple[Shard, ...]
     window_bytes: int  # As stored, of the chunks whose samples are shuffled together.
     group_weight: int | None  # Of the records that one job prepares. `None` where records are rows as they are.
+    recipe: str = ""  # A digest of the options that decide the rows.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +45,19 @@ class MixFacts:
 
 
 StreamFacts = ShardFacts | LaneFacts | MixFacts
+
+
+def parts_of(facts: ShardFacts | MixFacts) -> dict[str, ShardFacts | LaneFacts]:
+    """A dataset of shards is served as a mix's one part, which has no name."""
+    return facts.parts if isinstance(facts, MixFacts) else {"": facts}
+
+
+def order_digest(facts: ShardFacts | MixFacts) -> str:
+    """Of all that the order rests on."""
+    parts = {
+        name: [part.shards, part.window_bytes, part.group_weight, part.recipe]
+        if isinstance(part, ShardFacts)
+        else part.lanes
+        for name, part in parts_of(facts).items()
+    }
+    return digest(json.dumps([parts, facts.schedule if isinstance(facts, MixFacts) else None]).encode())

@@ -7,7 +7,7 @@ from batchwire.wire.messages import Notice, Places
 from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import BatchResult, Description, Preview
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.sampling.streams.rows import Rows
+from batchwire_server.sampling.streams.rows import RowSource
 
 
 class Sent(NamedTuple):
@@ -55,7 +55,7 @@ class Group(NamedTuple):
     """Some consecutive rows of one part of a mix."""
 
     mark: Any  # JSON, from which a feed begins with this very group again.
-    rows: Rows
+    rows: RowSource
     skips: Sequence[Skip] = ()
 
 

@@ -1,0 +1,83 @@
+"""The rows of a streamed dataset that a worker has at hand, as a small map-style dataset.
+
+So seeding, skipping, collation, fingerprints and previews treat a stream as they do any other dataset.
+"""
+
+import copy
+import pickle
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.streams.mixed import MixedStream
+from batchwire_server.pipeline.streams.sharded import DamagedShard, Record, Sharded
+from batchwire_server.sampling.streams.facts import CHUNKS_IN_WINDOW
+from batchwire_server.sampling.streams.rows import Row
+
+_FIRST_ROWS = 8  # Of each part.
+
+
+class RowsAtHand:
+    """The stream's first few samples or, while a job runs, that job's. Negative indices are always the first few."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        is_mix = isinstance(pipeline.dataset, MixedStream)
+        parts: dict[str, Pipeline] = pipeline.dataset.parts if is_mix else {"": pipeline}
+        self.parts = {name: part.dataset for name, part in parts.items()}
+        self.transforms = {name: [part.transform, *[pipeline.transform] * is_mix] for name, part in parts.items()}
+        self._skips = pipeline.on_error == "skip"
+        self._held: dict[int, Row] = {}
+
+    @cached_property
+    def _first(self) -> list[Row]:
+        each = [[(name, row) for row in _first_rows(part, self._skips)] for name, part in self.parts.items()]
+        return [row for row in chain.from_iterable(zip_longest(*each)) if row is not None]
+
+    @contextmanager
+    def holding(self, rows: dict[int, Row]) -> Iterator[None]:
+        self._held = rows
+        try:
+            yield
+        finally:
+            self._held = {}
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __getitem__(self, index: int) -> Any:
+        name, row = self._held[index] if self._held and index >= 0 else self._first[index]
+        sample = part.load(row) if isinstance(part := self.parts[name], Sharded) else pickle.loads(row)
+        for transform in self.transforms[name]:
+            sample = sample if transform is None or sample is None else transform(sample)
+        return sample
+
+
+def first_samples(pipeline: Pipeline) -> Pipeline:
+    """A map-style pipeline with a streamed one's settings, whose dataset is `RowsAtHand`. It reads when first used."""
+    small = copy.copy(pipeline)
+    small.dataset, small.transform = RowsAtHand(pipeline), None
+    small.defaults = replace(pipeline.defaults, sampler=None, loader=None)
+    return small
+
+
+def _first_rows(dataset: Any, skips: bool) -> list[bytes]:
+    if not isinstance(dataset, Sharded):
+        with suppress(Exception):  # A copy, where one can be made, since a loop may change the dataset.
+            dataset = copy.deepcopy(dataset)
+        return [pickle.dumps(sample) for sample in islice(dataset, _FIRST_ROWS)]
+    with closing(_records(dataset, skips)) as records:
+        first = list(islice(records, _FIRST_ROWS))
+    return [row for row in (dataset.prepare(first) if first else ()) if isinstance(row, bytes)][:_FIRST_ROWS]
+
+
+def _records(dataset: Sharded, skips: bool) -> Any:
+    for number, (_, size, splittable) in enumerate(dataset.shards):
+        step = max(2**16, dataset.window_bytes // CHUNKS_IN_WINDOW if splittable else size)
+        with suppress(*[DamagedShard] * skips):
+            for start in range(0, max(size, 1), step):
+                records = dataset.read(number, start, min(start + step, size))
+                yield from (record.data for record in records if isinstance(record, Record))

@@ -1,0 +1,106 @@
+"""The way on from a place in yesterday's shards and weights, for `strict=False`. Nothing repeats within a lap."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwire.errors import StateError
+from batchwire.wire.settings import Cursor
+from batchwire_server.sampling.streams.chunks import Roster, count_resized, shard_ids
+from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts, order_digest, parts_of
+from batchwire_server.sampling.streams.places import LOOSE, Mark, Place, Position, Rosters
+
+
+class Served:
+    """What a dataset is today."""
+
+    def __init__(self, facts: ShardFacts | MixFacts) -> None:
+        self.parts, self.digest = parts_of(facts), order_digest(facts)
+        self.sharded = {name: part for name, part in self.parts.items() if isinstance(part, ShardFacts)}
+        self.ids = {name: shard_ids(part.shards) for name, part in self.sharded.items()}
+        self.weights: Any = None
+        if isinstance(facts, MixFacts):
+            self.weights = [[draw, dict(zip(facts.parts, weights, strict=True))] for draw, weights in facts.schedule]
+        self.rosters = {name: Roster.of(part, self.ids[name], name) for name, part in self.sharded.items()}
+        self.roster = Rosters(self.digest, self.rosters, self.weights).text()
+
+    def is_covered_by(self, rosters: Rosters) -> bool:
+        return all(name in rosters.parts and np.isin(ids, rosters.parts[name].ids).all() for name, ids in self.ids.items())
+
+
+def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
+    if cursor.place is None:
+        if cursor.step and not cursor.finished:
+            raise StateError("This state is of a dataset that is read by index, and has no place in a stream.")
+        return cursor.at_epoch(cursor.epoch + cursor.finished), []
+    was, place = Rosters.read(cursor.roster), Place.read(cursor.place)
+    changes: list[str] = []
+    names = _renamed(served, was, changes)
+    rosters = {names.get(name, name): roster for name, roster in was.parts.items()}
+    at = {names.get(name, name): position for name, position in place.at.items()}
+    if was.weights != served.weights:
+        changes.append(f"the weights were {_weights(was.weights)}, and are {_weights(served.weights)}")
+    block = place.block and place.block._replace(check=LOOSE + place.block.check.removeprefix(LOOSE))
+    if block and not (block.counts.keys() <= served.parts.keys() - names.keys() or block.counts.keys() == {*names} and len(names) == 1):
+        for name, count in block.counts.items():
+            mark, row = at.get(name := names.get(name, name), Position())
+            at[name] = Position(mark, row + count)
+        left = block.first + sum(block.counts.values()) - cursor.consumed
+        changes.append(f"{left:,} samples that were sorted by length with those of a former part are left out")
+        block = None
+    elif block:
+        block = block._replace(counts={names.get(name, name): count for name, count in block.counts.items()})
+    for name in served.parts:
+        if (name in rosters) != (name in served.sharded) and name in at:
+            raise StateError(f"The part {name!r} is another kind of dataset than in this state. Give it a new name.")
+        if name in served.sharded and name in rosters:
+            rosters[name], position = _moved_on(served, name, rosters[name], at.get(name, Position()), changes)
+            at |= {name: position} if position != Position() else {}
+        elif name in served.sharded:
+            rosters[name] = served.rosters[name]
+    if was.digest != served.digest and not changes:
+        changes.append("the size of a window, or the order of the shards")
+    text = Rosters(served.digest, rosters, served.weights).text()
+    return replace(cursor, place=Place(at, block).text(), roster=text), changes
+
+
+def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]:
+    """The new name of each part whose shards are found under another, as when a dataset becomes a part of a mix."""
+    names: dict[str, str] = {}
+    for old in sorted(was.parts.keys() - served.parts.keys()):
+        heirs = [new for new, ids in served.ids.items() if new not in was.parts and np.isin(ids, was.parts[old].ids).any()]
+        if len(heirs) > 1 or set(heirs) & set(names.values()):
+            raise StateError(
+                f"The shards that {old or 'the dataset'!r} had have the names and sizes of those of {heirs}, so it is "
+                "not known which part goes on from its place. Keep the part's name."
+            )
+        if heirs:
+            names[old] = heirs[0]
+            changes.append(f"{heirs[0] or 'the dataset'!r} goes on from the place of {old or 'the dataset'!r}")
+    return names
+
+
+def _moved_on(served: Served, name: str, roster: Roster, position: Position, changes: list[str]) -> tuple[Roster, Position]:
+    ids, recipe, within = served.ids[name], served.sharded[name].recipe, f" in {name!r}" * bool(name)
+    mark = None if position.mark is None else Mark.read(position.mark)
+    added, removed = ids[~np.isin(ids, roster.ids)], roster.ids[~np.isin(roster.ids, ids)]
+    resized = count_resized(removed, added)
+    for count, what in (
+        (len(added) - resized, "added, and spread over the rest of this lap"),
+        (len(removed) - resized, "no longer there"),
+        (resized, "changed in size, and read anew, so their samples may repeat"),
+    ):
+        changes += [f"shards{within} that are {what}: {count:,}"] * (count > 0)
+    if len(added):
+        roster = roster.joined_by(added, mark.lap if mark else 0, max(0.0, mark.until) if mark else 0.0)
+    if recipe != roster.recipe:
+        changes.append(f"the options that make rows{within}, so the rest of the current window is left out")
+        return replace(roster, recipe=recipe), Position(mark and mark._replace(after=mark.until, group=0, rows=0))
+    return roster, position._replace(mark=mark and mark._replace(check=LOOSE + mark.check.removeprefix(LOOSE)))
+
+
+def _weights(schedule: Any) -> str:
+    if not schedule:
+        return "none"
+    return "; ".join(f"{weights}" + f" from draw {draw:,}" * bool(draw) for draw, weights in schedule)

@@ -1,0 +1,48 @@
+"""The maker of read-aheads, and what they share: the budget, shared work, and the measured cost of a batch."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from batchwire.errors import LimitError
+from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
+from batchwire_server.pool.scheduler import Pool
+from batchwire_server.sampling.resolve import Resolved
+from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.read_ahead import ReadAhead, Steps
+from batchwire_server.sessions.sharing import SharedWork
+
+
+class Batcher:
+    """The maker of one server's read-aheads."""
+
+    def __init__(self, pool: Pool, budget: Budget, settings: ServerSettings) -> None:
+        self._pool, self._budget, self._most = pool, budget, settings.max_batch_size
+        self._shared = SharedWork(budget, int(settings.share_mb * MB)) if settings.share_mb else None
+        # Remembered across streams, so that an epoch starts at full speed.
+        self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
+
+    def check_batch_size(self, size: int) -> None:
+        if size > self._most:
+            raise LimitError(
+                f"These settings put {size:,} samples in one batch, which is past the server's "
+                f"max_batch_size={self._most:,}."
+            )
+
+    def read_ahead(
+        self,
+        dataset: Description,
+        settings: Resolved,
+        epoch: int,
+        steps: Steps,
+        encodings: Sequence[str] = (),
+        preview: Preview | None = None,
+    ) -> ReadAhead:
+        prototype = MakeBatches(
+            dataset=dataset.name, seed=settings.seed, epoch=epoch, batches=[], encodings=tuple(encodings), preview=preview
+        )
+        cut = settings.cut
+        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings)
+        # Shared work goes by a batch's indices, and a stream's draw numbers do not say which samples they are.
+        shared = None if preview or dataset.stream else self._shared
+        return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype)

@@ -1,0 +1,1 @@
+"""The jobs of sharded datasets, and of mixes with a streamed part."""

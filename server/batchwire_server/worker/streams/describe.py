@@ -1,0 +1,57 @@
+"""The description of a sharded dataset, or of a mix with a streamed part: that of its first samples, and its facts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from batchwire_server.ipc.jobs import Description
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.streams.mixed import MixedStream
+from batchwire_server.pipeline.streams.sharded import Sharded
+from batchwire_server.sampling.keys import digest
+from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest, parts_of
+from batchwire_server.worker.describe import describe
+
+_FEW_IN_WINDOW = 4  # Shards. With fewer, a batch shows the order of the files.
+
+
+def is_windowed(pipeline: Pipeline) -> bool:
+    return isinstance(pipeline.dataset, Sharded | MixedStream)
+
+
+def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Description:
+    """`fetcher` has the pipeline's `first_samples`."""
+    facts = _facts(pipeline)
+    fetcher.seeded(0, 0, 0, fetcher.call, "Reading the first samples", len, fetcher.dataset)
+    small, order = describe(fetcher, probe), order_digest(facts)
+    return replace(
+        small,
+        stream=facts,
+        fingerprint=small.fingerprint if pipeline.fingerprint else f"stream-{digest(f'{small.fingerprint}{order}'.encode())}",
+        aliases=(),
+        probe={**small.probe, "shards, their options and their weights": order},
+        defaults=replace(small.defaults, size=0),
+        notes=[*small.notes, *_notes(facts)],
+    )
+
+
+def _facts(pipeline: Pipeline) -> ShardFacts | MixFacts:
+    if isinstance(dataset := pipeline.dataset, Sharded):
+        return dataset.facts()
+    parts = {
+        name: part.dataset.facts() if isinstance(part.dataset, Sharded) else LaneFacts(lanes=part.lanes or 1)
+        for name, part in dataset.parts.items()
+    }
+    return MixFacts(parts=parts, schedule=dataset.schedule)
+
+
+def _notes(facts: ShardFacts | MixFacts) -> Iterator[str]:
+    for name, part in parts_of(facts).items():
+        whole = [one.size for one in part.shards if not one.splittable] if isinstance(part, ShardFacts) else []
+        if isinstance(part, ShardFacts) and len(whole) > 1:
+            wanted = sum(whole) * min(len(whole), _FEW_IN_WINDOW) // len(whole)
+            if wanted > part.window_bytes:
+                yield (
+                    f"{f'in {name!r}, ' * bool(name)}shards are read whole, and a window holds fewer than "
+                    f"{min(len(whole), _FEW_IN_WINDOW)}: for a better shuffle, set shuffle_mb to {-(-wanted // 2**20):,}"
+                )
