@@ -208,7 +208,9 @@ def name_job(job: Job) -> str:
     if isinstance(job, RepeatBatch | CompareBatch):
         return name_job(job.batch)
     if isinstance(job, ReadChunks | PrepareGroup):
-        return f"{'reading' if isinstance(job, ReadChunks) else 'preparing samples from'} {job.names} of {job.dataset!r}"
+        return (
+            f"{'reading' if isinstance(job, ReadChunks) else 'preparing samples from'} {job.names} of {job.dataset!r}"
+        )
     if isinstance(job, ShowSample):
         return f"sample {job.index} of {job.dataset!r}"
     if isinstance(job, ReadLengths):

@@ -39,7 +39,12 @@ class Batcher:
         preview: Preview | None = None,
     ) -> ReadAhead:
         prototype = MakeBatches(
-            dataset=dataset.name, seed=settings.seed, epoch=epoch, batches=[], encodings=tuple(encodings), preview=preview
+            dataset=dataset.name,
+            seed=settings.seed,
+            epoch=epoch,
+            batches=[],
+            encodings=tuple(encodings),
+            preview=preview,
         )
         cut = settings.cut
         cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings)

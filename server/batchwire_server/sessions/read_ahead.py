@@ -33,7 +33,7 @@ class Steps(Protocol):
     def substitutes(self, draws: Draws) -> list[int]: ...
 
     async def more(self) -> bool:
-        """Waits until some are known, or there will be none."""
+        """Waits for a change, unless some are known. False once there will be none."""
         ...
 
 
@@ -98,6 +98,7 @@ class ReadAhead:
             while self._window or await self._steps.more():
                 if not self._window:
                     self.fill()
+                    continue
                 head = self._window[0]
                 try:
                     reply = await head.future
@@ -125,7 +126,11 @@ class ReadAhead:
 
     def fill(self) -> None:
         # In a crowded pool each stream has one job, so that they take turns instead of being served in bursts.
-        while self._steps.left and not self._is_closed and len(self._window) < (1 if self._pool.is_crowded else self._pool.depth):
+        while (
+            self._steps.left
+            and not self._is_closed
+            and len(self._window) < (1 if self._pool.is_crowded else self._pool.depth)
+        ):
             count = min(self._cost.batches_per_job(self._budget.share), -(-self._steps.left // self._pool.size))
             if self._window and not (self._cost.bytes and self._budget.allows(self._held, self._expected(count))):
                 return

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError, UnavailableError
@@ -16,21 +15,20 @@ from batchwire.wire import fingerprints
 from batchwire.wire.messages import UNKNOWN, End, EpochLayout, error_frame
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.config.server import MB, ServerSettings
-from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
+from batchwire_server.ipc.jobs import Description, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
-from batchwire_server.sessions.streams import serving
-from batchwire_server.sessions.streams.flow import Flow
-from batchwire_server.sessions.streams.serving import Streamers
-from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.budget import Budget
 from batchwire_server.sessions.planner import Planner
 from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
 from batchwire_server.sessions.session import Session, Totals
-from batchwire_server.sessions.sharing import SharedWork
+from batchwire_server.sessions.streams import serving
+from batchwire_server.sessions.streams.flow import Flow
+from batchwire_server.sessions.streams.serving import Streamers
 
 logger = logging.getLogger("batchwire")
 
@@ -83,7 +81,9 @@ class Service:
             self._check_indexed(dataset, cursor)
             return await adapt(self.planner, dataset, settings, cursor)
         cursor, changes = self.streamers.of(dataset).adapt(dataset, settings, cursor)
-        return replace(cursor, fingerprint=None), changes or ["the samples, or the code that makes them"] * (not is_same)
+        return replace(cursor, fingerprint=None), changes or ["the samples, or the code that makes them"] * (
+            not is_same
+        )
 
     @staticmethod
     def _is_of(dataset: Description, cursor: Cursor) -> bool:
@@ -223,7 +223,9 @@ class Service:
             if dataset.stream is None:
                 plan = await self._plan(dataset, session.settings, cursor)
                 layout = self._layout(dataset, plan)
-                chunks = self._planned(session, layout.cursor, self._read_ahead(dataset, plan, start, stop, encodings, None), start)
+                chunks = self._planned(
+                    session, layout.cursor, self._read_ahead(dataset, plan, start, stop, encodings, None), start
+                )
             else:
                 serving.check_reader(dataset, encodings)
                 flow = await self.streamers.open(dataset, session.settings, cursor)

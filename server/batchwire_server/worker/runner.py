@@ -8,11 +8,9 @@ from batchwire.errors import BatchwireError, DataError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import jobs
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
-from batchwire_server.pipeline.streams.at_hand import first_samples
-from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
-from batchwire_server.worker.streams.reading import prepare_group, read_chunks
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.streams.at_hand import first_samples
 from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
 from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import label_codes, read_lengths
@@ -20,6 +18,8 @@ from batchwire_server.worker.comparison.batches import compare_batch, repeat_bat
 from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.describe import describe
 from batchwire_server.worker.preview.document import preview_json
+from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
+from batchwire_server.worker.streams.reading import prepare_group, read_chunks
 from batchwire_server.worker.user_samplers import run_sampler, yields_lists
 
 
@@ -37,7 +37,9 @@ class Runner:
         try:
             fetcher = self._fetcher(job.dataset)
             if isinstance(job, jobs.MakeBatches | jobs.ReadLengths) and job.rows is not None:
-                fetcher.begin(job.epoch if isinstance(job, jobs.MakeBatches) else 0)  # Its warm-up takes the first rows.
+                fetcher.begin(
+                    job.epoch if isinstance(job, jobs.MakeBatches) else 0
+                )  # Its warm-up takes the first rows.
                 with fetcher.dataset.holding(job.rows):
                     return self._run(fetcher, job, write, reserve)
             return self._run(fetcher, job, write, reserve)

@@ -15,7 +15,7 @@ from batchwire_server.sampling.orders import Sequential
 from batchwire_server.sampling.plan import Epoch, Plan
 from batchwire_server.sampling.resolve import Defaults, resolve
 from batchwire_server.sessions.budget import Budget, Cost
-from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
 from tests.support.scripted_pool import in_a_loop, scripted_pool, settle
 
 SIZE = 100  # Bytes of a batch. Each is its step, over and over.
@@ -38,7 +38,7 @@ async def stream(steps, *, workers=2, seconds=SLOW, per_stream=10**6, start=0, s
 
     async with scripted_pool(workers) as (pool, backend):
         task = asyncio.create_task(
-            take(ReadAhead(pool, None, budget, Cost(seconds, SIZE), plan, prototype, start, stop))
+            take(ReadAhead(pool, None, budget, Cost(seconds, SIZE), PlannedSteps(plan, start, stop), prototype))
         )
         await settle()
         yield SimpleNamespace(pool=pool, backend=backend, budget=budget, task=task, got=got)

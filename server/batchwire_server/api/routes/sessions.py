@@ -76,7 +76,9 @@ async def stream_epoch(
     return _stream(service, session, cursor, options)
 
 
-def _stream(service: Service, session: Session, cursor: Cursor, options: StreamOptions, changes: Sequence[str] = ()) -> Response:
+def _stream(
+    service: Service, session: Session, cursor: Cursor, options: StreamOptions, changes: Sequence[str] = ()
+) -> Response:
     service.check_room_for_stream()
     chunks = service.stream(session, cursor, options.start, options.stop, options.known_encodings(), changes)
     return FrameResponse(chunks, options.heartbeat)

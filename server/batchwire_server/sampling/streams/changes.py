@@ -26,7 +26,9 @@ class Served:
         self.roster = Rosters(self.digest, self.rosters, self.weights).text()
 
     def is_covered_by(self, rosters: Rosters) -> bool:
-        return all(name in rosters.parts and np.isin(ids, rosters.parts[name].ids).all() for name, ids in self.ids.items())
+        return all(
+            name in rosters.parts and np.isin(ids, rosters.parts[name].ids).all() for name, ids in self.ids.items()
+        )
 
 
 def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
@@ -41,16 +43,16 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
     at = {names.get(name, name): position for name, position in place.at.items()}
     if was.weights != served.weights:
         changes.append(f"the weights were {_weights(was.weights)}, and are {_weights(served.weights)}")
-    block = place.block and place.block._replace(check=LOOSE + place.block.check.removeprefix(LOOSE))
-    if block and not (block.counts.keys() <= served.parts.keys() - names.keys() or block.counts.keys() == {*names} and len(names) == 1):
-        for name, count in block.counts.items():
-            mark, row = at.get(name := names.get(name, name), Position())
-            at[name] = Position(mark, row + count)
-        left = block.first + sum(block.counts.values()) - cursor.consumed
-        changes.append(f"{left:,} samples that were sorted by length with those of a former part are left out")
-        block = None
-    elif block:
-        block = block._replace(counts={names.get(name, name): count for name, count in block.counts.items()})
+    if (block := place.block) is not None:
+        counts = {names.get(name, name): count for name, count in block.counts.items()}
+        block = block._replace(counts=counts, check=LOOSE + block.check.removeprefix(LOOSE))
+        # Its rows lie in the order of the parts' names.
+        if not counts.keys() <= served.parts.keys() or (names and len(counts) > 1):
+            for name, count in counts.items():
+                mark, row = at.get(name, Position())
+                at[name] = Position(mark, row + count)
+            left, block = block.first + sum(counts.values()) - cursor.consumed, None
+            changes.append(f"{left:,} samples that were sorted by length with those of a former part are left out")
     for name in served.parts:
         if (name in rosters) != (name in served.sharded) and name in at:
             raise StateError(f"The part {name!r} is another kind of dataset than in this state. Give it a new name.")
@@ -69,7 +71,9 @@ def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]
     """The new name of each part whose shards are found under another, as when a dataset becomes a part of a mix."""
     names: dict[str, str] = {}
     for old in sorted(was.parts.keys() - served.parts.keys()):
-        heirs = [new for new, ids in served.ids.items() if new not in was.parts and np.isin(ids, was.parts[old].ids).any()]
+        heirs = [
+            new for new, ids in served.ids.items() if new not in was.parts and np.isin(ids, was.parts[old].ids).any()
+        ]
         if len(heirs) > 1 or set(heirs) & set(names.values()):
             raise StateError(
                 f"The shards that {old or 'the dataset'!r} had have the names and sizes of those of {heirs}, so it is "
@@ -81,7 +85,9 @@ def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]
     return names
 
 
-def _moved_on(served: Served, name: str, roster: Roster, position: Position, changes: list[str]) -> tuple[Roster, Position]:
+def _moved_on(
+    served: Served, name: str, roster: Roster, position: Position, changes: list[str]
+) -> tuple[Roster, Position]:
     ids, recipe, within = served.ids[name], served.sharded[name].recipe, f" in {name!r}" * bool(name)
     mark = None if position.mark is None else Mark.read(position.mark)
     added, removed = ids[~np.isin(ids, roster.ids)], roster.ids[~np.isin(roster.ids, ids)]

@@ -8,7 +8,6 @@ import numpy as np
 
 from batchwire_server.sampling.keys import Indices
 
-
 Row = tuple[str, bytes]  # The part of a mix that it is from, and its bytes.
 
 

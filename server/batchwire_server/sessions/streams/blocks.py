@@ -1,7 +1,7 @@
 """A stream's draws, a block at a time: rows taken from each part's feed, by weight, and perhaps sorted by length."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,7 +176,9 @@ class Blocks:
             more, order = await self._take(first + taken, min(_BUDGET_DRAWS * cut.world_size, most - taken))
             if not more:
                 break
-            by_length.check_budget(first + taken + np.arange(len(order)), lengths := (await self._lengths(more))[order], cut.max_tokens)
+            by_length.check_budget(
+                first + taken + np.arange(len(order)), lengths := (await self._lengths(more))[order], cut.max_tokens
+            )
             runs, taken, tokens = runs + more, taken + len(order), tokens + int(lengths.sum())
         return await self._sorted(first, runs, before, 0, cut)
 
@@ -191,7 +193,9 @@ class Blocks:
         order[np.argsort(parts, kind="stable")] = np.arange(count)
         return [run for tap, taken in counts for run in await tap.take(taken)], order
 
-    async def _sorted(self, first: int, runs: list[_Run], before: dict[str, Position], lead: int, cut: Batching) -> Block:
+    async def _sorted(
+        self, first: int, runs: list[_Run], before: dict[str, Position], lead: int, cut: Batching
+    ) -> Block:
         runs = sorted(runs, key=lambda run: run.part)  # So that the counts alone give the block, whatever the weights.
         counts: dict[str, int] = {}
         for run in runs:
@@ -209,4 +213,6 @@ class Blocks:
 
     def _positions(self) -> dict[str, Position]:
         """A part that has left the mix keeps its own, in case it comes back."""
-        return self._place.at | {name: tap.position for name, tap in self._taps.items() if tap.position.mark is not None}
+        return self._place.at | {
+            name: tap.position for name, tap in self._taps.items() if tap.position.mark is not None
+        }

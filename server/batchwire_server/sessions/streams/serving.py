@@ -78,7 +78,9 @@ async def frames(
                     logger.warning("%s: skipped: %s", name, item.reason)
                 if not has_warned:
                     has_warned = True
-                    yield Notice(f"{name}: bad data is being skipped, and the server counts it. {item.reason}", True).pack()
+                    yield Notice(
+                        f"{name}: bad data is being skipped, and the server counts it. {item.reason}", True
+                    ).pack()
             else:
                 yield item.pack()
     if flow.end is not None:

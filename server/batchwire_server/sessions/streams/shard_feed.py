@@ -82,7 +82,8 @@ class ShardFeed:
                 span, task = following
                 window, first, asked = await asyncio.shield(task), 0, False
                 if mark is not None and mark.after < mark.until:
-                    if (first := mark.group) >= window.groups or window.check != mark.check.removeprefix(LOOSE):
+                    first = mark.group
+                    if first >= window.groups or window.check != mark.check.removeprefix(LOOSE):
                         await self._due.put(self._changed(mark, "its current window holds other samples"))
                         self._room.release()
                         first = window.groups

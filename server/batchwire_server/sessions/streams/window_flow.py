@@ -53,9 +53,10 @@ class _Upcoming:
         return _SUBSTITUTES
 
     async def more(self) -> bool:
-        while not self._ready and not self._is_over:
+        if not self._ready and not self._is_over:
             self._arrived.clear()
             await self._arrived.wait()
+            return True
         if not self._ready and self._error is not None:
             raise self._error
         return bool(self._ready)

@@ -1,17 +1,17 @@
 """The `Streamer` of shards, and of mixes with a streamed part."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from batchwire.errors import StateError
 from batchwire.wire.settings import Cursor
-from batchwire_server.ipc.jobs import Description, Preview, ReadLengths
+from batchwire_server.ipc.jobs import Description, ReadLengths
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.keys import Indices, derive_key
 from batchwire_server.sampling.resolve import Resolved
@@ -22,7 +22,6 @@ from batchwire_server.sampling.streams.places import Mark, Place, Rosters
 from batchwire_server.sampling.streams.rows import RowSource
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.once import once
-from batchwire_server.sessions.read_ahead import ReadAhead, Steps
 from batchwire_server.sessions.streams.blocks import Blocks, Tell
 from batchwire_server.sessions.streams.flow import Feed, Flow
 from batchwire_server.sessions.streams.shard_feed import ShardFeed
@@ -76,7 +75,13 @@ class WindowStreamer:
         return {part: Listing(facts, served.ids[part], rosters.parts[part]) for part, facts in served.sharded.items()}
 
     def _blocks(
-        self, dataset: Description, settings: Resolved, epoch: int, listings: dict[str, Listing], place: Place, tell: Tell
+        self,
+        dataset: Description,
+        settings: Resolved,
+        epoch: int,
+        listings: dict[str, Listing],
+        place: Place,
+        tell: Tell,
     ) -> Blocks:
         facts, shuffle = _facts(dataset), settings.sampler.shuffled
         schedule = facts.schedule if isinstance(facts, MixFacts) else None
@@ -86,7 +91,9 @@ class WindowStreamer:
                 return self._lane_feed(dataset, part, settings.seed, epoch, mark)
             reading, start = Reading(dataset.name, part, settings.seed, epoch, shuffle), mark and Mark.read(mark)
             endless, ahead = schedule is not None, self._pool.size
-            return ShardFeed(self._windows, reading, listings[part], start or None, endless=endless, ahead=ahead).groups()
+            return ShardFeed(
+                self._windows, reading, listings[part], start or None, endless=endless, ahead=ahead
+            ).groups()
 
         feeds = {part: partial(feed, part) for part in self._served(dataset.name).parts}
         key = derive_key("lengths", *((settings.seed, epoch) if shuffle else ()))

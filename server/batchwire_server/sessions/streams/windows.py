@@ -48,7 +48,13 @@ class Window:
     """The records of some chunks, shuffled together and divided into groups."""
 
     def __init__(
-        self, pool: Pool, reading: Reading, facts: ShardFacts, chunks: Sequence[Chunk], records: list[Rows], reads: list[Read]
+        self,
+        pool: Pool,
+        reading: Reading,
+        facts: ShardFacts,
+        chunks: Sequence[Chunk],
+        records: list[Rows],
+        reads: list[Read],
     ) -> None:
         self._pool, self._reading, self._names = pool, reading, _names(facts, chunks)
         self._key = derive_key("window", *(chunk.seed for chunk in chunks))
@@ -61,7 +67,9 @@ class Window:
             groups = min(len(self._order), round(sum(read.weight for read in reads) / facts.group_weight))
         self.groups = max(1, groups)
         self.skips = [skip for read in reads for skip in read.skips]
-        found = [(chunk.start, chunk.stop, len(read.sizes), read.check) for chunk, read in zip(chunks, reads, strict=True)]
+        found = [
+            (chunk.start, chunk.stop, len(read.sizes), read.check) for chunk, read in zip(chunks, reads, strict=True)
+        ]
         self.check = digest(repr([self.groups, found]).encode())
         self._record_bytes = sum(len(part.data) + 16 * len(part) for part in records)
         self._row_bytes: dict[int, int] = {}
@@ -113,7 +121,9 @@ class Windows:
 
     async def _read(self, reading: Reading, facts: ShardFacts, chunks: tuple[Chunk, ...]) -> Window:
         count = max(min(len(chunks), self._pool.size), -(-len(chunks) // _CHUNKS_IN_JOB), 1)
-        shares = [chunks[start:stop] for start, stop in pairwise(len(chunks) * job // count for job in range(count + 1))]
+        shares = [
+            chunks[start:stop] for start, stop in pairwise(len(chunks) * job // count for job in range(count + 1))
+        ]
         jobs = [ReadChunks(reading.dataset, reading.part, reading.epoch, one, _names(facts, one)) for one in shares]
         tasks = [asyncio.create_task(self._pool.run(job)) for job in jobs]
         try:

@@ -27,7 +27,9 @@ def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Desc
     return replace(
         small,
         stream=facts,
-        fingerprint=small.fingerprint if pipeline.fingerprint else f"stream-{digest(f'{small.fingerprint}{order}'.encode())}",
+        fingerprint=small.fingerprint
+        if pipeline.fingerprint
+        else f"stream-{digest(f'{small.fingerprint}{order}'.encode())}",
         aliases=(),
         probe={**small.probe, "shards, their options and their weights": order},
         defaults=replace(small.defaults, size=0),
@@ -53,5 +55,6 @@ def _notes(facts: ShardFacts | MixFacts) -> Iterator[str]:
             if wanted > part.window_bytes:
                 yield (
                     f"{f'in {name!r}, ' * bool(name)}shards are read whole, and a window holds fewer than "
-                    f"{min(len(whole), _FEW_IN_WINDOW)}: for a better shuffle, set shuffle_mb to {-(-wanted // 2**20):,}"
+                    f"{min(len(whole), _FEW_IN_WINDOW)}: for a better shuffle, set shuffle_mb to "
+                    f"{-(-wanted // 2**20):,}"
                 )
