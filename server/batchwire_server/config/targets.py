@@ -27,6 +27,7 @@ class MixConfig(BaseModel):
 
     mix: dict[str, float] = Field(description="The weight of each part, by its dataset's name.")
     epoch_size: int | None = Field(None, ge=1, description="Draws per epoch. Default: the sum of the parts.")
+    schedule: dict[int, dict[str, float]] | None = Field(None, description="The weights from each of these draws on.")
 
 
 @dataclass(frozen=True)

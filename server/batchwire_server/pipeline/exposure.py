@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
 from batchwire.errors import DataError, LimitError, SettingsError
 from batchwire.wire.codec.encode import encode_batch
@@ -65,7 +65,7 @@ def _read(dataset: Any, name: str) -> Any:
 
 
 def _is_per_sample(name: str, value: Any, dataset: Any) -> bool:
-    if name in _USUAL or isinstance(value, str | bytes | Mapping):
+    if name in _USUAL or isinstance(value, str | bytes | Mapping) or isinstance(dataset, IterableDataset):
         return False
     return bool(hasattr(value, "__len__") and getattr(value, "ndim", 1) and len(value) == len(dataset))
 

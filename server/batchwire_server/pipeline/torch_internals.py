@@ -4,7 +4,9 @@ Left alone in a worker, default collation takes fresh shared memory for every ba
 So do MONAI's and PyG's.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,12 +26,24 @@ def set_worker_info(dataset: Any, seed: int) -> None:
     worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
 
 
+@contextmanager
+def worker_dataset(dataset: Any) -> Iterator[None]:
+    """Makes this `get_worker_info().dataset`, for a dataset that runs within a wrapper."""
+    if (info := worker._worker_info) is not None:
+        worker._worker_info = copy.copy(info)
+        object.__setattr__(worker._worker_info, "dataset", dataset)
+    try:
+        yield
+    finally:
+        worker._worker_info = info
+
+
 def fed_copy(loader: DataLoader[Any], feed: Callable[[], Iterator[Any]]) -> Any:
     """A copy of a subclass's instance, in which `feed` stands for the iterator that torch would make."""
     fed = type("Fed", (DataLoader,), {"_get_iterator": lambda _: feed()})
-    copy: Any = object.__new__(type(type(loader).__name__, (type(loader), fed), {}))
-    vars(copy).update(vars(loader), num_workers=0, persistent_workers=False, _iterator=None)
-    return copy
+    twin: Any = object.__new__(type(type(loader).__name__, (type(loader), fed), {}))
+    vars(twin).update(vars(loader), num_workers=0, persistent_workers=False, _iterator=None)
+    return twin
 
 
 def stack_in_plain_memory() -> None:

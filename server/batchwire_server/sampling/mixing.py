@@ -62,10 +62,8 @@ class MixOrder:
     def at(self, positions: Indices) -> Indices:
         """The draws at any positions. Those that lie close together are read as one range."""
         drawn = np.empty_like(positions)
-        for run in np.split(np.arange(len(positions)), np.flatnonzero(np.abs(np.diff(positions)) > _NEAR) + 1):
-            if len(run):
-                first = int(positions[run].min())
-                drawn[run] = self.take(first, int(positions[run].max()) + 1)[positions[run] - first]
+        for near, first, stop in near_runs(positions):
+            drawn[near] = self.take(first, stop)[positions[near] - first]
         return drawn
 
     def take(self, start: int, stop: int) -> Indices:
@@ -98,6 +96,13 @@ class MixOrder:
 
     def _key(self, part: int, lap: int) -> int:
         return derive_key("mix", self._seed, part, lap)
+
+
+def near_runs(positions: Indices) -> Iterator[tuple[Indices, int, int]]:
+    """Each run of positions that lie close together: its places among them, and the range that covers it."""
+    for near in np.split(np.arange(len(positions)), np.flatnonzero(np.abs(np.diff(positions)) > _NEAR) + 1):
+        if len(near):
+            yield near, int(positions[near].min()), int(positions[near].max()) + 1
 
 
 def deal(schedule: Schedule, start: int, stop: int) -> Indices:

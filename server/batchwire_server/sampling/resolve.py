@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from batchwire.errors import SettingsError, StateError
 from batchwire.wire.settings import Batching, Cursor, SamplerSpec, Sampling
 from batchwire_server.sampling.samplers import Sampler, checked_sampler, mix_sampler, plain_sampler
+from batchwire_server.sampling.streams.facts import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,9 @@ class Defaults:
     sampler: Sampler | None = None  # None where the order is a plain pass over the dataset.
     samplers: dict[str, Sampler] = field(default_factory=dict)
     mix: tuple[tuple[int, ...], tuple[float, ...], int] | None = None  # Part sizes, weights, draws per epoch.
+    mix_names: tuple[str, ...] = ()
+    mix_changes: Schedule = ()  # The weights from later draws on.
+    packed: tuple[bool, ...] = ()  # For each part, or for the dataset: its samples are rows, which more data moves.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +81,9 @@ def _choose_sampler(asked: Sampling, served: Defaults) -> Sampler:
             raise SettingsError(f"shuffle=True and the served sampler, {served.sampler.name}, exclude each other.")
         return served.sampler
     shuffle = served.shuffle if asked.shuffle is None else asked.shuffle
-    return plain_sampler(served.size, shuffle) if served.mix is None else mix_sampler(*served.mix, shuffle)
+    if served.mix is None:
+        return plain_sampler(served.size, shuffle)
+    return mix_sampler(*served.mix, shuffle, served.mix_changes, served.mix_names)
 
 
 def check_cursor(cursor: Cursor, **served: object) -> None:

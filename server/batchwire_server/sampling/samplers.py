@@ -1,6 +1,6 @@
 """Samplers as data: checked against the dataset, and named for checkpoints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,9 @@ from batchwire.wire.settings import SamplerSpec, unpack_numbers
 from batchwire_server.sampling import orders
 from batchwire_server.sampling.keys import Indices, derive_key, digest
 from batchwire_server.sampling.mixing import MixOrder
+from batchwire_server.sampling.recipes import Recipe
+from batchwire_server.sampling.runs import Run, RunOrder, read_run, split_history
+from batchwire_server.sampling.streams.facts import Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +31,31 @@ class Sampler:
     shuffled: bool = True
     served_as: str | None = None  # A user's sampler: its key in `Pipeline.samplers`, or None for the DataLoader's.
     batched: bool = False  # A user's sampler that yields whole batches.
+    run: Run | None = None  # Where weights or sources change on the way.
 
 
 def plain_sampler(size: int, shuffle: bool) -> Sampler:
     return checked_sampler(SamplerSpec(kind="random" if shuffle else "sequential"), size)
 
 
-def mix_sampler(sizes: tuple[int, ...], weights: tuple[float, ...], epoch_size: int, shuffle: bool) -> Sampler:
-    name = f"mix(sizes={list(sizes)}, weights={list(weights)}, epoch_size={epoch_size}, shuffle={shuffle})"
-    return Sampler("mix", name, epoch_size, values=np.array(weights), parts=sizes, shuffled=shuffle)
+def mix_sampler(
+    sizes: tuple[int, ...],
+    weights: tuple[float, ...],
+    epoch_size: int,
+    shuffle: bool,
+    later: Schedule = (),
+    names: tuple[str, ...] = (),
+) -> Sampler:
+    recipe = Recipe(sizes, ((0, weights), *later), epoch_size, shuffle, names)
+    run = Run.begin(recipe) if later else None
+    return Sampler("mix", recipe.text, epoch_size, values=np.array(weights), parts=sizes, shuffled=shuffle, run=run)
+
+
+def continued(sampler: Sampler, saved: str | None) -> Sampler:
+    """The sampler with the history that a cursor holds for it, if any."""
+    if saved is None or saved == sampler.name or split_history(saved)[0] != sampler.name:
+        return sampler
+    return sampler if (run := read_run(saved)) is None else replace(sampler, name=saved, run=run)
 
 
 def checked_sampler(spec: SamplerSpec, dataset_size: int) -> Sampler:
@@ -99,6 +118,8 @@ def check_indices(indices: Indices, size: int, owner: str, lowest: int = 0) -> N
 
 def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None = None) -> orders.Order:
     """The order of any sampler but a user's. `"balanced"` needs `labels`."""
+    if (run := sampler.run) is not None and (run.recipe.is_mix or epoch == run.history.epoch):
+        return RunOrder(run, seed, epoch)
     key = derive_key("order", seed, epoch)
     if sampler.kind == "sequential":
         return orders.Sequential(sampler.draws)

@@ -6,7 +6,8 @@ from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.defaults import LoaderSettings
-from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.definition import Pipeline, is_streamed
+from batchwire_server.sampling.resolve import Defaults
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,10 @@ def inherit_defaults(result: Pipeline, sources: Mapping[str, Pipeline]) -> Pipel
 
 
 def _settings(name: str, source: Pipeline, result: Pipeline) -> dict[str, Any]:
-    own = source.defaults.as_data(len(source.dataset))
-    if own.sampler is not None:
+    own: LoaderSettings | Defaults = source.defaults
+    if not is_streamed(source.dataset):
+        own = source.defaults.as_data(len(source.dataset))
+    if isinstance(own, Defaults) and own.sampler is not None:
         # Leaving it out instead would, for one, bring a held-out split into training.
         raise SettingsError(
             f"The DataLoader of {name} draws with the sampler {own.sampler.name}, which cannot be kept when its "
@@ -37,4 +40,5 @@ def _settings(name: str, source: Pipeline, result: Pipeline) -> dict[str, Any]:
         )
     # Only the source's own collate is known to take a single sample.
     batch_size = None if own.unbatched and result.collate_fn is source.collate_fn else own.batch_size or 1
-    return {"batch_size": batch_size, "shuffle": own.shuffle, "drop_last": own.drop_last, "seed": own.seed % 2**64}
+    seed = source.defaults.default_seed() % 2**64
+    return {"batch_size": batch_size, "shuffle": own.shuffle, "drop_last": own.drop_last, "seed": seed}

@@ -2,14 +2,12 @@
 
 import copy
 import logging
-import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate, default_convert
 
 from batchwire.errors import DataError, SettingsError
@@ -21,6 +19,7 @@ from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.pipeline.hugging_face import CollateColumns, collate_transformed
 from batchwire_server.transforms.documents import Integers, lined_up, read_document, warn_of_boundary
+from batchwire_server.transforms.first_look import generators_kept
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def check_collate(pipeline: Pipeline, lengths: Integers, unused: Collection[str]
     name = getattr(collate, "__name__", type(collate).__name__)
     fetcher, filled = Fetcher("documents", pipeline), np.flatnonzero(lengths)
     tried = np.unique(filled[np.linspace(0, len(filled) - 1, _DOCUMENTS_TRIED).astype(np.int64)]).tolist()
-    with _generators_kept():
+    with generators_kept():
         fetched = [fetcher.fetch([index]) for index in tried]
         samples = {one.indices[0]: one.samples[0] for one in fetched if one.indices}
         documents = {index: read_document(sample, index, unused) for index, sample in samples.items()}
@@ -143,15 +142,3 @@ def _masking_field(batch: dict[str, Any], roles: dict[str, Role], labels: Intege
         if roles[path] is not None and due - Counter(values.tolist()):
             return path
     return None
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """The rest of the user's module may draw its data from them."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -1,33 +1,30 @@
 """The pipeline that draws from several others by weight."""
 
+import copy
 import json
-import logging
 import math
-import pickle
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from numbers import Integral, Real
-from operator import eq
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from batchwire.errors import SettingsError
-from batchwire_server.pipeline.definition import Pipeline
+from batchwire.wire.settings import MAX_COUNT
+from batchwire_server.pipeline.definition import Pipeline, is_streamed
 from batchwire_server.pipeline.exposure import shared_attributes
 from batchwire_server.pipeline.fetcher import Fetcher, get_items
+from batchwire_server.pipeline.streams.indexed import Indexed
+from batchwire_server.pipeline.streams.mixed import MixedStream
+from batchwire_server.pipeline.streams.sharded import Sharded
+from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.keys import derive_key, digest
+from batchwire_server.sampling.streams.facts import Schedule
+from batchwire_server.transforms.agreement import check_samples, same_collate, shared, shared_label_names
 from batchwire_server.transforms.defaults import inherit_defaults
-from batchwire_server.transforms.packed_rows import PackedRows
-
-logger = logging.getLogger(__name__)
-
-Value = TypeVar("Value")
-
-# Samples tried in each part for one that loads, to compare its fields with the other parts'.
-_SAMPLES_TRIED = 8
 
 
 class Mixture:
@@ -41,6 +38,9 @@ class Mixture:
         self.sizes: list[int] = [len(part) for part in self.parts]
         self.weights: list[float] = [float(weight) for weight in weights]
         self.epoch_size: int = sum(self.sizes) if epoch_size is None else int(epoch_size)
+        self.names = [str(number) for number in range(len(self.parts))]
+        self.changes: Schedule = ()  # The later weights.
+        self.fingerprints: list[str | None] = [None] * len(self.parts)  # Those that the parts were given.
         self._starts = [0, *accumulate(self.sizes)]
 
     def __len__(self) -> int:
@@ -70,6 +70,7 @@ def mix(
     *,
     epoch_size: int | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
+    schedule: Mapping[int, Mapping[str, float]] | None = None,
 ) -> Pipeline:
     """A pipeline that draws from `parts` in proportion to `weights`.
 
@@ -77,136 +78,112 @@ def mix(
         parts: Pipelines, `DataLoader`s or datasets, by name. They must share fields, label ids and one collate.
             The first loader's settings are kept. A bare dataset takes its collate and `on_error` from the others.
         weights: Each part's share of the draws, in any unit. A part of weight 0 is never drawn.
-        epoch_size: Draws in an epoch. Defaults to the sum of the parts' sizes.
+        epoch_size: Draws in an epoch. Defaults to the sum of the parts' sizes. A mix with a streamed part has no end.
         collate_fn: Replaces the parts' own.
+        schedule: `{draw: weights}`: the weights from that draw of the run on, counted over all ranks and epochs.
     """
-    _check_settings(parts, weights, epoch_size)
+    if not isinstance(parts, Mapping) or not isinstance(weights, Mapping) or not parts:
+        raise SettingsError('mix takes parts and weights by name, as in mix({"a": a, "b": b}, {"a": 3, "b": 1}).')
+    entries = _schedule(parts, weights, {} if schedule is None else schedule)
+    if epoch_size is not None and (not isinstance(epoch_size, Integral) or epoch_size < 1):
+        raise SettingsError(f"epoch_size must be a whole number of at least 1, not {epoch_size!r}.")
     pipelines = {name: part if isinstance(part, Pipeline) else Pipeline(part) for name, part in parts.items()}
-    for name, pipeline in pipelines.items():
-        if isinstance(pipeline.dataset, Mixture):
-            raise SettingsError(f"Part {name!r} is itself a mix, whose weights would be lost. List its parts here.")
-        if weights[name] and not len(pipeline.dataset):
-            raise SettingsError(f"Part {name!r} has no samples. Remove it, or give it the weight 0.")
-    _check_samples(pipelines)
+    for number, (name, pipeline) in enumerate(pipelines.items()):
+        _check_part(name, pipeline.dataset, any(shares[number] for _, shares in entries), epoch_size)
+    check_samples(pipelines)
 
     configured = {name: pipeline for name, pipeline in pipelines.items() if pipeline.dataset is not parts[name]}
     if collate_fn is None:
         collates = {name: pipeline.collate_fn for name, pipeline in (configured or pipelines).items()}
-        collate_fn = _shared(collates, "collate", "Give them the same one, or pass collate_fn to mix.", _same_collate)
+        collate_fn = shared(collates, "collate", "Give them the same one, or pass collate_fn to mix.", same_collate)
     policies = {name: pipeline.on_error for name, pipeline in configured.items()}
-    dataset = Mixture([part.dataset for part in pipelines.values()], [weights[name] for name in parts], epoch_size)
     hooks = [pipeline.reseed for pipeline in pipelines.values() if pipeline.reseed is not None]
-    result = Pipeline(
-        dataset,
-        collate_fn=collate_fn,
-        lengths=_joined(pipelines, "lengths"),
-        labels=_joined(pipelines, "labels"),
-        label_names=_label_names(pipelines),
-        on_error=_shared(policies, "on_error", "Set it alike on all of them.") or "raise",
-        reseed=partial(_reseed_all, hooks) if hooks else None,
-        fingerprint=_fingerprint(pipelines, dataset),
-        decode=next((pipeline.decode for pipeline in pipelines.values() if pipeline.decode is not None), None),
-    )
-    if any(part.fingerprinted_labels is None for part in pipelines.values()):
-        result.folder_labels = result.labels
+    common = {
+        "collate_fn": collate_fn,
+        "label_names": shared_label_names(pipelines),
+        "on_error": shared(policies, "on_error", "Set it alike on all of them.") or "raise",
+        "reseed": partial(_reseed_all, hooks) if hooks else None,
+        "decode": next((pipeline.decode for pipeline in pipelines.values() if pipeline.decode is not None), None),
+    }
+    if any(is_streamed(pipeline.dataset) for pipeline in pipelines.values()):
+        result = _streamed_mix(pipelines, entries, common)
+    else:
+        result = _indexed_mix(pipelines, entries, epoch_size, common)
     result.attributes = shared_attributes(pipelines.values())
     return inherit_defaults(result, {repr(name): part for name, part in pipelines.items()})
 
 
-def _check_settings(parts: Mapping[str, Any], weights: Mapping[str, float], epoch_size: int | None) -> None:
-    if not isinstance(parts, Mapping) or not isinstance(weights, Mapping) or not parts:
-        raise SettingsError('mix takes parts and weights by name, as in mix({"a": a, "b": b}, {"a": 3, "b": 1}).')
+def _indexed_mix(
+    pipelines: Mapping[str, Pipeline], schedule: Schedule, epoch_size: int | None, common: dict[str, Any]
+) -> Pipeline:
+    dataset = Mixture([part.dataset for part in pipelines.values()], schedule[0][1], epoch_size)
+    dataset.names, dataset.changes = list(map(str, pipelines)), schedule[1:]
+    dataset.fingerprints = [part.fingerprint for part in pipelines.values()]
+    result = Pipeline(
+        dataset,
+        lengths=_joined(pipelines, "lengths"),
+        labels=_joined(pipelines, "labels"),
+        fingerprint=given_fingerprint(dataset.fingerprints, dataset.sizes, dataset.weights, dataset.epoch_size),
+        **common,
+    )
+    if any(part.fingerprinted_labels is None for part in pipelines.values()):
+        result.folder_labels = result.labels
+    return result
+
+
+def _streamed_mix(pipelines: Mapping[str, Pipeline], schedule: Schedule, common: dict[str, Any]) -> Pipeline:
+    functions = {name: part.lengths for name, part in pipelines.items() if callable(part.lengths)}
+    lengths = shared(functions, "function for lengths", "With a streamed part, give all the same one.", same_collate)
+    parts = {str(name): copy.copy(pipeline) for name, pipeline in pipelines.items()}
+    for part in parts.values():
+        part.collate_fn, part.on_error, part.lengths = common["collate_fn"], common["on_error"], lengths
+        if not is_streamed(part.dataset):
+            part.dataset, part.labels, part.folder_labels, part.samplers = Indexed(part.dataset), None, None, {}
+    given = [part.fingerprint for part in parts.values()]
+    fingerprint = None if None in given else digest(b"mix", json.dumps([list(parts), given, schedule]).encode())
+    return Pipeline(MixedStream(parts, schedule), lengths=lengths, fingerprint=fingerprint, **common)
+
+
+def _schedule(parts: Mapping[str, Any], weights: Mapping[str, float], later: Any) -> Schedule:
+    if not isinstance(later, Mapping):
+        raise SettingsError('schedule gives weights by draw, as in {100_000: {"a": 1, "b": 3}}.')
+    entries = {0: _weights(parts, weights, "")}
+    for draw, values in later.items():
+        if not isinstance(draw, Integral) or not 0 <= int(draw) <= MAX_COUNT or not isinstance(values, Mapping):
+            raise SettingsError(
+                f'schedule gives weights by draw, as in {{100_000: {{"a": 1, "b": 3}}}}, not {draw!r}: {values!r:.80}.'
+            )
+        entries[int(draw)] = _weights(parts, values, f" from draw {int(draw):,}")
+    return tuple(sorted(entries.items()))
+
+
+def _weights(parts: Mapping[str, Any], weights: Mapping[str, float], when: str) -> tuple[float, ...]:
     if parts.keys() != weights.keys():
-        raise SettingsError(f"The parts are {list(parts)}, but the weights name {list(weights)}. Give one weight each.")
+        raise SettingsError(
+            f"The parts are {list(parts)}, but the weights{when} name {list(weights)}. Give one weight each."
+        )
     for name, weight in weights.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise SettingsError(f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
+            raise SettingsError(f"The weight of {name!r}{when} must be a finite number of 0 or more, not {weight!r}.")
     if not any(weights.values()):
-        raise SettingsError("Every weight is 0. Give at least one part a weight above that.")
-    if epoch_size is not None and (not isinstance(epoch_size, Integral) or epoch_size < 1):
-        raise SettingsError(f"epoch_size must be a whole number of at least 1, not {epoch_size!r}.")
+        raise SettingsError(f"Every weight{when} is 0. Give at least one part a weight above that.")
+    return tuple(float(weights[name]) for name in parts)
 
 
-def _shared(
-    values: Mapping[str, Value], what: str, advice: str, same: Callable[[Value, Value], bool] = eq
-) -> Value | None:
-    """The value that all these parts have, or `None` if there are no parts."""
-    if not values:
-        return None
-    (first_name, first), *others = values.items()
-    for name, value in others:
-        if not same(first, value):
-            raise SettingsError(
-                f"The parts of a mix must have the same {what}, but {first_name!r} has {first!r} "
-                f"and {name!r} has {value!r}. {advice}"
-            )
-    return first
-
-
-def _check_samples(pipelines: Mapping[str, Pipeline]) -> None:
-    samples = {}
-    for name, pipeline in pipelines.items():
-        for index in range(min(_SAMPLES_TRIED, len(pipeline.dataset))):
-            if (sample := next(iter(Fetcher(name, pipeline).fetch([index]).samples), None)) is not None:
-                samples[name] = sample
-                break
-    _shared({name: _fields(sample) for name, sample in samples.items()}, "fields", "Make their samples alike.")
-    row_lengths = {name: p.dataset.row_length for name, p in pipelines.items() if isinstance(p.dataset, PackedRows)}
-    _shared(row_lengths, "row length", "Pack them to one length.")
-
-    # Parts with different tokenizers look alike in every other way, and would train a model on noise.
-    decoders = {name: pipeline.decode for name, pipeline in pipelines.items() if pipeline.decode is not None}
-    tokenized = [samples[name] for name in decoders if isinstance(samples.get(name), Mapping)]
-    ids = [int(token) for sample in tokenized for token in sample.get("input_ids", ())[:4]]
-    readings = {name: _reading(decode, ids) for name, decode in decoders.items()}
-    _shared(readings, f"tokens for the ids {ids}", "Give them one tokenizer.")
-
-
-def _reading(decode: Callable[[list[int]], list[str]], ids: list[int]) -> list[str] | str:
-    try:
-        return decode(ids)
-    except (LookupError, ValueError, OverflowError):
-        return "no such tokens"
-
-
-def _fields(sample: Any) -> Any:
-    """What must agree for samples to share a batch: names or positions, and whether each is a sequence."""
-    if isinstance(sample, Mapping):
-        return {key: _fields(value) for key, value in sample.items()}
-    if isinstance(sample, tuple):
-        return tuple(map(_fields, sample))
-    is_sequence = isinstance(sample, list) or getattr(sample, "ndim", 0) > 0
-    return "text" if isinstance(sample, str) else "sequence" if is_sequence else "value"
-
-
-def _same_collate(first: Any, second: Any) -> bool:
-    """Two objects that were built alike are one collate, even if their class does not define equality."""
-    if first == second:
-        return True
-    try:
-        return pickle.dumps(first) == pickle.dumps(second)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return False
-
-
-def _label_names(pipelines: Mapping[str, Pipeline]) -> list[str] | None:
-    named = {name: pipeline.label_names for name, pipeline in pipelines.items() if pipeline.label_names is not None}
-    given = {name: names for name, names in named.items() if names is not pipelines[name].folder_names}
-    agreed = _agreed_names(given)
-    try:
-        return _agreed_names(named)
-    except SettingsError as error:
-        # No refusal, since folders of unrelated classes are rightly mixed where the labels go unused.
-        logger.warning("One label stands for different classes in this mix. %s", error)
-        return agreed
-
-
-def _agreed_names(named: Mapping[str, list[str]]) -> list[str] | None:
-    advice = "Give them one list of names, with labels_from or label_names."
-    _shared({name: len(names) for name, names in named.items()}, "number of labels", advice)
-    for label, names in enumerate(zip(*named.values(), strict=True)):
-        _shared(dict(zip(named, names, strict=True)), f"name for label {label}", advice)
-    return next(iter(named.values()), None)
+def _check_part(name: str, dataset: Any, is_drawn: bool, epoch_size: int | None) -> None:
+    if isinstance(untransformed(dataset), Mixture | MixedStream):
+        raise SettingsError(f"Part {name!r} is itself a mix, whose weights would be lost. List its parts here.")
+    if is_streamed(dataset) and epoch_size is not None:
+        raise SettingsError(
+            f"Part {name!r} is streamed, so the mix has no end and takes no epoch_size. "
+            "Give the trainer's RemoteLoader steps_per_epoch instead."
+        )
+    if isinstance(dataset, Sharded):
+        is_empty = not any(shard.size for shard in dataset.shards)
+    else:
+        is_empty = not is_streamed(dataset) and not len(dataset)
+    if is_drawn and is_empty:
+        raise SettingsError(f"Part {name!r} has no samples. Remove it, or give it the weight 0.")
 
 
 def _joined(pipelines: Mapping[str, Pipeline], fact: str) -> Any:
@@ -232,8 +209,6 @@ def _reseed_all(hooks: list[Callable[[int], object]], seed: int) -> None:
         hook(derive_key("mix-reseed", seed, number) >> 32)
 
 
-def _fingerprint(pipelines: Mapping[str, Pipeline], dataset: Mixture) -> str | None:
-    fingerprints = [pipeline.fingerprint for pipeline in pipelines.values()]
-    if None in fingerprints:
-        return None
-    return digest(b"mix", json.dumps([fingerprints, dataset.sizes, dataset.weights, dataset.epoch_size]).encode())
+def given_fingerprint(given: list[str | None], sizes: list[int], weights: list[float], epoch_size: int) -> str | None:
+    """That of a mix whose parts were all given one."""
+    return None if None in given else digest(b"mix", json.dumps([given, sizes, weights, epoch_size]).encode())

@@ -20,6 +20,7 @@ from batchwire_server.pipeline.transformed import untransformed
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
+from batchwire_server.transforms.packed_rows import PackedRows
 from batchwire_server.worker.fingerprint import Examination, Fingerprint
 from batchwire_server.worker.loader_subclasses import check_subclass
 from batchwire_server.worker.user_samplers import begin_sampler, check_sampler, yields_lists
@@ -139,8 +140,15 @@ def _defaults(fetcher: Fetcher) -> Defaults:
     named = {name: as_sampler(value, size, name, name in batched) for name, value in pipeline.samplers.items()}
     if pipeline.labels is not None:
         named["balanced"] = Sampler("balanced", f"balanced(size={size})", size)
-    mix = (tuple(dataset.sizes), tuple(dataset.weights), dataset.epoch_size) if isinstance(dataset, Mixture) else None
-    return replace(pipeline.defaults.as_data(size, fetcher.list_keys), samplers=named, mix=mix)
+    packed = tuple(
+        isinstance(untransformed(part), PackedRows)
+        for part in (dataset.parts if isinstance(dataset, Mixture) else [dataset])
+    )
+    defaults = replace(pipeline.defaults.as_data(size, fetcher.list_keys), samplers=named, packed=packed)
+    if not isinstance(dataset, Mixture):
+        return defaults
+    mix = tuple(dataset.sizes), tuple(dataset.weights), dataset.epoch_size
+    return replace(defaults, mix=mix, mix_names=tuple(dataset.names), mix_changes=dataset.changes)
 
 
 def _padding(collate_fn: Any, *names: str) -> int | None:

@@ -34,7 +34,8 @@ def _load(target: Target, loaded: dict[str, Pipeline], cache_dir: Path) -> Pipel
     if isinstance(target, MixConfig):
         if unknown := [part for part in target.mix if part not in loaded]:
             raise SettingsError(f"it mixes {unknown[0]!r}, which is not one of {', '.join(loaded) or 'the datasets'}.")
-        return mix({part: loaded[part] for part in target.mix}, target.mix, epoch_size=target.epoch_size)
+        parts = {part: loaded[part] for part in target.mix}
+        return mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)
     if isinstance(target, Pickled):
         sys.path[:0] = [entry for entry in target.sys_path if entry not in sys.path]
         return as_pipeline(pickle.loads(Path(target.path).read_bytes()))
