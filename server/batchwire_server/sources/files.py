@@ -9,8 +9,8 @@ import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import IO, Any
+from pathlib import Path, PurePath
+from typing import IO, Any, Literal, Protocol
 
 import pyarrow as pa
 
@@ -34,7 +34,7 @@ _ENDINGS = {
 _DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[[Any], Any]]] = [
     (re.compile(rb"\x1f\x8b"), gzip.open),
     (re.compile(rb"\x28\xb5\x2f\xfd"), lambda raw: pa.CompressedInputStream(raw, "zstd")),
-    (re.compile(rb"BZh[1-9]1AY&SY"), bz2.open),
+    (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.open),
     (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
 ]
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
@@ -50,7 +50,19 @@ _FOREIGN_RUN = re.compile(rb"[\x80-\xff]{3,}")
 _ASCII = bytes(range(128))
 
 
-def named_format(path: Path) -> str | None:
+class StreamedFile(Protocol):
+    """A file that is read as it is served, so that only its top may be looked at in advance. `str` gives its place."""
+
+    name: str
+    size: int
+
+    def open(self, mode: Literal["rb"]) -> io.BufferedReader: ...
+
+
+DataFile = Path | StreamedFile
+
+
+def named_format(path: PurePath | StreamedFile) -> str | None:
     ending = COMPRESSED_ENDING.sub("", path.name.lower()).rpartition(".")[2]
     return next((name for name, endings in _ENDINGS.items() if ending in endings), None)
 
@@ -59,19 +71,22 @@ def too_long(place: str) -> SettingsError:
     return SettingsError(f"{place}: the row is longer than the limit of {MAX_ROW_SIZE:,} characters.")
 
 
-def is_compressed(path: Path) -> bool:
+def is_compressed(path: DataFile) -> bool:
     with path.open("rb") as file:
-        head = file.read(16)
+        return begins_compressed(file.read(16))
+
+
+def begins_compressed(head: bytes) -> bool:
     return any(magic.match(head) for magic, _ in _DECOMPRESSORS)
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
+def open_bytes(path: DataFile) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
     """The decompressed bytes, and a function that tells what share of the file has been read."""
     with ExitStack() as stack:
         try:
             raw = stack.enter_context(path.open("rb"))
-            size = max(path.stat().st_size, 1)
+            size = max(path.stat().st_size if isinstance(path, Path) else path.size, 1)
             head = raw.peek(16)
             stream: IO[bytes] = raw
             for magic, decompress in _DECOMPRESSORS:
@@ -86,7 +101,7 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
 class TextFile:
     """A text file whose encoding is settled."""
 
-    def __init__(self, path: Path, encoding: str | None, note: Note) -> None:
+    def __init__(self, path: DataFile, encoding: str | None, note: Note) -> None:
         self.path = path
         self.encoding = encoding or _detect_encoding(path, note)
 
@@ -114,7 +129,7 @@ class TextFile:
                 yield line
 
 
-def _detect_encoding(path: Path, note: Note) -> str:
+def _detect_encoding(path: DataFile, note: Note) -> str:
     with open_bytes(path) as (stream, _):
         block = stream.read(BLOCK_BYTES)
         for mark, encoding in _MARKS:
@@ -138,6 +153,8 @@ def _detect_encoding(path: Path, note: Note) -> str:
                 if bad := len(text) - len(text.encode("utf-8", "ignore").decode()):
                     invalid += bad
                     in_runs += sum(map(len, _FOREIGN_RUN.findall(block)))
+            if not invalid and len(block) == BLOCK_BYTES and not isinstance(path, Path):
+                break  # A stream cannot wait for that, and refuses a later row that is not UTF-8.
             block = stream.read(BLOCK_BYTES)
         else:
             tail = len(decoder.decode(b"", final=True))
@@ -151,7 +168,7 @@ def _detect_encoding(path: Path, note: Note) -> str:
     return "cp1252"
 
 
-def _undecodable(path: Path, encoding: str) -> SettingsError:
+def _undecodable(path: DataFile, encoding: str) -> SettingsError:
     """Reads the file again to find the line, since a decoder runs a block ahead of its reader."""
     line = 1
     errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"

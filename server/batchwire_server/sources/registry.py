@@ -15,6 +15,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.sources.images.options import ImageOptions
 from batchwire_server.sources.options import SourceOptions
 from batchwire_server.sources.python.options import PythonOptions
+from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.tables.options import TableOptions
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # By folder: what messages call the kind, and its options. The first that recognizes a source gets it.
 KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
     "python": ("Python code", PythonOptions),
+    "shards": ("streamed shards", ShardOptions),
     "images": ("an image folder", ImageOptions),
     "tables": ("a table", TableOptions),
 }
@@ -32,9 +34,12 @@ DatasetConfig = create_model("DatasetConfig", __base__=tuple(model for _, model 
 
 def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
     modules = ((import_module(f"{__package__}.{folder}.source"), *kind) for folder, kind in KINDS.items())
-    module, kind, model = next(found for found in modules if found[0].recognizes(config.source))
-    if others := config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields))):
-        raise SettingsError(f"{config.source} is read as {kind}, which has no use for {as_flags(others)}.")
+    asked = ShardOptions if getattr(config, "stream", None) else None
+    module, kind, model = next(found for found in modules if found[2] is asked or found[0].recognizes(config.source))
+    others = config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields)))
+    if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
+        advice = " Files that are served with --stream take those." if model is TableOptions else ""
+        raise SettingsError(f"{config.source} is read as {kind}, which has no use for {as_flags(others)}.{advice}")
     pipeline: Pipeline = module.load(model(**config.model_dump(exclude_unset=True, include=own)), cache_dir)
     return pipeline
 

@@ -1,7 +1,6 @@
 """The pipeline of an image folder."""
 
 import json
-import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +9,9 @@ from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sources.class_names import NotAList, read_class_names
 from batchwire_server.sources.images.dataset import ImageFolder, collate_images
+from batchwire_server.sources.images.decoder import with_cut
 from batchwire_server.sources.images.listing import composed, list_images, mostly_images
 from batchwire_server.sources.images.options import ImageOptions
-
-logger = logging.getLogger(__name__)
 
 # Reading every image would take as long as an epoch, so the fingerprint holds all names and sizes, and these bytes.
 _FILES_READ = 16
@@ -27,14 +25,9 @@ def recognizes(source: str) -> bool:
 
 def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
     """Serves the class folders in `options.source`. Images are read in place, so nothing goes in `cache_dir`."""
-    if len(cuts := [name for name in ("crop", "center_crop", "keep_shape") if getattr(options, name)]) > 1:
-        raise SettingsError(f"{' and '.join(cuts)} exclude each other. Keep one.")
-    if options.resize and not cuts:
-        # Whatever the shapes, so that the batch's shape never depends on which files happen to be there.
-        logger.info("%s: serving the central square of each image. keep_shape serves all of it.", options.source)
-        options = options.model_copy(update={"center_crop": options.resize})
+    options = with_cut(options)
     listing = list_images(Path(options.source).expanduser())
-    names = _shared_names(Path(options.labels_from).expanduser()) if options.labels_from else None
+    names = shared_names(Path(options.labels_from).expanduser()) if options.labels_from else None
     dataset = ImageFolder(listing, options, names)
     dataset.check_sizes()
     return Pipeline(
@@ -47,7 +40,7 @@ def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
     )
 
 
-def _shared_names(path: Path) -> list[str]:
+def shared_names(path: Path) -> list[str]:
     try:
         return list_images(path).class_names if path.is_dir() else read_class_names(path, composed)
     except NotAList as error:

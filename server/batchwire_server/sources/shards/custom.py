@@ -41,10 +41,7 @@ def shards(
     if isinstance(shuffle_mb, bool) or not isinstance(shuffle_mb, Real) or not 0 < shuffle_mb < float("inf"):
         raise SettingsError(f"shuffle_mb must be a number above 0, not {shuffle_mb!r}.")
     locations = [os.fspath(one) for one in ([files] if isinstance(files, str | os.PathLike) else files)]
-    if not locations:
-        raise SettingsError("shards() was given an empty list of files.")
-    stored = list_files(locations[0] if len(locations) == 1 else locations)
-    return CustomShards(stored, read, max(1, int(shuffle_mb * 2**20)))
+    return CustomShards(list_files(locations), read, max(1, int(shuffle_mb * 2**20)))
 
 
 class CustomShards(Sharded):
@@ -127,7 +124,7 @@ class ShardFile(io.BufferedReader):
     def __init__(self, stored: StoredFile, raw: _Watched, stack: ExitStack) -> None:
         super().__init__(raw, 2**16)
         self._stored, self._watched, self._stack = stored, raw, stack
-        self._path = None if "://" in stored.url else stored.url
+        self._path = stored.url if stored.is_local else None
 
     @property
     def name(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,9 @@ from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.fields import Fields, build_fields
 from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
-from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles
+from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles, named_columns
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 from batchwire_server.sources.tables.table import BadRow, Table, listed
-from batchwire_server.sources.tables.values import NumberReader
 
 # A tokenizer holds about a hundred bytes for each token of a chunk, so these bound the memory of an import.
 _CHUNK_ROWS = 2048
@@ -89,9 +87,8 @@ class Conversion:
     def _first_rows(self) -> tuple[int, Table, list[list[Any]]]:
         """The first file that has any rows, since a job may write empty shards."""
         options = self._options
-        wanted = [*options.text, *filter(None, [options.tokens]), *options.features, *options.label]
         for at, path in enumerate(self._files):
-            table = open_table(path, options, wanted, self._note)
+            table = open_table(path, options, named_columns(options), self._note)
             if sample := table.sample():
                 return at, table, sample
             self._note(f"{path.name} has no rows.")
@@ -102,7 +99,6 @@ class Conversion:
     ) -> Generator[list[ParsedRow], None, None]:
         chunk: list[ParsedRow] = []
         size = 0
-        numeric = roles.features + (roles.label if parser.classes is None else [])
         for at in range(first, len(self._files)):
             if at > first:
                 table = open_table(self._files[at], self._options, roles.columns, self._note)
@@ -110,11 +106,7 @@ class Conversion:
                     self._note(f"{table.path.name} has no rows.")
                     continue
             positions = [table.position(name) for name in roles.columns]
-            if numeric and (sample := table.sample()):
-                cells = chain.from_iterable(sample[table.position(name)] for name in numeric)
-                parser.numbers = NumberReader(self._options.decimal, table.may_group_with_points, cells)
-                if parser.numbers.mark == "comma" and self._options.decimal is None:
-                    self._note(f"{table.path.name} has decimal commas.")
+            parser.begin(table, self._options.decimal, self._note)
             with closing(table.rows(positions, partial(report, at))) as rows:
                 for number, row in rows:
                     try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import Note, TextFile, named_format, open_bytes
+from batchwire_server.sources.files import DataFile, Note, TextFile, named_format, open_bytes
 from batchwire_server.sources.tables.formats.columnar import ColumnarTable
 from batchwire_server.sources.tables.formats.delimited import DelimitedTable
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
@@ -35,7 +35,7 @@ def find_files(source: str, file_format: str | None, note: Note) -> list[Path]:
     return sorted(files, key=_natural)
 
 
-def open_table(path: Path, options: TableOptions, wanted: Sequence[str], note: Note) -> Table:
+def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], note: Note) -> Table:
     """`wanted` names the columns asked for, which is the surest way to find a header."""
     with open_bytes(path) as (stream, _):
         head = stream.read(64)
@@ -61,7 +61,7 @@ def open_table(path: Path, options: TableOptions, wanted: Sequence[str], note: N
     return DelimitedTable(file, options, wanted, "\t" if kind == "tsv" else ",", note)
 
 
-def _signature_format(path: Path, head: bytes) -> str | None:
+def _signature_format(path: DataFile, head: bytes) -> str | None:
     if head.startswith(b"PAR1\x15"):
         return "parquet"
     if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):

@@ -30,12 +30,22 @@ class Classes:
         signed: Negative numbers, such as -100 for "ignore", are let through.
     """
 
+    _origin = "--labels-from"
+
     def __init__(self, known: Sequence[str] | None, *, whole: bool, signed: bool) -> None:
         self._known = None if known is None else {name: at for at, name in enumerate(known)}
         self._named_by_words = known is not None and any(whole_number(name) is None for name in known)
         self._whole, self._signed = whole, signed
         self._numbers: dict[str, int] = {}
         self._spellings: dict[str | int, int] = {}
+
+    @property
+    def met(self) -> list[str]:
+        return list(self._numbers)
+
+    @property
+    def are_whole(self) -> bool:
+        return all(whole_number(name) is not None for name in self._numbers)
 
     def number(self, cell: Any) -> int:
         if type(cell) is not str and type(cell) is not int:
@@ -46,7 +56,7 @@ class Classes:
 
     def finish(self, warn: Note) -> tuple[list[str], NDArray[np.int64]]:
         """The names in the order of their ids, and the id for each number given out."""
-        met = list(self._numbers)
+        met = self.met
         if self._known is not None:
             return list(self._known), np.array([self._known_id(name) for name in met], np.int64)
         wholes = [whole for name in met if (whole := whole_number(name)) is not None]
@@ -93,7 +103,26 @@ class Classes:
         whole = whole_number(name)
         if whole is not None and (self._signed if whole < 0 else self._named_by_words and whole < len(self._known)):
             return whole
-        raise BadRow(f"the label {shown(name)} is not among those of --labels-from: {listed(list(self._known), 8)}.")
+        raise BadRow(f"the label {shown(name)} is not among those of {self._origin}: {listed(list(self._known), 8)}.")
+
+
+class FixedClasses(Classes):
+    """Classes whose ids are settled before any row is read: by `known` names, else as whole numbers are their own."""
+
+    def __init__(self, known: Sequence[str] | None, *, signed: bool, origin: str) -> None:
+        super().__init__(known, whole=known is None, signed=signed)
+        self._origin = origin
+
+    def _add(self, cell: Any) -> int:
+        name = class_name(cell)
+        if self._known is not None:
+            return self._known_id(name)
+        if (whole := whole_number(name)) is None or not -(2**31) <= whole < MAX_CLASSES:
+            raise BadRow(
+                f"expected a class id below {MAX_CLASSES:,}, like the labels at the top of the first shard, but found "
+                f"{shown(cell)}. Set --label-kind float for numbers, or give --labels-from for names."
+            )
+        return whole
 
 
 def with_saved_names(names: list[str], saved: list[str] | None) -> list[str]:

@@ -36,6 +36,14 @@ class ColumnRoles:
     whole_labels: bool  # Classes were inferred from whole numbers.
 
     @property
+    def numeric(self) -> list[str]:
+        return self.features + ([] if self.has_classes else self.label)
+
+    @property
+    def has_classes(self) -> bool:
+        return len(self.label) == 1 and self.label_kind != "float"
+
+    @property
     def columns(self) -> list[str]:
         return [*self.text, *filter(None, [self.tokens, self.mask]), *self.features, *self.label]
 
@@ -64,7 +72,13 @@ def check_options(options: TableOptions) -> None:
             raise SettingsError(message)
 
 
-def assign_roles(table: Table, sample: list[list[Any]], options: TableOptions, note: Note) -> ColumnRoles:
+def named_columns(options: TableOptions) -> list[str]:
+    return [*options.text, *filter(None, [options.tokens]), *options.features, *options.label]
+
+
+def assign_roles(
+    table: Table, sample: list[list[Any]], options: TableOptions, note: Note, *, has_images: bool = False
+) -> ColumnRoles:
     values = {
         name: [cell for cell in column if not is_missing(cell)]
         for name, column in zip(table.columns, sample, strict=True)
@@ -94,7 +108,7 @@ def assign_roles(table: Table, sample: list[list[Any]], options: TableOptions, n
     wants_label = not options.label and not options.pack
     if wants_label and (name := _only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_COLUMNS)):
         label = [name]
-    if not (text or tokens or features):
+    if not (text or tokens or features or has_images):
         text, tokens, features = _choose_inputs(table, unused(), bool(label))
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
         chosen += [f"tokens {tokens!r}"] if tokens else []

@@ -1,16 +1,17 @@
 """The parser from the cells of one row to checked values, ready to be tokenized and stored."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.collate.conventions import IGNORED_LABEL
+from batchwire_server.sources.files import Note
 from batchwire_server.sources.tables.labels import Classes
 from batchwire_server.sources.tables.roles import ColumnRoles
-from batchwire_server.sources.tables.table import BadRow, listed
+from batchwire_server.sources.tables.table import BadRow, Table, listed
 from batchwire_server.sources.tables.values import NumberReader, as_list, as_text, as_token_ids, unexpected
 
 _IGNORED = IGNORED_LABEL, str(IGNORED_LABEL)
@@ -28,7 +29,7 @@ class ParsedRow(NamedTuple):
 
 
 class RowParser:
-    """A parser of rows whose cells are in the order of `roles.columns`. `numbers` is replaced for each file."""
+    """A parser of rows whose cells are in the order of `roles.columns`. `begin` starts each file."""
 
     def __init__(self, roles: ColumnRoles, known_labels: Sequence[str] | None) -> None:
         self._roles = roles
@@ -37,8 +38,16 @@ class RowParser:
         self._widths: dict[str, int] = {}
         self.numbers = NumberReader(None, False, ())
         self.classes = None
-        if len(roles.label) == 1 and roles.label_kind != "float":
+        if roles.has_classes:
             self.classes = Classes(known_labels, whole=roles.whole_labels, signed=roles.label_kind != "multi")
+
+    def begin(self, table: Table, decimal: str | None, note: Note) -> None:
+        """Settles the decimal mark for the rows of a file."""
+        if self._roles.numeric and (sample := table.sample()):
+            cells = chain.from_iterable(sample[table.position(name)] for name in self._roles.numeric)
+            self.numbers = NumberReader(decimal, table.may_group_with_points, cells)
+            if self.numbers.mark == "comma" and decimal is None:
+                note(f"{table.path.name} has decimal commas.")
 
     def parse(self, cells: Sequence[Any]) -> ParsedRow:
         roles = self._roles

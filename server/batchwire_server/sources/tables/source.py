@@ -63,7 +63,8 @@ def load(options: TableOptions, cache_dir: Path) -> Pipeline:
     return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
 
 
-def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTable:
+def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> tuple[TableOptions, list[str] | None]:
+    """The class names that `labels_from` gives, and the options with the kind of label that goes with them."""
     known_labels = None
     if options.labels_from is not None:
         try:
@@ -78,6 +79,11 @@ def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTa
                 problem = f"--labels-from needs classes, and {options.labels_from} has none in its label column."
                 raise SettingsError(problem) from None
             options = options.model_copy(update={"label_kind": facts.label_kind})
+    return options, known_labels
+
+
+def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTable:
+    options, known_labels = shared_labels(options, encoder, cache_dir)
     files = find_files(options.source, options.format, _log.info)
 
     def convert(writer: CacheWriter) -> Facts:

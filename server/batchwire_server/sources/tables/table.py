@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 from batchwire.errors import SettingsError
+from batchwire_server.sources.files import DataFile
 
 # Columns and their kinds are chosen from the top of a file. Every later row is then checked against that choice.
 SAMPLE_ROWS = 1000
@@ -30,8 +30,10 @@ class Table(ABC):
     unit = "line"
     # Spreadsheets that separate with semicolons write a thousand as 1.000.
     may_group_with_points = False
+    encoding: str | None = None  # Of a format that has one row a line.
+    is_part = False  # It holds only some of a file's rows, so nothing may be settled from them.
 
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+    def __init__(self, path: DataFile, columns: Sequence[str]) -> None:
         self.path = path
         self.columns = list(columns)
 
@@ -39,12 +41,16 @@ class Table(ABC):
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         """The cells of the columns at `positions`, row by row. `progress` hears what share of the file is read."""
 
-    def sample(self) -> list[list[Any]]:
-        """The first good rows, as one list of values per column. A file with only bad ones fails here."""
+    def sample(self, only: Sequence[int] | None = None) -> list[list[Any]]:
+        """The first good rows, as one list of values per column. A file with only bad ones fails here.
+
+        With `only`, the columns at other positions are not read, and their lists are empty.
+        """
+        positions = range(len(self.columns)) if only is None else only
         kept: list[Sequence[Any]] = []
         faults: list[str] = []
         size = 0
-        with closing(self.rows(range(len(self.columns)), lambda _: None)) as rows:
+        with closing(self.rows(positions, lambda _: None)) as rows:
             for number, cells in rows:
                 if isinstance(cells, BadRow):
                     faults.append(f"{self.place(number)}: {cells}")
@@ -55,7 +61,8 @@ class Table(ABC):
                     break
         if faults and not kept:
             raise SettingsError(faults[0])
-        return [list(column) for column in zip(*kept, strict=True)]
+        found = dict(zip(positions, zip(*kept, strict=True), strict=False))
+        return [list(found.get(at, ())) for at in range(len(self.columns))] if found else []
 
     def class_names(self, column: str) -> list[str] | None:
         """The names that the file itself gives to a column's class ids."""

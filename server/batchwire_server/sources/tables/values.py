@@ -163,6 +163,15 @@ class NumberReader:
         return value
 
 
+class SettledNumbers(NumberReader):
+    """The reader of numbers in a part of a file. The mark comes from another file, so it decides no doubtful cell."""
+
+    def _spelled(self, cell: str) -> float:
+        if len(set(_readings(cell).values())) == 2 and ("," in cell or self.mark == "comma"):
+            return NumberReader(None, True, ())._spelled(cell)
+        return super()._spelled(cell)
+
+
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that it fits."""
     if len(cell) > 100:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, is_compressed, open_bytes
+from batchwire_server.sources.files import BLOCK_BYTES, DataFile, is_compressed, open_bytes
 from batchwire_server.sources.tables.table import Row, Table
 
 # How much becomes Python objects at a time.
@@ -23,16 +23,13 @@ _BATCH_BYTES = 4 * 2**20
 _Batches = Generator[tuple[pa.RecordBatch, float], None, None]
 
 
-class ColumnarTable(Table):
-    """A Parquet or Arrow file. The fields of a struct are columns of their own, named like `meta.label`."""
+class SchemaTable(Table):
+    """A table with an Arrow schema. The fields of a struct are columns of their own, named like `meta.label`."""
 
     unit = "row"
 
-    def __init__(self, path: Path, is_parquet: bool) -> None:
+    def __init__(self, path: DataFile, schema: pa.Schema) -> None:
         super().__init__(path, [])
-        self._is_parquet = is_parquet
-        with self._open() as file:
-            schema = pq.ParquetFile(file).schema_arrow if is_parquet else _arrow_reader(file).schema
         self._metadata = schema.metadata or {}
         self._paths = list(_paths(schema))
         self.columns = [".".join(path) for path in self._paths]
@@ -48,6 +45,17 @@ class ColumnarTable(Table):
             return None
         return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
+
+class ColumnarTable(SchemaTable):
+    """A Parquet or Arrow file."""
+
+    def __init__(self, path: DataFile, is_parquet: bool) -> None:
+        self.path, self._is_parquet = path, is_parquet
+        self._contents: bytes | None = None
+        with self._open() as file:
+            schema = pq.ParquetFile(file).schema_arrow if is_parquet else _arrow_reader(file).schema
+        super().__init__(path, schema)
+
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = [self._paths[at] for at in positions]
         names = list(dict.fromkeys(path[0] for path in paths))
@@ -57,27 +65,54 @@ class ColumnarTable(Table):
             closing(_parquet_batches(file, names) if self._is_parquet else _arrow_batches(file)) as batches,
         ):
             for batch, share in batches:
-                yield from enumerate(zip(*(_cells(batch, path) for path in paths), strict=True), number)
+                yield from batch_rows(batch, paths, number)
                 number += batch.num_rows
                 progress(share)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        with ExitStack() as stack:
-            try:
-                name = str(self.path)
-                if is_compressed(self.path):
-                    # Both formats are read from the end, which a compressed stream does not allow.
-                    copy = stack.enter_context(tempfile.NamedTemporaryFile())
-                    with open_bytes(self.path) as (stream, _):
-                        shutil.copyfileobj(stream, copy)
-                    copy.flush()
-                    name = copy.name
-                # Arrow is mapped, because one record batch may be larger than memory.
-                yield stack.enter_context(pa.OSFile(name) if self._is_parquet else pa.memory_map(name))
-            except (pa.ArrowException, OSError, UnicodeError) as error:
-                kind = "Parquet" if self._is_parquet else "Arrow"
-                raise SettingsError(f"Cannot read {self.path} as {kind}: {error}") from None
+        with reading_as("Parquet" if self._is_parquet else "Arrow", self.path), ExitStack() as stack:
+            if not isinstance(self.path, Path):
+                yield stack.enter_context(self._open_streamed())
+                return
+            name = str(self.path)
+            if is_compressed(self.path):
+                # Both formats are read from the end, which a compressed stream does not allow.
+                copy = stack.enter_context(tempfile.NamedTemporaryFile())
+                with open_bytes(self.path) as (stream, _):
+                    shutil.copyfileobj(stream, copy)
+                copy.flush()
+                name = copy.name
+            # Arrow is mapped, because one record batch may be larger than memory.
+            yield stack.enter_context(pa.OSFile(name) if self._is_parquet else pa.memory_map(name))
+
+    @contextmanager
+    def _open_streamed(self) -> Iterator[Any]:
+        """Arrow's stream layout is read as it comes. The others are read from the end, and so fetched whole, once."""
+        with open_bytes(self.path) as (stream, _):
+            is_stream = not self._is_parquet and stream.read(6) != b"ARROW1"
+        with open_bytes(self.path) as (stream, _):
+            if not is_stream and self._contents is None:
+                self._contents = stream.read()
+            yield stream if is_stream else pa.BufferReader(self._contents)
+
+
+@contextmanager
+def reading_as(kind: str, path: DataFile) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise SettingsError(f"Cannot read {path} as {kind}: {error}") from None
+
+
+def batch_rows(batch: pa.RecordBatch, paths: Sequence[tuple[str, ...]], number: int) -> Iterator[Row]:
+    return enumerate(zip(*(_cells(batch, path) for path in paths), strict=True), number)
+
+
+def rows_at_a_time(rows: int, size: int) -> int:
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(size, 1)))
 
 
 def _parquet_batches(file: Any, names: list[str]) -> _Batches:
@@ -86,7 +121,7 @@ def _parquet_batches(file: Any, names: list[str]) -> _Batches:
     groups = parquet.metadata.num_row_groups
     for at in range(groups):
         group = parquet.metadata.row_group(at)
-        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
+        rows = rows_at_a_time(group.num_rows, group.total_byte_size)
         done = 0
         for batch in parquet.iter_batches(rows, row_groups=[at], columns=names, use_threads=False):
             done += batch.num_rows
@@ -94,10 +129,13 @@ def _parquet_batches(file: Any, names: list[str]) -> _Batches:
 
 
 def _arrow_reader(file: Any) -> Any:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if not isinstance(file, pa.BufferReader | pa.MemoryMappedFile):
+        return pa.ipc.open_stream(file, options=options)
     # Given a file rather than a buffer, Arrow starts a pool of I/O threads.
     contents = file.read_buffer()
     open_reader = pa.ipc.open_file if contents[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
-    return open_reader(contents, options=pa.ipc.IpcReadOptions(use_threads=False))
+    return open_reader(contents, options=options)
 
 
 def _arrow_batches(file: Any) -> _Batches:
@@ -105,11 +143,11 @@ def _arrow_batches(file: Any) -> _Batches:
     is_stream = isinstance(reader, pa.RecordBatchReader)
     done = 0
     for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1)))
+        rows = rows_at_a_time(batch.num_rows, batch.nbytes)
         for start in range(0, batch.num_rows, rows):
             piece = batch.slice(start, rows)
             done += piece.nbytes
-            yield piece, min(done / file.size(), 1)
+            yield piece, min(done / file.size(), 1) if isinstance(file, pa.MemoryMappedFile) else 0
 
 
 def _paths(fields: Any) -> Iterator[tuple[str, ...]]:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import MAX_ROW_SIZE, Note, TextFile
+from batchwire_server.sources.files import BLOCK_BYTES, MAX_ROW_SIZE, Note, TextFile
 from batchwire_server.sources.tables.formats.dialect import detect_dialect
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import SAMPLE_SIZE, BadRow, Row, Table, listed, shown
@@ -140,11 +141,11 @@ class DelimitedTable(Table):
     def _tab_file_uses_quotes(self) -> bool:
         """Spreadsheets quote TSV fields and scripts do not. The reading that fits the whole file is the right one."""
         try:
-            for _ in self._records(True, lambda _: None):
+            for _ in self._evidence(True):
                 pass
         except _QuoteError as fault:
             width = self._dialect.width
-            for number, cells in self._records(False, lambda _: None):
+            for number, cells in self._evidence(False):
                 if "".join(cells).strip() and (len(cells) < width or "".join(cells[width:]).strip()):
                     raise SettingsError(
                         f"{fault} Read as plain text, line {number} fails: {self._wrong_width(cells)}"
@@ -152,3 +153,11 @@ class DelimitedTable(Table):
             self._note(f"{self.path.name} has quotes that enclose no field, so all its quotes are read as plain text.")
             return False
         return True
+
+    def _evidence(self, quotes: bool) -> Iterator[tuple[int, list[str]]]:
+        """All records, or the top ones of a streamed file. A later one that does not fit the reading is an error."""
+        size = 0
+        for number, cells in self._records(quotes, lambda _: None):
+            yield number, cells
+            if not isinstance(self.path, Path) and (size := size + 1 + sum(map(len, cells))) > BLOCK_BYTES:
+                return

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import LABEL_COLUMNS, TEXT_COLUMNS
+from batchwire_server.sources.files import DataFile
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import listed, loose
 
@@ -41,7 +41,7 @@ class _Record:
 
 
 def detect_dialect(
-    path: Path, lines: list[str], wanted: Sequence[str], options: TableOptions, usual_separator: str
+    path: DataFile, lines: list[str], wanted: Sequence[str], options: TableOptions, usual_separator: str
 ) -> Dialect:
     """`lines` are the file's first ones after `skip_lines`, and `wanted` the columns that were asked for."""
     names = {loose(name) for name in wanted if name and not name.isdecimal() and not set(name) & set("*?")}
@@ -159,7 +159,7 @@ def _recurs(records: list[_Record]) -> bool:
     )
 
 
-def _has_header(path: Path, records: list[_Record], named: bool, setting: bool | None) -> bool:
+def _has_header(path: DataFile, records: list[_Record], named: bool, setting: bool | None) -> bool:
     if setting is not None or named:
         return setting is not False
     top = [cell.strip() for cell in _trimmed(records[0].cells)]

@@ -28,25 +28,22 @@ class JsonTable(Table):
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file.path, [])
-        self._file = file
-        self._values = self._array if self._is_array() else self._lines
+        self._file, self.encoding = file, file.encoding
+        self.is_array = self._is_array()
+        self._values = self._array if self.is_array else self._lines
         paths: dict[tuple[str, ...], None] = {}
         with closing(self._values(lambda _: None)) as values:
             for _, value in islice(values, SAMPLE_ROWS):
                 if not isinstance(value, BadRow):
-                    paths.update(dict.fromkeys(_paths(_as_object(value))))
-        self._paths = list(paths)
+                    paths.update(dict.fromkeys(key_paths(_as_object(value))))
+        self.paths = list(paths)
         self.columns = [".".join(path) for path in paths]
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
-        paths = [self._paths[at] for at in positions]
+        paths = [self.paths[at] for at in positions]
         with closing(self._values(progress)) as values:
             for number, value in values:
-                if isinstance(value, BadRow):
-                    yield number, value
-                else:
-                    row = _as_object(value)
-                    yield number, [_find(row, path) for path in paths]
+                yield number, cells_of(value, paths)
 
     def _is_array(self) -> bool:
         """Goes by the content, since both layouts are often saved under the other's extension."""
@@ -67,24 +64,14 @@ class JsonTable(Table):
         if not head.startswith("["):
             return False
         if not rest.strip():
-            return not (self.path.suffix.lower() == ".jsonl" and re.match(r'\[\s*["\d]', head))
+            return not (self.path.name.lower().endswith(".jsonl") and re.match(r'\[\s*["\d]', head))
         return not (first.rstrip().endswith("]") and rest.lstrip().startswith("["))
 
     def _lines(self, progress: Callable[[float], None]) -> _Values:
         with closing(self._file.lines(progress)) as lines:
             for number, line in enumerate(lines, 1):
-                if line.isspace():
-                    continue
-                try:
-                    # Files joined end to end keep the byte-order mark of each.
-                    value = _DECODER.decode(line.removeprefix("\ufeff"))
-                    if line.count("[") + line.count("{") > MAX_NESTING and _too_deep(value):
-                        value = BadRow(_TOO_DEEP)
-                except RecursionError:
-                    value = BadRow(_TOO_DEEP)
-                except ValueError as error:
-                    value = BadRow(_invalid(error, line, 0))
-                yield number, value
+                if not line.isspace():
+                    yield number, parse_json(line)
 
     def _array(self, progress: Callable[[float], None]) -> _Values:
         with self._file.open() as (text, share):
@@ -150,6 +137,25 @@ class JsonTable(Table):
                 raise SettingsError(f"{self.place(line)}: found {shown(buffer[at : at + 40])} after the array's end.")
 
 
+def parse_json(text: str) -> Any:
+    """The value that a text holds, or a `BadRow`."""
+    try:
+        # Files joined end to end keep the byte-order mark of each.
+        value = _DECODER.decode(text.removeprefix("\ufeff"))
+    except RecursionError:
+        return BadRow(_TOO_DEEP)
+    except ValueError as error:
+        return BadRow(_invalid(error, text, 0))
+    return BadRow(_TOO_DEEP) if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value) else value
+
+
+def cells_of(value: Any, paths: Sequence[tuple[str, ...]]) -> list[Any] | BadRow:
+    if isinstance(value, BadRow):
+        return value
+    row = _as_object(value)
+    return [_find(row, path) for path in paths]
+
+
 def _invalid(error: ValueError, text: str, start: int) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"not valid JSON: {error}."
@@ -180,10 +186,10 @@ def _as_object(value: Any) -> dict[str, Any]:
     return {str(at): item for at, item in enumerate(value)}
 
 
-def _paths(row: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+def key_paths(row: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     for key, value in row.items():
         if isinstance(value, dict) and value:
-            yield from ((key, *path) for path in _paths(value))
+            yield from ((key, *path) for path in key_paths(value))
         else:
             yield (key,)
 

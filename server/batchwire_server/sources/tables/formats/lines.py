@@ -12,6 +12,7 @@ class LinesTable(Table):
 
     def __init__(self, file: TextFile, skip_lines: int, note: Note) -> None:
         super().__init__(file.path, ["text"])
+        self.encoding = file.encoding
         self._file, self._skip_lines, self._note = file, skip_lines, note
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:

@@ -1,0 +1,127 @@
+"""A pipeline for files that are streamed, from its options alone."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from batchwire.errors import SettingsError
+from batchwire_server.collate.padding import PadCollate
+from batchwire_server.collate.tokenize import Encoder
+from batchwire_server.collate.tokenizer_files import load_encoder
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.sampling.keys import digest
+from batchwire_server.sources.files import named_format
+from batchwire_server.sources.images import source as image_folders
+from batchwire_server.sources.images.dataset import collate_images
+from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
+from batchwire_server.sources.shards.dataset import ImageShards, TableShards
+from batchwire_server.sources.shards.formats import TAR_ENDING
+from batchwire_server.sources.shards.images import ImageCollate, wants_images
+from batchwire_server.sources.shards.options import ShardOptions
+from batchwire_server.sources.shards.rows import RowCodec
+from batchwire_server.sources.shards.survey import Survey, survey
+from batchwire_server.sources.storage.listing import list_files
+from batchwire_server.sources.storage.stored import StoredFile
+from batchwire_server.sources.storage.urls import shown
+from batchwire_server.sources.tables.labels import class_name
+from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tables.roles import check_options
+from batchwire_server.sources.tables.source import shared_labels
+from batchwire_server.transforms.pack import packed
+
+_IMAGE_WINDOW_MB = 128.0  # About a thousand photos, as WebDataset shuffles.
+_GLANCE = 100  # Entries looked at to tell a folder of tar shards.
+# Named one by one, so that a later option leaves the fingerprints of checkpoints as they are.
+_RECIPE_OPTIONS = (
+    *("max_length", "format", "encoding", "separator", "header", "skip_lines", "quotes", "decimal"),
+    *("resize", "crop", "center_crop", "flip"),
+)
+
+_log = logging.getLogger("batchwire")
+
+
+def recognizes(source: str) -> bool:
+    """Tar shards, which are always streamed. Any other source comes here by `--stream`."""
+    if source and (path := Path(source).expanduser()).is_dir():
+        # An archive that lies beside what was unpacked from it is no shard.
+        entries = list(islice(path.iterdir(), _GLANCE)) if os.access(path, os.R_OK) else []
+        has_tars = any(TAR_ENDING.search(entry.name) for entry in entries)
+        return has_tars and not any(entry.is_dir() or named_format(entry) for entry in entries)
+    return any(TAR_ENDING.search(text) for text in (source, source.partition("?")[0]))
+
+
+def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
+    """Reads the listing and the top of one shard. Leaves no thread or open reader behind, so a fork may follow."""
+    if options.stream is False:
+        raise SettingsError(
+            f"{shown(options.source)} holds tar shards, which can only be streamed. Leave out --no-stream."
+        )
+    if image_folders.recognizes(options.source):
+        raise SettingsError(f"{shown(options.source)} is an image folder, which is read in place. Leave out --stream.")
+    check_options(options)
+    options = with_cut(options)
+    encoder = load_encoder(options.tokenizer, options.max_length)
+    files = _files(options)
+    options = options.model_copy(update={"source": shown(options.source)})
+    options, known_labels = _known_labels(options, files, encoder, cache_dir)
+
+    def note(message: str) -> None:
+        _log.info("%s: %s", files[0].name, message)
+
+    found = survey(files, options, known_labels, note)
+    roles, names = found.roles, found.label_names
+    if roles.text and options.tokenizer is None:
+        note("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
+    codec = RowCodec(roles, encoder, options.max_length, found.example, len(names or ()))
+    collate: Callable[[Any], Any] = PadCollate(pad_value=encoder.pad_id, stack=codec.fixed)
+    if found.image is None:
+        dataset = TableShards(files, found, codec)
+    else:
+        (decoder := ImageDecoder(options)).check_sizes(found.first_images)
+        dataset = ImageShards(files, found, codec, decoder)
+        is_like_a_folder = roles.label_kind == "class" and roles.columns == roles.label
+        collate = collate_images if is_like_a_folder else ImageCollate(collate)
+    if megabytes := options.shuffle_mb or (found.image and _IMAGE_WINDOW_MB):
+        dataset.window_bytes = max(1, int(megabytes * 2**20))
+    dataset.recipe = _recipe(options, found, encoder)
+    pipeline = Pipeline(
+        dataset,
+        collate_fn=collate,
+        lengths=codec.length if codec.sequences else None,
+        label_names=names,
+        on_error=options.on_error,
+        fingerprint=options.fingerprint,
+        decode=encoder.decode if roles.text or options.tokenizer else None,
+    )
+    if options.pack is None:
+        return pipeline
+    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
+
+
+def _files(options: ShardOptions) -> list[StoredFile]:
+    return list_files(options.source)
+
+
+def _known_labels(
+    options: ShardOptions, files: list[StoredFile], encoder: Encoder, cache_dir: Path
+) -> tuple[ShardOptions, list[str] | None]:
+    if options.labels_from is None:
+        return options, None
+    has_images = wants_images(options) or TAR_ENDING.search(files[0].name)
+    if has_images or image_folders.recognizes(options.labels_from):
+        return options, list(map(class_name, image_folders.shared_names(Path(options.labels_from).expanduser())))
+    as_table = TableOptions(**options.model_dump(exclude_unset=True, include=set(TableOptions.model_fields)))
+    as_table, names = shared_labels(as_table, encoder, cache_dir)
+    return options.model_copy(update={"label_kind": as_table.label_kind}), names
+
+
+def _recipe(options: ShardOptions, found: Survey, encoder: Encoder) -> str:
+    roles = found.roles
+    columns = [roles.text, roles.combine, roles.tokens, roles.mask, roles.features, roles.label, roles.label_kind]
+    settings = [getattr(options, name) for name in _RECIPE_OPTIONS]
+    facts = [columns, found.image, found.label_names, encoder.identity, encoder.pad_id, settings]
+    return digest(b"shards", json.dumps(facts).encode())
