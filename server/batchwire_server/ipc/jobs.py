@@ -9,6 +9,7 @@ from batchwire.errors import BatchwireError
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.plan import Draws, name_indices
+from batchwire_server.sampling.recipes import Recipe
 from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.streams.facts import StreamFacts
 from batchwire_server.sampling.streams.rows import Row
@@ -122,6 +123,15 @@ class RunSampler:
 
 
 @dataclass(frozen=True)
+class NameEarlier:
+    """The fingerprints of an earlier mix or dataset, if its sources were these of today's parts."""
+
+    dataset: str
+    recipe: Recipe
+    parts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ReadLabels:
     """The job that gives the distinct labels, and each sample's place among them."""
 
@@ -194,7 +204,18 @@ class OrderComparison(NamedTuple):
 
 
 CheckJob = RepeatBatch | CompareBatch | CompareOrder
-Job = Describe | MakeBatches | ShowSample | RunSampler | ReadLabels | ReadLengths | ReadChunks | PrepareGroup | CheckJob
+Job = (
+    Describe
+    | MakeBatches
+    | ShowSample
+    | RunSampler
+    | ReadLabels
+    | ReadLengths
+    | NameEarlier
+    | ReadChunks
+    | PrepareGroup
+    | CheckJob
+)
 
 
 def name_batch(dataset: str, epoch: int, draws: Draws) -> str:
@@ -215,7 +236,7 @@ def name_job(job: Job) -> str:
         return f"sample {job.index} of {job.dataset!r}"
     if isinstance(job, ReadLengths):
         return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
-    subject = {Describe: "first samples", RunSampler: "sampler", CompareOrder: "sampler", ReadLabels: "labels"}[
-        type(job)
-    ]
+    if isinstance(job, Describe | NameEarlier):
+        return f"the first samples of {job.dataset!r}"
+    subject = {RunSampler: "sampler", CompareOrder: "sampler", ReadLabels: "labels"}[type(job)]
     return f"the {subject} of {job.dataset!r}"

@@ -64,6 +64,10 @@ class Planner:
         key = ("lengths", dataset.name, indices)
         return await once(self._columns, key, partial(self._read_lengths, dataset, indices))
 
+    async def name_earlier(self, job: jobs.NameEarlier) -> list[str]:
+        names: list[str] = (await once(self._columns, job, partial(self._pool.run, job)))[0]
+        return names
+
     async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Batching) -> Epoch:
         sampler = settings.sampler
         if sampler.kind == "user":

@@ -19,7 +19,7 @@ from batchwire_server.ipc.jobs import Description, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
-from batchwire_server.sampling.samplers import Sampler
+from batchwire_server.sampling.samplers import Sampler, continued
 from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.budget import Budget
@@ -111,7 +111,7 @@ class Service:
             settings = await asyncio.to_thread(resolve, sampling, dataset.defaults, dataset.name)
             if isinstance(sampling.sampler, SamplerSpec):
                 settings = replace(settings, sampler=self._intern(settings.sampler))
-        return settings
+        return replace(settings, sampler=continued(settings.sampler, cursor.sampler))
 
     def _intern(self, sampler: Sampler) -> Sampler:
         """Every rank sends the same weights, and one copy serves them all."""

@@ -17,6 +17,7 @@ from batchwire_server.worker.columns import label_codes, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
 from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.describe import describe
+from batchwire_server.worker.earlier import name_earlier
 from batchwire_server.worker.preview.document import preview_json
 from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
 from batchwire_server.worker.streams.reading import prepare_group, read_chunks
@@ -87,6 +88,8 @@ class Runner:
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)
+            case jobs.NameEarlier():
+                return name_earlier(fetcher, job)
             case jobs.ReadLabels():
                 labels, some = fetcher.pipeline.labels, job.indices
                 return label_codes(labels if some is None else labels[some.start : some.stop : some.step])
