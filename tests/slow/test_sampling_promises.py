@@ -146,7 +146,7 @@ def frozen_order(case, epoch, options):
     if not options.get("bucket") and "max_tokens" not in options:
         return own
     plan = case.plans(Cursor(epoch=epoch), **options)[0]
-    arranged = plan._epoch.order.at(np.arange(plan.draws)).tolist()
+    arranged = plan.epoch.order.at(np.arange(plan.draws)).tolist()
     assert Counter(arranged) == Counter(own)
     return arranged
 

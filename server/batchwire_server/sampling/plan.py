@@ -70,7 +70,7 @@ class Plan:
 
     def __init__(self, epoch: Epoch, settings: Resolved, cursor: Cursor, lengths: Indices | None = None) -> None:
         self.settings = settings
-        self._epoch, self._lengths = epoch, lengths
+        self.epoch, self._lengths = epoch, lengths
         self._ranks = settings.cut.world_size
         self.draws = len(epoch.order)
         self._origin = origin_of(cursor, settings.cut)
@@ -111,7 +111,7 @@ class Plan:
         self.rank_steps = self.steps - left_out
 
     def _cut(self, first: int) -> Batches:
-        cut, bounds = self.settings.cut, self._epoch.bounds
+        cut, bounds = self.settings.cut, self.epoch.bounds
         if self.settings.sampler.batched:
             assert bounds is not None
             return listed_batches(bounds[np.searchsorted(bounds, first) :], cut, splittable=False)
@@ -119,7 +119,7 @@ class Plan:
             return fixed_batches(first, self.draws, cut)
         if bounds is None or first or cut != self._origin:
             assert self._lengths is not None
-            indices = self._epoch.order.at(np.arange(first, self.draws))
+            indices = self.epoch.order.at(np.arange(first, self.draws))
             by_length.check_budget(indices, self._lengths[indices], cut.max_tokens)
             bounds = first + by_length.greedy_bounds(self._lengths[indices], cut)
         return listed_batches(bounds, cut, splittable=True)
@@ -160,7 +160,7 @@ class Plan:
             starts = self._batches.starts(numbers % count)
             sizes = self._batches.starts(numbers % count + 1) - starts
             positions = np.where(numbers < count, starts, self.draws + numbers - count)
-            indices = self._epoch.order.at(by_length.expand(starts, sizes)).tolist()
+            indices = self.epoch.order.at(by_length.expand(starts, sizes)).tolist()
             columns = (steps, positions, self._consumed_by(steps + 1), sizes, sizes * (numbers >= count))
             offset = 0
             for step, position, consumed, size, repeated in zip(*(column.tolist() for column in columns), strict=True):
@@ -170,5 +170,5 @@ class Plan:
     def following(self, draws: Draws, count: int) -> list[int]:
         """The samples drawn after a batch, going round at the end of the epoch."""
         first = draws.position + len(draws.indices)
-        indices: list[int] = self._epoch.order.at((first + np.arange(min(count, self.draws))) % self.draws).tolist()
+        indices: list[int] = self.epoch.order.at((first + np.arange(min(count, self.draws))) % self.draws).tolist()
         return indices
