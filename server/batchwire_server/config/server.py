@@ -61,6 +61,7 @@ class ServerSettings(BaseModel):
         600, gt=0, le=86_400, description="Seconds after which a silent trainer's session and stream end."
     )
     max_sessions: int = Field(4096, ge=1, description="The most sessions, and the most streams, at once.")
+    max_lanes: int = Field(256, ge=1, description="The most processes that run iterable datasets at once.")
     read_ahead_mb: float = Field(512, gt=0, description="The most that is computed ahead for one stream.")
     memory_mb: float = Field(4096, gt=0, description="The most that is buffered for all trainers together.")
     share_mb: float = Field(0, ge=0, description="The part of memory_mb that keeps batches for identical jobs.")

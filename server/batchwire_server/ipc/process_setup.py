@@ -26,14 +26,16 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def die_with_parent(parent: int, lifeline: int) -> None:
-    """For the leader of a process group. `lifeline` is the read end of a pipe whose write end only the parent holds.
+def die_with_parent(parent: int, lifeline: int | None = None) -> None:
+    """`lifeline`, for the leader of a process group, is the read end of a pipe whose write end only the parent holds.
 
     Linux does it even to a stopped or hung process. Elsewhere a process ends when it finds its socket closed.
     """
-    os.set_inheritable(lifeline, False)
+    if lifeline is not None:
+        os.set_inheritable(lifeline, False)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux" and lifeline is not None:
         # When the pipe closes, the kernel kills the whole group, and so whatever user code has started.
         with suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())

@@ -14,6 +14,7 @@ from batchwire.errors import BatchwireError
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc.jobs import Job
+from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL, reuse_freed_memory
 from batchwire_server.ipc.ray_code import CodeBundle
 from batchwire_server.ipc.slots import Inline, nameless_file
@@ -53,7 +54,7 @@ class BatchwireWorker:
     def ping(self) -> None:
         pass
 
-    def run(self, job: Job) -> tuple[Any, Any]:
+    def run(self, job: Job | LaneJob) -> tuple[Any, Any]:
         output = Inline()
         result = self._runner.run(job, output.write)
         return result, np.frombuffer(output.data, np.uint8)  # Ray hands an array over without pickling its bytes.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from batchwire.wire.samplers import generator_seed, sampler_spec
 from batchwire.wire.settings import SamplerSpec
@@ -28,22 +28,30 @@ class LoaderSettings:
     seed: int | None = None  # Default: the sampler's or the generator's, or 0.
     init_hooks: tuple[tuple[Callable[[int], None], Any], ...] = ()  # Each `worker_init_fn`, and its own dataset.
     has_local_options: bool = False  # num_workers or pin_memory, which mean nothing on a server.
+    workers: int = 0  # num_workers, which gives an iterable dataset its lanes.
+    keeps_dataset: bool = True  # Each epoch loops over the same copy of the dataset, and not over a fresh one.
 
     @classmethod
     def of(cls, loader: DataLoader[Any], own: Any) -> Self:
         """`own` is what the user loops over: `loader`, or a wrapper of it."""
         batches = loader.batch_sampler
         stock = batches if type(batches) is BatchSampler else None
+        sampler: Any = loader.sampler if batches is None else batches if stock is None else stock.sampler
+        sizes: Any = stock
+        if isinstance(loader.dataset, IterableDataset):  # Its samplers only count, whatever their class.
+            sampler, sizes = None, loader
         return cls(
             loader=own,
             subclassed=() if type(loader) is DataLoader else (loader,),
-            sampler=loader.sampler if batches is None else batches if stock is None else stock.sampler,
-            batch_size=None if stock is None else stock.batch_size,
-            drop_last=stock is not None and stock.drop_last,
+            sampler=sampler,
+            batch_size=None if sizes is None else sizes.batch_size,
+            drop_last=sizes is not None and sizes.drop_last,
             unbatched=batches is None,
             generator=loader.generator,
             init_hooks=() if loader.worker_init_fn is None else ((loader.worker_init_fn, loader.dataset),),
             has_local_options=bool(loader.num_workers or loader.pin_memory),
+            workers=loader.num_workers,
+            keeps_dataset=not loader.num_workers or loader.persistent_workers,
         )
 
     def default_seed(self) -> int:

@@ -1,18 +1,24 @@
 """The definition of what is served under one name: a dataset, and everything that turns its samples into batches."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchwire.errors import SettingsError
+from batchwire.wire.settings import check_int
 from batchwire_server.pipeline.defaults import LoaderSettings
 from batchwire_server.pipeline.exposure import read_attributes
 from batchwire_server.pipeline.hugging_face import infer_from
+from batchwire_server.pipeline.streams.keyed import Keyed, is_keyed
 from batchwire_server.pipeline.streams.mixed import MixedStream
+from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.pipeline.torchvision_folders import folder_classes
 from batchwire_server.pipeline.transformed import Transformed
 from batchwire_server.pipeline.wrapped_loaders import unwrap
+
+MAX_LANES = 1024
 
 
 class Pipeline:
@@ -62,7 +68,12 @@ class Pipeline:
         dataset, collate_fn = unwrap(dataset, collate_fn)
         if isinstance(dataset, DataLoader):
             collate_fn = dataset.collate_fn if collate_fn is None else collate_fn
-            self.defaults, dataset = LoaderSettings.of(dataset, own), dataset.dataset
+            self.defaults, loader, dataset = LoaderSettings.of(dataset, own), dataset, dataset.dataset
+            if is_keyed(loader):
+                dataset = Keyed(dataset, loader.sampler, loader.batch_sampler)
+                self.defaults = replace(
+                    self.defaults, seed=self.defaults.default_seed(), sampler=None, batch_size=None, unbatched=True
+                )
         inferred = infer_from(dataset) if transform is None else infer_from(dataset).transformed()
         if not is_streamed(dataset):
             _check_map_style(dataset)
@@ -89,6 +100,7 @@ class Pipeline:
             raise SettingsError('The sampler name "balanced" is built in. Give yours another name.')
         if samplers and is_streamed(dataset):
             raise SettingsError("A sampler chooses samples by index, and a streamed dataset has none.")
+        _check_lanes(dataset, lanes, exact)
         self.dataset = dataset
         self.transform, self.lanes, self.exact = transform, lanes, exact
         self.collate_fn: Callable[[Any], Any] = inferred.collate_fn if collate_fn is None else collate_fn
@@ -100,7 +112,7 @@ class Pipeline:
         self.reseed = reseed
         self.fingerprint = fingerprint
         self.decode = decode
-        self.attributes = read_attributes(dataset, expose)
+        self.attributes = read_attributes(dataset.dataset if isinstance(dataset, Keyed) else dataset, expose)
         if transform is not None and not is_streamed(dataset):
             self.dataset, self.transform = Transformed(dataset, transform), None
 
@@ -116,6 +128,23 @@ def is_map_style(dataset: object) -> bool:
 
 def is_streamed(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset | MixedStream)
+
+
+def has_lanes(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) and not isinstance(dataset, Sharded)
+
+
+def _check_lanes(dataset: object, lanes: object, exact: object) -> None:
+    check_int("lanes", lanes, 1, MAX_LANES, optional=True)
+    if has_lanes(dataset) and not callable(getattr(dataset, "__iter__", None)):
+        raise SettingsError(f"An IterableDataset needs an __iter__ method, and this {type(dataset).__name__} has none.")
+    if not isinstance(exact, bool):
+        raise SettingsError(f"exact must be True or False, not {exact!r}.")
+    if not has_lanes(dataset) and (lanes is not None or not exact):
+        raise SettingsError(
+            f"{'exact' if lanes is None else 'lanes'} is for an IterableDataset, and every worker can load any part "
+            f"of this {type(dataset).__name__}, exactly. Leave it out. A mix takes it from each of its parts."
+        )
 
 
 def _check_column(name: str, values: Any, dataset: Any) -> None:

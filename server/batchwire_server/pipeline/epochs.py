@@ -102,7 +102,7 @@ class Epochs:
         self._first: Changes = {}
         self._states = {-1: _State({}, generators.streams)}
         self._sizes: dict[str, int] | None = None
-        self._names = self._whole = _names_used(targets)
+        self._names = self._whole = names_used(targets)
         self.moved: set[int] = set()  # The ids of the generators that the last call made, seeded or drew from.
         self._refusal: DataError | None = None
         self.slow = False
@@ -231,7 +231,7 @@ def _is_indexed(value: Any) -> bool:
     return hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
 
 
-def _names_used(targets: Mapping[str, Any]) -> set[str]:
+def names_used(targets: Mapping[str, Any]) -> set[str]:
     """The variables that `set_epoch` mentions, or the functions that it calls."""
     functions: dict[str, list[FunctionType]] = {}
     for place in walk(targets):

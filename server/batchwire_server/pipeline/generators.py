@@ -4,7 +4,8 @@ import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import repeat
 from operator import is_not
 from typing import Any
@@ -17,7 +18,8 @@ from batchwire_server.sampling.keys import derive_key, digest
 
 _SEEDS = struct.Struct("<QIQI")
 _MOST = 4096  # Each takes about 15 microseconds a batch. Draws from any others do not repeat, which start-up reports.
-_GLOBAL = {id(one) for one in (random.seed.__self__, np.random.mtrand._rand, torch.default_generator)}  # type: ignore[attr-defined]
+_GLOBALS = random.seed.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
+_GLOBAL = set(map(id, _GLOBALS))
 
 # By id, each generator with its state when it was first found. Pipelines may share one, and so move it for each other.
 _first_states: dict[int, tuple[Any, Any]] = {}
@@ -74,6 +76,11 @@ def _state_digest(generator: Any) -> str:
     return digest(pickle.dumps(_get_state(generator)))
 
 
+def owned_states(roots: Mapping[str, Any]) -> dict[Any, str]:
+    """The generators that some objects can reach, each with a digest of its state."""
+    return {place.value: _state_digest(place.value) for place in walk(roots) if _is_owned(place.value)}
+
+
 class Generators:
     """The generators that some objects can reach. Each draws a stream of its own, named by its path.
 
@@ -105,6 +112,19 @@ class Generators:
     def states(self) -> dict[int, str]:
         """A digest of each one's state, by its id."""
         return {id(one): _state_digest(one) for place in self._places if _is_owned(one := place.read())}
+
+    @contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Undoes what the block draws from them and from the global generators."""
+        saved = [(one, _get_state(one)) for one in (*_GLOBALS, *self.found())]
+        try:
+            yield
+        finally:
+            for generator, state in saved:
+                _set_state(generator, state)
+
+    def found(self) -> list[Any]:
+        return [*{id(one): one for place in self._places if _is_owned(one := place.read())}.values()]
 
     def reset(self, but: Collection[int] = ()) -> None:
         """Puts each back as user code made it, `but` those with these ids."""

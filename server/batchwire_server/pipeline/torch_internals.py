@@ -38,6 +38,23 @@ def worker_dataset(dataset: Any) -> Iterator[None]:
         worker._worker_info = info
 
 
+class LaneInfo(worker.WorkerInfo):
+    """A lane's `get_worker_info()`, which notes whether anyone has asked it which worker this is."""
+
+    was_asked = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "num_workers"):
+            LaneInfo.was_asked = True
+        return super().__getattribute__(name)
+
+
+def swap_worker_info(info: Any) -> Any:
+    """Returns the one before."""
+    before, worker._worker_info = worker._worker_info, info
+    return before
+
+
 def fed_copy(loader: DataLoader[Any], feed: Callable[[], Iterator[Any]]) -> Any:
     """A copy of a subclass's instance, in which `feed` stands for the iterator that torch would make."""
     fed = type("Fed", (DataLoader,), {"_get_iterator": lambda _: feed()})

@@ -1,4 +1,4 @@
-"""Objects that wrap a `DataLoader`: timm's `PrefetchLoader`, which is served, and others, which are refused."""
+"""Objects that wrap a `DataLoader`: timm's `PrefetchLoader` and `WebLoader` are served, and others are refused."""
 
 import copy
 from collections.abc import Callable
@@ -25,6 +25,10 @@ class Prefetched:
         return batch
 
 
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
 def unwrap(loader: Any, collate_fn: Callable[[Any], Any] | None) -> tuple[Any, Callable[[Any], Any] | None]:
     """The `DataLoader` within, and the collate function that gives the wrapper's batches. Anything else as it is."""
     kind = type(loader)
@@ -35,6 +39,11 @@ def unwrap(loader: Any, collate_fn: Callable[[Any], Any] | None) -> tuple[Any, C
                 "its .loader and wrap the RemoteLoader in a PrefetchLoader on the trainer."
             )
         return loader.loader, Prefetched(collate_fn or loader.loader.collate_fn, loader)
+    if any((base.__module__, base.__name__) == ("webdataset.compat", "WebLoader") for base in kind.__mro__):
+        if len(loader.pipeline) == 1 and loader.repetitions == 1:
+            return loader.pipeline[0], collate_fn
+        # Its further stages see the batches of all its workers, so it runs whole, in one lane.
+        return DataLoader(loader, batch_size=None, collate_fn=_unchanged), collate_fn
     if hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__") and not isinstance(loader, DataLoader):
         for _, name, value in attributes(loader):
             if is_a(value, DataLoader):

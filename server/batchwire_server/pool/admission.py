@@ -45,6 +45,11 @@ class Admission:
                 await worker.stop()
                 raise
 
+    async def new_lane(self) -> tuple[Worker, bool]:
+        """A worker that has run nothing, and whether its data is known to be the others'."""
+        worker = await self._backend.start_worker(lane=True)
+        return worker, worker.load is not None and worker.load == self._checked
+
     async def _check(self, worker: Worker) -> None:
         for name in self._names:
             found = await self._describe(worker, name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from batchwire_server.ipc.jobs import Job
+from batchwire_server.ipc.lane_jobs import LaneJob
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Worker(Protocol):
     load: Hashable  # Workers with the same value share one load of the targets, and so have the same data.
     # `None` is shared with no other.
 
-    def send(self, job: Job, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
         """Queues a job without waiting."""
 
     async def receive(self) -> Reply:
@@ -46,8 +47,11 @@ class Worker(Protocol):
 class Backend(Protocol):
     """A place where workers run: this machine, or a Ray cluster."""
 
-    async def start_worker(self) -> Worker:
-        """Raises `BatchwireError` where the targets cannot be loaded, and `WorkerLost` where trying again may help."""
+    async def start_worker(self, lane: bool = False) -> Worker:
+        """Raises `BatchwireError` where the targets cannot be loaded, and `WorkerLost` where trying again may help.
+
+        One for a `lane` must start even where the pool's workers have taken every CPU.
+        """
         ...
 
     async def close(self) -> None: ...

@@ -19,6 +19,7 @@ from batchwire_server.config.targets import Target
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.channel import ServerEnd
 from batchwire_server.ipc.jobs import Job
+from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
 from batchwire_server.ipc.slots import Slot, Slots, nameless_file
 from batchwire_server.pool.backend import Reply
@@ -114,7 +115,7 @@ class _ProcessWorker:
         if error is not None:
             raise error
 
-    def send(self, job: Job, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
         slot = None
         with suppress(OSError):  # Out of descriptors. The socket will do.
             slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
@@ -183,7 +184,7 @@ class Processes:
         self._template: _Template | None = None
         self._starting = asyncio.Lock()
 
-    async def start_worker(self) -> _ProcessWorker:
+    async def start_worker(self, lane: bool = False) -> _ProcessWorker:
         async with self._starting:
             if self._template is None or not self._template.alive:
                 self._template = _Template()

@@ -122,6 +122,10 @@ class Pool:
         reply.release()
         return reply.result, payload
 
+    async def new_lane(self) -> tuple[Worker, bool]:
+        """As `Admission.new_lane`. The worker is outside the pool's size, and is the caller's to stop."""
+        return await self._admission.new_lane()
+
     def _add_supervisors(self, workers: list[Worker | None]) -> None:
         for worker in workers:
             self._supervisors.add(supervisor := asyncio.create_task(self._supervise(worker)))

@@ -65,9 +65,9 @@ def _batches(fetcher: Fetcher, loader: DataLoader[Any]) -> list[Any]:
 
 def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
     try:
-        steps = DataLoader.__len__(loader)
+        steps, is_sized = DataLoader.__len__(loader), True
     except TypeError:
-        steps = _STEPS[0]
+        steps, is_sized = _STEPS[0], False
 
     def feed() -> Iterator[Any]:
         return islice(cycle(batches), steps)
@@ -93,7 +93,7 @@ def _fault(loader: DataLoader[Any], batches: list[Any]) -> str | None:
                         return "changes the batches"
                     if step >= _STEPS[0] and time.monotonic() > deadline:
                         break
-                if hasattr(parts["batch_sampler"], "__len__") and len(fed) != steps:
+                if is_sized and hasattr(parts["batch_sampler"], "__len__") and len(fed) != steps:
                     return "changes the number of batches"
         except USER_FAILURES as error:
             return f"does not simply hand on the batches of DataLoader.__iter__ ({error!r:.200})"

@@ -7,8 +7,9 @@ from typing import Any
 from batchwire.errors import BatchwireError, DataError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import jobs
+from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
-from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.streams.at_hand import first_samples
 from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
@@ -18,6 +19,9 @@ from batchwire_server.worker.comparison.batches import compare_batch, repeat_bat
 from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.describe import describe
 from batchwire_server.worker.earlier import name_earlier
+from batchwire_server.worker.lanes.describe import describe_lanes
+from batchwire_server.worker.lanes.host import LaneHost
+from batchwire_server.worker.lanes.trial import first_rows
 from batchwire_server.worker.preview.document import preview_json
 from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
 from batchwire_server.worker.streams.reading import prepare_group, read_chunks
@@ -31,10 +35,13 @@ class Runner:
         self._pipelines, self._settings = pipelines, settings
         self._fetchers: dict[str, Fetcher] = {}
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
+        self._lane = LaneHost(pipelines, int(settings.max_batch_mb * MB))
         stack_in_plain_memory()
 
-    def run(self, job: jobs.Job, write: Write, reserve: Reserve | None = None) -> Any:
+    def run(self, job: jobs.Job | LaneJob, write: Write, reserve: Reserve | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
+        if isinstance(job, LaneJob):
+            return self._lane.run(job, write)
         try:
             fetcher = self._fetcher(job.dataset)
             if isinstance(job, jobs.MakeBatches | jobs.ReadLengths) and job.rows is not None:
@@ -53,7 +60,9 @@ class Runner:
     def _fetcher(self, name: str) -> Fetcher:
         if name not in self._fetchers:
             pipeline = self._pipelines[name]
-            fetcher = Fetcher(name, first_samples(pipeline) if is_windowed(pipeline) else pipeline)
+            fetcher = Fetcher(
+                name, first_samples(pipeline, first_rows(pipeline)) if is_windowed(pipeline) else pipeline
+            )
             sampler = fetcher.pipeline.defaults.sampler
             fetcher.list_keys = fetcher.unbatched and sampler is not None and yields_lists(fetcher, sampler)
             self._fetchers[name] = fetcher
@@ -83,6 +92,8 @@ class Runner:
                 return prepare_group(fetcher, job, write)
             case jobs.Describe() if is_windowed(self._pipelines[job.dataset]):
                 return describe_windowed(fetcher, self._pipelines[job.dataset], job.probe)
+            case jobs.Describe() if has_lanes(fetcher.dataset):
+                return describe_lanes(fetcher, job.probe)
             case jobs.Describe():
                 return describe(fetcher, job.probe)
             case jobs.RunSampler():

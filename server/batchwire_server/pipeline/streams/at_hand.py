@@ -5,7 +5,7 @@ So seeding, skipping, collation, fingerprints and previews treat a stream as the
 
 import copy
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,21 +20,26 @@ from batchwire_server.sampling.streams.rows import Row
 
 _FIRST_ROWS = 8  # Of each part.
 
+LaneRows = Iterable[tuple[str, list[bytes]]]  # The first rows of each iterable part, which only lanes may read.
+
 
 class RowsAtHand:
     """The stream's first few samples or, while a job runs, that job's. Negative indices are always the first few."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, lane_rows: LaneRows) -> None:
         is_mix = isinstance(pipeline.dataset, MixedStream)
         parts: dict[str, Pipeline] = pipeline.dataset.parts if is_mix else {"": pipeline}
-        self.parts = {name: part.dataset for name, part in parts.items()}
+        self.parts = {name: part.dataset if isinstance(part.dataset, Sharded) else None for name, part in parts.items()}
+        self._lane_rows = lane_rows
         self.transforms = {name: [part.transform, *[pipeline.transform] * is_mix] for name, part in parts.items()}
         self._skips = pipeline.on_error == "skip"
         self._held: dict[int, Row] = {}
 
     @cached_property
     def _first(self) -> list[Row]:
-        each = [[(name, row) for row in _first_rows(part, self._skips)] for name, part in self.parts.items()]
+        rows = {name: _first_rows(part, self._skips) for name, part in self.parts.items() if part is not None}
+        rows.update(self._lane_rows)
+        each = [[(name, row) for row in rows.get(name, ())] for name in self.parts]
         return [row for row in chain.from_iterable(zip_longest(*each)) if row is not None]
 
     @contextmanager
@@ -56,19 +61,15 @@ class RowsAtHand:
         return sample
 
 
-def first_samples(pipeline: Pipeline) -> Pipeline:
+def first_samples(pipeline: Pipeline, lane_rows: LaneRows = ()) -> Pipeline:
     """A map-style pipeline with a streamed one's settings, whose dataset is `RowsAtHand`. It reads when first used."""
     small = copy.copy(pipeline)
-    small.dataset, small.transform = RowsAtHand(pipeline), None
+    small.dataset, small.transform = RowsAtHand(pipeline, lane_rows), None
     small.defaults = replace(pipeline.defaults, sampler=None, loader=None)
     return small
 
 
-def _first_rows(dataset: Any, skips: bool) -> list[bytes]:
-    if not isinstance(dataset, Sharded):
-        with suppress(Exception):  # A copy, where one can be made, since a loop may change the dataset.
-            dataset = copy.deepcopy(dataset)
-        return [pickle.dumps(sample) for sample in islice(dataset, _FIRST_ROWS)]
+def _first_rows(dataset: Sharded, skips: bool) -> list[bytes]:
     with closing(_records(dataset, skips)) as records:
         first = list(islice(records, _FIRST_ROWS))
     return [row for row in (dataset.prepare(first) if first else ()) if isinstance(row, bytes)][:_FIRST_ROWS]

@@ -18,6 +18,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.faults import NodeLost, WorkerLost
 from batchwire_server.ipc.jobs import Job
+from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, read_stack
 from batchwire_server.ipc.ray_code import CodeBundle
 from batchwire_server.pool.backend import Reply
@@ -53,7 +54,7 @@ class _ActorWorker:
         if (error := await self._actor.load.remote(bundle, settings)) is not None:
             raise SettingsError(f"On the Ray node {where.host}: {error}")
 
-    def send(self, job: Job, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
         self._calls.append((None if self._calls else self._actor.ping.remote(), self._actor.run.remote(job)))
         self._sent.set()
 
@@ -111,10 +112,11 @@ class Actors:
 
     def __init__(self, bundle: CodeBundle, settings: ServerSettings) -> None:
         self._launch = bundle, settings.model_copy(update={"token": None})
-        self._kind = ray.remote(BatchwireWorker).options(num_cpus=1, scheduling_strategy="SPREAD")
+        self._kind = ray.remote(BatchwireWorker)
 
-    async def start_worker(self) -> _ActorWorker:
-        worker = _ActorWorker(self._kind.remote())
+    async def start_worker(self, lane: bool = False) -> _ActorWorker:
+        # A stream needs all its lanes at once, so lanes that waited for CPUs could wait for ever.
+        worker = _ActorWorker(self._kind.options(num_cpus=0 if lane else 1, scheduling_strategy="SPREAD").remote())
         try:
             await worker.start(*self._launch)
         except BaseException as error:

@@ -34,6 +34,11 @@ class LaneFacts:
     """An iterable dataset, which is read in lanes."""
 
     lanes: int
+    exact: bool = True  # Or else a fresh pass may stand in for a replay.
+    repeats: bool = True  # The same seed gave the same samples at start-up, so a replay is worth trying.
+    carries_over: bool = False  # A pass leaves something behind for the next, such as a count of epochs.
+    replays_work: bool = False  # The transform or the collate function keeps state, so a replay must run them.
+    content: str = ""  # Of the first samples, as the second part of a fingerprint.
 
 
 @dataclass(frozen=True, kw_only=True)

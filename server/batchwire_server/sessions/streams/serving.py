@@ -17,6 +17,7 @@ from batchwire_server.sampling.streams.facts import LaneFacts
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.session import Session
 from batchwire_server.sessions.streams.flow import Flow, Sent, Skip, Streamer
+from batchwire_server.sessions.streams.lanes.streamer import LaneStreamer
 from batchwire_server.sessions.streams.window_streamer import WindowStreamer
 
 logger = logging.getLogger("batchwire")
@@ -26,8 +27,8 @@ class Streamers:
     """One server's streamers."""
 
     def __init__(self, pool: Pool, batcher: Batcher, settings: ServerSettings) -> None:
-        self._windows = WindowStreamer(pool, batcher, None, int(settings.memory_mb * MB))  # type: ignore[arg-type]
-        self._lanes: Streamer = self._windows
+        self._lanes = LaneStreamer(pool, settings)
+        self._windows = WindowStreamer(pool, batcher, self._lanes.feed, int(settings.memory_mb * MB))
 
     def of(self, dataset: Description) -> Streamer:
         return self._lanes if isinstance(dataset.stream, LaneFacts) else self._windows

@@ -11,6 +11,7 @@ from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest, parts_of
 from batchwire_server.worker.describe import describe
+from batchwire_server.worker.lanes.describe import examine_parts
 
 _FEW_IN_WINDOW = 4  # Shards. With fewer, a batch shows the order of the files.
 
@@ -21,9 +22,13 @@ def is_windowed(pipeline: Pipeline) -> bool:
 
 def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Description:
     """`fetcher` has the pipeline's `first_samples`."""
-    facts = _facts(pipeline)
+    lanes = examine_parts(fetcher.name, pipeline, probe)
+    facts = _facts(pipeline, {name: found.facts for name, found in lanes.items()})
     fetcher.seeded(0, 0, 0, fetcher.call, "Reading the first samples", len, fetcher.dataset)
     small, order = describe(fetcher, probe), order_digest(facts)
+    if not all(found.facts.repeats for found in lanes.values()):  # Another worker would find other first samples.
+        named = small.fingerprint if pipeline.fingerprint else ""
+        small = replace(small, fingerprint=named, content="", probe={}, slow_epochs=True)
     return replace(
         small,
         stream=facts,
@@ -34,14 +39,15 @@ def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Desc
         probe={**small.probe, "shards, their options and their weights": order},
         defaults=replace(small.defaults, size=0),
         notes=[*small.notes, *_notes(facts)],
+        warnings=[*small.warnings, *(warning for found in lanes.values() for warning in found.warnings)],
     )
 
 
-def _facts(pipeline: Pipeline) -> ShardFacts | MixFacts:
+def _facts(pipeline: Pipeline, lanes: dict[str, LaneFacts]) -> ShardFacts | MixFacts:
     if isinstance(dataset := pipeline.dataset, Sharded):
         return dataset.facts()
     parts = {
-        name: part.dataset.facts() if isinstance(part.dataset, Sharded) else LaneFacts(lanes=part.lanes or 1)
+        name: part.dataset.facts() if isinstance(part.dataset, Sharded) else lanes[name]
         for name, part in dataset.parts.items()
     }
     return MixFacts(parts=parts, schedule=dataset.schedule)

@@ -1,0 +1,1 @@
+"""The serving of iterable datasets, whose batches come from lanes in turn."""

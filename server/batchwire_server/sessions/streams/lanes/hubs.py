@@ -1,0 +1,112 @@
+"""The hubs of one server: which of them a reader joins, and how long each is kept."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from batchwire.errors import UnavailableError
+from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.ipc.lane_jobs import PassSpec
+from batchwire_server.pool.scheduler import Pool
+from batchwire_server.sessions.streams.lanes.hub import Hub, Seat
+from batchwire_server.sessions.streams.lanes.places import Place
+
+_NEAR_STEPS = 64  # A reader that skips further past a hub's other readers would leave them behind.
+_IDLE_RUNNING = 4  # Hubs of one dataset and seed that keep their lanes with no reader.
+_IDLE_HUBS = 256
+
+
+class Hubs:
+    """Every pass that is being read, or lately was."""
+
+    def __init__(self, pool: Pool, settings: ServerSettings) -> None:
+        self._pool, self._settings = pool, settings
+        self._hubs: list[Hub] = []  # The newest first.
+        self._timers: dict[Hub, asyncio.TimerHandle] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @contextmanager
+    def seat(
+        self, spec: PassSpec, place: Place, skip: int, count: int, ranks: int = 1, rank: int = 0, was_left: bool = False
+    ) -> Iterator[Seat]:
+        """For `count` batches, from `skip` after the place. `was_left` says that another hub has left it behind."""
+        same = [hub for hub in self._hubs if hub.spec == spec]
+        hub = next((hub for hub in same if _suits(hub, place, skip, ranks)), None)
+        if hub is None:
+            self._make_room(spec)
+            is_late = any(
+                one.ranks and {size for size, _ in one.ranks} == {ranks} and (ranks, rank) not in one.ranks
+                for one in same[:1]
+            )
+            is_return = spec.preview is None and (was_left or is_late or skip > 0)
+            self._hubs.insert(0, hub := Hub(self._pool, self._settings, spec, place, is_return))
+        if timer := self._timers.pop(hub, None):
+            timer.cancel()
+        hub.ranks.add((ranks, rank))
+        seat = hub.seat(place, skip, count, ranks)
+        self._tidy()
+        try:
+            yield seat
+        finally:
+            hub.leave(seat)
+            if not hub.seats and hub in self._hubs:
+                self._timers[hub] = asyncio.get_running_loop().call_later(self._lifetime(hub), self._drop, hub)
+                self._tidy()
+
+    async def close(self) -> None:
+        for hub in list(self._hubs):
+            self._drop(hub)
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _lifetime(self, hub: Hub) -> float:
+        """With no reader. A pass that has run for long, or cannot be replayed, outlasts a trainer's validation."""
+        idle, most = self._settings.idle_timeout, self._settings.session_timeout
+        is_cheap = hub.error is not None or hub.spec.preview is not None
+        worth = 0 if is_cheap else time.monotonic() - hub.began if hub.spec.facts.repeats or hub.ended else most
+        return max(idle, min(worth, most))
+
+    def _idle(self) -> list[Hub]:
+        """Those that are least missed first."""
+        idle = (hub for hub in self._hubs if not hub.seats)
+        return sorted(idle, key=lambda hub: (not (hub.spec.facts.repeats or hub.ended), hub.last_used))
+
+    def _make_room(self, spec: PassSpec) -> None:
+        most, needed = self._settings.max_lanes, spec.facts.lanes
+        if (busy := sum(hub.processes for hub in self._hubs if hub.seats)) + needed > most:
+            raise UnavailableError(
+                f"{spec.name!r} needs {needed} lanes, and {busy} of the server's max_lanes={most} are in use."
+            )
+        for hub in self._idle():
+            if hub.processes and sum(one.processes for one in self._hubs) + needed > most:
+                self._drop(hub)
+
+    def _tidy(self) -> None:
+        """Half of `memory_mb` is for hubs: a quarter of that for the idle ones, and the rest in even shares."""
+        room, idle = self._settings.memory_mb * MB / 2, self._idle()
+        busy = [hub for hub in self._hubs if hub.seats]
+        for hub in busy:
+            hub.most_bytes = room * 3 / 4 / len(busy)
+        held, running = 0, dict[tuple[str, int], int]()
+        for number, hub in enumerate(reversed(idle)):
+            key = hub.spec.name, hub.spec.seed
+            running[key] = running.get(key, 0) + bool(hub.processes)
+            held += hub.bytes
+            if number and (number >= _IDLE_HUBS or held > room / 4 or (hub.processes and running[key] > _IDLE_RUNNING)):
+                held -= hub.bytes
+                self._drop(hub)
+
+    def _drop(self, hub: Hub) -> None:
+        self._hubs.remove(hub)
+        if timer := self._timers.pop(hub, None):
+            timer.cancel()
+        hub.close()
+        self._closing.add(hub.task)
+        hub.task.add_done_callback(self._closing.discard)
+
+
+def _suits(hub: Hub, place: Place, skip: int, ranks: int) -> bool:
+    """A failed one is joined only while it is read, since its fault may pass."""
+    if (number := hub.find(place)) is None or not hub.has(number + skip) or (hub.error and not hub.seats):
+        return False
+    return not hub.seats or number + skip <= max(hub.head, *(seat.at for seat in hub.seats)) + _NEAR_STEPS * ranks

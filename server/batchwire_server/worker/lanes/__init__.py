@@ -1,0 +1,1 @@
+"""The lanes of iterable datasets: the passes themselves, and their trial at start-up."""

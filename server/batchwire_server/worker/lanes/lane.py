@@ -1,0 +1,165 @@
+"""The work of a lane: batches from one pass, and the replay that finds its place again."""
+
+import pickle
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from batchwire.errors import BatchwireError, DataError
+from batchwire.wire.codec.encode import Piece, encode_batch
+from batchwire_server.faults import CollationError
+from batchwire_server.ipc.jobs import MAX_BAD_RUN
+from batchwire_server.ipc.lane_jobs import LaneResult, Made, PassSpec, ReadLane, Replay
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.fetcher import USER_FAILURES
+from batchwire_server.pipeline.reach import held_by
+from batchwire_server.pipeline.torch_internals import swap_worker_info
+from batchwire_server.sampling.keys import derive_key
+from batchwire_server.worker.batches import Write
+from batchwire_server.worker.lanes.marks import mark
+from batchwire_server.worker.lanes.passes import Pass
+from batchwire_server.worker.preview.document import preview_json
+
+_MARKED = 3  # The last samples of a lane, whose marks make its digest.
+_JOB_SECONDS = 0.02
+_JOB_BYTES = 4 * 2**20
+_REPLAY_SECONDS = 0.2
+
+
+class Lane:
+    """One pass, and how far it has come."""
+
+    def __init__(self, pipeline: Pipeline, spec: PassSpec, lane: int, max_bytes: int) -> None:
+        self._spec, self._lane, self._max_bytes = spec, lane, max_bytes
+        self._pass = Pass(spec.name, pipeline, spec.seed, spec.epoch, lane, spec.facts.lanes)
+        self._preparation: Iterator[None] | None = self._pass.prepare(spec.facts.carries_over)
+        self._items = self._pass.items()
+        self._marks: deque[str] = deque(maxlen=_MARKED)
+        self._taken = self._bad_run = 0
+        self._ended = False
+        self._counters: dict[str, int] = {}
+
+    def run(self, job: Replay | ReadLane, write: Write) -> LaneResult:
+        result, started = LaneResult(), time.perf_counter()
+        swap_worker_info(self._pass.info)
+        try:
+            if isinstance(job, Replay):
+                result.is_ready = self._replay(job.count, started + _REPLAY_SECONDS)
+            else:
+                self._read(job, result, write, started + _JOB_SECONDS)
+        except BatchwireError as error:
+            result.error = error
+        result.taken, result.digest, result.ended = self._taken, self._digest(), self._ended
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def _digest(self) -> int:
+        return derive_key("".join(self._marks), self._lane, self._taken) if self._taken else 0
+
+    def _replay(self, count: int, deadline: float) -> bool:
+        if self._preparation is not None:
+            if any(time.perf_counter() > deadline for _ in self._preparation):
+                return False
+            self._preparation, self._counters = None, self._epoch_counters()
+        while self._taken < count and not self._ended:
+            left = count - self._taken
+            if self._spec.facts.replays_work:
+                self._finish(self._take(min(left, self._spec.batch_size)), is_dry=True)
+            else:
+                self._take(1, is_marked=left <= _MARKED)
+            if time.perf_counter() > deadline:
+                return False
+        return True
+
+    def _read(self, job: ReadLane, result: LaneResult, write: Write, deadline: float) -> None:
+        size, written = self._spec.batch_size, 0
+        while not self._ended and len(result.made) < job.most:
+            items = self._take(size)
+            if items and (len(items) == size or not self._spec.drop_last):
+                pieces, skipped = self._finish(items, is_dry=len(result.made) < job.dry)
+                written = write(pieces) if pieces else written
+                result.made.append(Made(self._taken, self._digest(), len(items), tuple(skipped), written))
+            if written > _JOB_BYTES or time.perf_counter() > deadline:
+                break
+        if self._ended and (moved := self._epoch_counters().items() - self._counters.items()):
+            result.warnings.append(
+                f"{self._spec.name}: a pass changes {min(moved)[0]}, but each epoch runs a fresh copy, so every epoch "
+                "may get the same order. Take the epoch from a set_epoch(epoch) method."
+            )
+
+    def _epoch_counters(self) -> dict[str, int]:
+        """Those that a local loader would carry from one epoch to the next, and a lane does not."""
+        (name, source), *_ = self._pass.source.items()
+        is_kept = self._pass.keyed is not None or self._pass.pipeline.defaults.keeps_dataset
+        if not is_kept or self._spec.facts.carries_over or hasattr(source, "set_epoch"):
+            return {}
+        return {name + one.path: one.value for one in held_by(source) if type(one.value) is int and one.key == "epoch"}
+
+    def _take(self, count: int, is_marked: bool = True) -> list[Any]:
+        items: list[Any] = []
+        try:
+            items.extend(islice(self._items, count))
+            if is_marked:
+                self._marks.extend(map(mark, items[-_MARKED:]))
+        except USER_FAILURES as error:
+            failure = self._pass.user.failure(f"Sample {self._taken + len(items):,} in lane {self._lane}", error)
+            if not self._pass.user.skips:
+                raise failure from None
+            advice = 'on_error="skip" cannot help an iterator that has raised. Catch the fault in it, and yield None.'
+            raise DataError(f"{failure}\n\n{advice}") from None
+        self._taken += len(items)
+        self._ended = len(items) < count
+        return items
+
+    def _finish(self, items: list[Any], is_dry: bool) -> tuple[Sequence[Piece], list[tuple[int, str]]]:
+        """The pieces of their batch, and the items skipped. A dry one is worked on only where that has an effect."""
+        spec, first = self._spec, self._taken - len(items)
+        collates = not is_dry or spec.facts.replays_work
+        if not items or not (collates or self._pass.user.skips):
+            return (), []
+        what = f"samples {first:,} to {self._taken - 1:,} in lane {self._lane}"
+        with self._pass.seeded(first):
+            samples, skipped = self._load(items, first)
+            if not samples or not collates:
+                return (), skipped
+            batch = samples if spec.part is not None else self._pass.collate(samples, what)
+            return () if is_dry else self._encode(batch, len(samples), what), skipped
+
+    def _load(self, items: list[Any], first: int) -> tuple[list[Any], list[tuple[int, str]]]:
+        samples, skipped, user = [], [], self._pass.user
+        for at, item in enumerate(items):
+            try:
+                sample, fault = self._pass.load(item, transforms=self._spec.part is None), "is None"
+            except USER_FAILURES as error:
+                if not user.skips:
+                    raise user.failure(f"Sample {first + at:,} in lane {self._lane}", error) from None
+                sample, fault = None, f"raised {type(error).__name__}: {error!s:.300}"
+            if sample is not None or not user.skips:
+                samples.append(sample)
+                self._bad_run = 0
+                continue
+            skipped.append((at, fault))
+            self._bad_run += 1
+            if self._bad_run > MAX_BAD_RUN:
+                raise DataError(
+                    f"More than {MAX_BAD_RUN:,} samples in a row are bad in lane {self._lane} of {self._spec.name!r}. "
+                    f"Sample {first + at:,} {fault}"
+                )
+        return samples, skipped
+
+    def _encode(self, batch: Any, size: int, what: str) -> Sequence[Piece]:
+        spec = self._spec
+        try:
+            if spec.part is not None:
+                return [pickle.dumps([pickle.dumps(sample) for sample in batch])]
+            if spec.preview is not None:
+                place = {"dataset": spec.dataset, "epoch": spec.epoch, "indices": [0] * size}
+                return [preview_json(place, batch, self._pass.pipeline, spec.preview)]
+            return encode_batch(batch, {}, spec.encodings, self._max_bytes)
+        except BatchwireError as error:
+            kind = CollationError if isinstance(error, DataError) else type(error)
+            raise kind(f"Cannot send {what} of {spec.name!r}: {error}") from None
+        except USER_FAILURES as error:
+            raise self._pass.user.failure(f"Sending {what}", error, CollationError) from None

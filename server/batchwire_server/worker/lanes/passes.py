@@ -1,0 +1,152 @@
+"""One lane's pass over an iterable dataset, as a `DataLoader` worker would make it.
+
+It needs a process whose copy of the dataset has never been used. The samples draw from generators that are seeded once.
+What is done with them afterwards draws from others, seeded for each batch, so that a replay can leave it out.
+"""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, default_collate, default_convert, graph_settings
+
+from batchwire_server.faults import CollationError
+from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.epochs import MAX_REPLAYED, find_targets, names_used
+from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.generators import Generators, owned_states, reseed, seed_generators
+from batchwire_server.pipeline.snapshots import unshared
+from batchwire_server.pipeline.streams.keyed import Keyed
+from batchwire_server.pipeline.torch_internals import LaneInfo, swap_worker_info, worker_dataset
+from batchwire_server.sampling.keys import derive_key
+
+_TASTED = 16  # Samples of the epoch before, which show the generators that a pass keeps drawing from.
+
+
+class Pass:
+    """The items of one lane in one epoch: samples, or the keys that `load` turns into samples."""
+
+    def __init__(self, name: str, pipeline: Pipeline, seed: int, epoch: int, lane: int, lanes: int) -> None:
+        self.pipeline, self.user = pipeline, Fetcher(name, pipeline)
+        self._seed, self._epoch, self._lane, self._lanes = seed, epoch, lane, lanes
+        self.keyed = pipeline.dataset if isinstance(pipeline.dataset, Keyed) else None
+        self.dataset = pipeline.dataset if self.keyed is None else self.keyed.dataset
+        self.source = {"dataset": self.dataset} if self.keyed is None else {"sampler": self.keyed.sampler}
+        self.work = {"collate_fn": pipeline.collate_fn, "transform": pipeline.transform}
+        if self.keyed is not None:
+            self.work["dataset"] = self.dataset
+        self._targets = find_targets({**self.source, **self.work})
+        self._names = names_used(self._targets)
+        self._generators = Generators({})
+        self._is_plain = (
+            self.keyed is None
+            and pipeline.transform is None
+            and pipeline.collate_fn in (default_collate, default_convert)
+        )
+        self.info: Any = None
+
+    def prepare(self, carries_over: bool) -> Iterator[None]:
+        """Brings the dataset to the start of its epoch, and yields after each earlier one, since that may be slow.
+
+        Where a pass leaves something behind, as by `self.epoch += 1`, each earlier one is begun.
+        """
+        _as_only_rank()
+        epochs = range(0 if self._epoch <= MAX_REPLAYED else self._epoch, self._epoch + 1)
+        for epoch in epochs:
+            self.set_epoch(epoch)
+            if epoch == (epochs[0] if carries_over else self._epoch):
+                self._start_worker(epoch)
+            if carries_over and epoch < self._epoch:
+                self._taste(epoch)
+            yield
+
+    def set_epoch(self, epoch: int) -> None:
+        seed_generators("set_epoch", 0, epoch, 0)
+        with unshared(self._targets, self._names) if self._targets else nullcontext():
+            for path, target in self._targets.items():
+                self.user.call(f"{path}.set_epoch", target.set_epoch, epoch)
+
+    def _start_worker(self, epoch: int) -> None:
+        self.seed_lane(epoch)
+        if isinstance(self.dataset, IterDataPipe):
+            graph_settings.apply_sharding(self.dataset, self._lanes, self._lane)
+        for hook, dataset in self.pipeline.defaults.init_hooks:
+            with worker_dataset(dataset):
+                self.user.call("worker_init_fn", hook, self._lane)
+        self._generators = Generators(self.work)
+
+    def seed_lane(self, epoch: int) -> None:
+        # As in torch, `seed - id` is the same in all lanes. Datasets shuffle their files by it.
+        base = derive_key("lanes", self._seed, epoch) >> 33
+        own = base + self._lane
+        self.info = LaneInfo(id=self._lane, num_workers=self._lanes, seed=own, dataset=self.dataset)
+        swap_worker_info(self.info)
+        drawn = own if self.keyed is None else base  # Every lane must see the same keys.
+        random.seed(drawn)
+        np.random.seed(derive_key("numpy", drawn) >> 32)
+        torch.default_generator.manual_seed(drawn)
+        if isinstance(self.dataset, IterDataPipe):
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(base))
+
+    def _taste(self, epoch: int) -> None:
+        items = self.items(epoch)
+        with suppress(*USER_FAILURES):  # A fault in another epoch is not this one's.
+            next(items)
+            if epoch == self._epoch - 1:
+                before = owned_states(self.source)
+                list(islice(items, _TASTED))
+                # Left as they are, they would repeat the first epoch's draws a few samples later.
+                for generator, state in owned_states(self.source).items():
+                    if before.get(generator) != state:
+                        reseed(generator, derive_key(state, epoch))
+
+    def items(self, epoch: int | None = None) -> Iterator[Any]:
+        epoch = self._epoch if epoch is None else epoch
+        # A `worker_init_fn` that has just run has the last word on the seeds.
+        if self.keyed is not None or self.info.seed != (derive_key("lanes", self._seed, epoch) >> 33) + self._lane:
+            self.seed_lane(epoch)
+        if self.keyed is not None:
+            yield from self.keyed.keys(self._lane, self._lanes)
+            return
+        if self.pipeline.reseed is not None:
+            self.pipeline.reseed(self.info.seed)
+        yield from self.dataset
+
+    @contextmanager
+    def seeded(self, position: int) -> Iterator[None]:
+        """For the work on the batch that begins with this item of the lane."""
+        if self._is_plain:
+            yield
+            return
+        with self._generators.put_back():
+            own = seed_generators(f"lane {self._lane}", self._seed, self._epoch, position)
+            self._generators.seed(own)
+            if self.keyed is not None and self.pipeline.reseed is not None:
+                self.user.call("reseed", self.pipeline.reseed, own)
+            yield
+
+    def load(self, item: Any, transforms: bool = True) -> Any:
+        """Raises what user code raises."""
+        sample = item if self.keyed is None else self.keyed.load(item)
+        transform = self.pipeline.transform
+        if not transforms or transform is None or (sample is None and self.user.skips):
+            return sample
+        return list(map(transform, sample)) if self.keyed and self.keyed.is_batched else transform(sample)
+
+    def collate(self, samples: list[Any], what: str) -> Any:
+        try:
+            return self.pipeline.collate_fn(samples[0] if self.pipeline.defaults.unbatched else samples)
+        except USER_FAILURES as error:
+            raise self.user.failure(f"Collating {what}", error, CollationError) from None
+
+
+def _as_only_rank() -> None:
+    """The server deals batches to ranks, so a dataset must not divide itself by a launcher's variables."""
+    for name, value in (("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "0"), ("LOCAL_WORLD_SIZE", "1")):
+        if name in os.environ:
+            os.environ[name] = value
