@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from batchwire.wire.codec.decode import build_batch
+from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import FrameReader, allocate_aligned
@@ -85,7 +85,7 @@ class InlineServer:
                 frame = parse_batch(reader.read())
                 after = replace(flow.cursor, step=frame.step + 1, consumed=frame.consumed, place=place)
                 last = item.places.last and number == len(item.places.places)
-                steps.append(Step(build_batch(frame), frame.repeated, [*frame.skipped], last, after))
+                steps.append(Step(build_batch(frame, decode_arrays(frame)), frame.repeated, [*frame.skipped], last, after))
         return Reading(steps, flow.end, told)
 
     async def ranks(self, world_size, cursor=None, **settings):
@@ -103,3 +103,13 @@ async def inline_server(target, workers=2):
         yield InlineServer(Service(pool, settings), backend)
     finally:
         await pool.close()
+
+
+def on_server(target, work, workers=2):
+    """The result of `await work(server)`, on a server that has done nothing yet."""
+
+    async def run():
+        async with inline_server(target, workers) as server:
+            return await work(server)
+
+    return asyncio.run(run())

@@ -112,7 +112,7 @@ class Block:
         """Within a token budget, of the batches from a draw on."""
         assert self.sorting is not None and cut.max_tokens is not None
         if self.bounds is not None and self.sorting.origin == cut:
-            return [end for end in (self.first + self.bounds).tolist() if end > start]
+            return [end for end in (self.first + self.bounds[1:]).tolist() if end > start]
         lengths = self.lengths[(skipped := max(0, start - self.first)) :]
         by_length.check_budget(np.arange(self.first + skipped, self.stop), lengths, cut.max_tokens)
         ends: list[int] = (self.first + skipped + by_length.greedy_bounds(lengths, cut)[1:]).tolist()
