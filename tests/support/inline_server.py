@@ -85,7 +85,9 @@ class InlineServer:
                 frame = parse_batch(reader.read())
                 after = replace(flow.cursor, step=frame.step + 1, consumed=frame.consumed, place=place)
                 last = item.places.last and number == len(item.places.places)
-                steps.append(Step(build_batch(frame, decode_arrays(frame)), frame.repeated, [*frame.skipped], last, after))
+                steps.append(
+                    Step(build_batch(frame, decode_arrays(frame)), frame.repeated, [*frame.skipped], last, after)
+                )
         return Reading(steps, flow.end, told)
 
     async def ranks(self, world_size, cursor=None, **settings):

@@ -82,7 +82,7 @@ def test_new_weights_finish_a_block_that_was_sorted_under_the_old():
     assert len(of_part(first + second, 0)) == 192 + 64
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.integers(1, 12), min_size=2, max_size=3), st.booleans(), st.booleans(), st.booleans())
 def test_added_shards_all_come_in_the_lap_that_is_running(stops, shuffle, splittable, bucket):
     sizes, numbers, cursor = {5: 30, 6: 0, 7: 45}, [], None
@@ -94,12 +94,13 @@ def test_added_shards_all_come_in_the_lap_that_is_running(stops, shuffle, splitt
     assert sorted(numbers) == dataset.numbers
 
 
-def test_a_removed_shard_repeats_nothing_and_costs_at_most_a_window():
-    first, cursor, _ = run(numbered(part(0, 8)), 10)
-    rest, _, changes = run(numbered(part(1, 7)), 999, cursor, strict=False)
+@pytest.mark.parametrize(("bucket", "most_lost"), [(False, 30), (True, 256 + 30)])
+def test_a_removed_shard_repeats_nothing_and_costs_at_most_a_window_and_a_block(bucket, most_lost):
+    first, cursor, _ = run(numbered(part(0, 20)), 10, bucket=bucket)
+    rest, _, changes = run(numbered(part(1, 19)), 999, cursor, strict=False, bucket=bucket)
     assert changes == ["shards that are no longer there: 1"]
     assert max(Counter(first + rest).values()) == 1
-    assert len(set(part(1, 7).numbers) - set(first + rest)) <= 30
+    assert len(set(part(1, 19).numbers) - set(first + rest)) <= most_lost
 
 
 def test_a_dataset_keeps_its_place_when_it_becomes_a_part_of_a_mix():

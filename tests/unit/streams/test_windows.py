@@ -1,6 +1,5 @@
 """The promises of a sharded dataset, through the real service, planner and worker code."""
 
-import asyncio
 from collections import Counter
 from dataclasses import replace
 
@@ -47,7 +46,9 @@ def check_in_step(readings, batching):
 
 @settings(max_examples=120)
 @given(DATASETS, BATCHING, BATCHING, WORLDS, WORLDS, st.booleans(), st.floats(0, 1))
-def test_every_sample_comes_once_whatever_the_stop_and_the_new_world(dataset, old, new, ranks, new_ranks, shuffle, share):
+def test_every_sample_comes_once_whatever_the_stop_and_the_new_world(
+    dataset, old, new, ranks, new_ranks, shuffle, share
+):
     pipeline = numbered(dataset)
     whole = on_server(pipeline, lambda server: server.ranks(ranks, shuffle=shuffle, **old))
     check_in_step(whole, old)
@@ -75,7 +76,9 @@ def test_every_sample_comes_once_whatever_the_stop_and_the_new_world(dataset, ol
 @given(DATASETS, BATCHING, WORLDS)
 def test_the_last_step_can_be_dropped_or_left_uneven(dataset, batching, ranks):
     async def read(server):
-        return await server.ranks(ranks, drop_last=True, **batching), await server.ranks(ranks, even_batches=False, **batching)
+        return await server.ranks(ranks, drop_last=True, **batching), await server.ranks(
+            ranks, even_batches=False, **batching
+        )
 
     dropped, uneven = on_server(numbered(dataset), read)
     check_in_step(dropped, batching)
@@ -109,7 +112,9 @@ def test_ranks_share_each_read_and_a_resume_reads_nothing_before_its_window():
 
     def work(server):
         chunks = [chunk for job in server.jobs if isinstance(job, ReadChunks) for chunk in job.chunks]
-        return sum(chunk.stop - chunk.start for chunk in chunks) // 10, sum(len(job.records) for job in server.jobs if isinstance(job, PrepareGroup))
+        return sum(chunk.stop - chunk.start for chunk in chunks) // 10, sum(
+            len(job.records) for job in server.jobs if isinstance(job, PrepareGroup)
+        )
 
     async def whole(server):
         return await server.ranks(8, batch_size=5, shuffle=True), work(server)
@@ -129,7 +134,11 @@ def test_ranks_share_each_read_and_a_resume_reads_nothing_before_its_window():
 def test_a_start_past_the_cursor_skips_to_it():
     async def read(server):
         options = {"batch_size": 3, "shuffle": True}
-        return [await server.read(**options), await server.read(start=7, stop=9, **options), await server.read(start=99, **options)]
+        return [
+            await server.read(**options),
+            await server.read(start=7, stop=9, **options),
+            await server.read(start=99, **options),
+        ]
 
     whole, some, none = on_server(numbered(Numbers([20, 20])), read)
     assert (some.steps, some.end) == (whole.steps[7:9], None)
@@ -165,7 +174,9 @@ def test_a_window_that_holds_other_samples_than_before_is_refused():
         on_server(changed, lambda server: server.read(before.steps[9].cursor, batch_size=5))
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"at":{"":[[0,0.5],1]}}', '{"at":{"":[null,-1]}}', '{"at":{},"block":[1]}'])
+@pytest.mark.parametrize(
+    "damage", ["", "[]", '{"at":{"":[[0,0.5],1]}}', '{"at":{"":[null,-1]}}', '{"at":{},"block":[1]}']
+)
 def test_a_damaged_place_is_refused(damage):
     async def read(server):
         return await server.read(replace((await server.read()).steps[0].cursor, place=damage))

@@ -43,24 +43,30 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
     at = {names.get(name, name): position for name, position in place.at.items()}
     if was.weights != served.weights:
         changes.append(f"the weights were {_weights(was.weights)}, and are {_weights(served.weights)}")
-    if (block := place.block) is not None:
-        counts = {names.get(name, name): count for name, count in block.counts.items()}
-        block = block._replace(counts=counts, check=LOOSE + block.check.removeprefix(LOOSE))
-        # Its rows lie in the order of the parts' names.
-        if not counts.keys() <= served.parts.keys() or (names and len(counts) > 1):
-            for name, count in counts.items():
-                mark, row = at.get(name, Position())
-                at[name] = Position(mark, row + count)
-            left, block = block.first + sum(counts.values()) - cursor.consumed, None
-            changes.append(f"{left:,} samples that were sorted by length with those of a former part are left out")
+    block = place.block
+    ends = at | {names.get(name, name): position for name, position in (block.ends if block else {}).items()}
     for name in served.parts:
-        if (name in rosters) != (name in served.sharded) and name in at:
+        if (name in rosters) != (name in served.sharded) and name in ends:
             raise StateError(f"The part {name!r} is another kind of dataset than in this state. Give it a new name.")
-        if name in served.sharded and name in rosters:
-            rosters[name], position = _moved_on(served, name, rosters[name], at.get(name, Position()), changes)
-            at |= {name: position} if position != Position() else {}
-        elif name in served.sharded:
-            rosters[name] = served.rosters[name]
+    redone = {name for name, part in served.sharded.items() if name in rosters and part.recipe != rosters[name].recipe}
+    if block is not None:
+        counts = {names.get(name, name): count for name, count in block.counts.items()}
+        # Its rows lie in the order of the parts' names.
+        if counts.keys() - (served.parts.keys() - redone) or (names and len(counts) > 1):
+            left, at, block = block.first + sum(counts.values()) - cursor.consumed, dict(ends), None
+            changes.append(f"{left:,} samples that were sorted by length under the former settings are left out")
+        else:
+            loose = {name: _loosened(ends[name]) if name in served.sharded else ends[name] for name in counts}
+            block = block._replace(counts=counts, ends=loose, check=LOOSE + block.check.removeprefix(LOOSE))
+    for name in served.sharded:
+        known = rosters.get(name, served.rosters[name])
+        rosters[name] = _brought_up_to_date(served, name, known, ends.get(name, Position()), changes)
+        if name in at and name in redone:
+            mark = Mark.read(at[name].mark)
+            at[name] = Position(mark._replace(after=mark.until))
+            changes.append(f"the options that make rows{_within(name)}, so the rest of the current window is left out")
+        elif name in at:
+            at[name] = _loosened(at[name])
     if was.digest != served.digest and not changes:
         changes.append("the size of a window, or the order of the shards")
     text = Rosters(served.digest, rosters, served.weights).text()
@@ -85,10 +91,18 @@ def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]
     return names
 
 
-def _moved_on(
-    served: Served, name: str, roster: Roster, position: Position, changes: list[str]
-) -> tuple[Roster, Position]:
-    ids, recipe, within = served.ids[name], served.sharded[name].recipe, f" in {name!r}" * bool(name)
+def _loosened(position: Position) -> Position:
+    mark = Mark.read(position.mark)
+    return position._replace(mark=mark._replace(check=LOOSE + mark.check.removeprefix(LOOSE)))
+
+
+def _within(name: str) -> str:
+    return f" in {name!r}" * bool(name)
+
+
+def _brought_up_to_date(served: Served, name: str, roster: Roster, position: Position, changes: list[str]) -> Roster:
+    """`position` is the furthest that has been read. New shards come after its window."""
+    ids = served.ids[name]
     mark = None if position.mark is None else Mark.read(position.mark)
     added, removed = ids[~np.isin(ids, roster.ids)], roster.ids[~np.isin(roster.ids, ids)]
     resized = count_resized(removed, added)
@@ -97,13 +111,10 @@ def _moved_on(
         (len(removed) - resized, "no longer there"),
         (resized, "changed in size, and read anew, so their samples may repeat"),
     ):
-        changes += [f"shards{within} that are {what}: {count:,}"] * (count > 0)
+        changes += [f"shards{_within(name)} that are {what}: {count:,}"] * (count > 0)
     if len(added):
         roster = roster.joined_by(added, mark.lap if mark else 0, max(0.0, mark.until) if mark else 0.0)
-    if recipe != roster.recipe:
-        changes.append(f"the options that make rows{within}, so the rest of the current window is left out")
-        return replace(roster, recipe=recipe), Position(mark and mark._replace(after=mark.until, group=0, rows=0))
-    return roster, position._replace(mark=mark and mark._replace(check=LOOSE + mark.check.removeprefix(LOOSE)))
+    return replace(roster, recipe=served.sharded[name].recipe)
 
 
 def _weights(schedule: Any) -> str:

@@ -61,8 +61,8 @@ class Roster:
     chunk_bytes: int
     recipe: str
     salt: str  # The part's first name in its mix, so that like parts differ in order.
-    lap: int = 0  # The one in which shards were last added.
-    joins: tuple[tuple[int, float], ...] = ()  # In that lap: the shards from this number on have keys above that one.
+    # Each is a number, a lap and a key: the shards from that number on first come in that lap, after that key.
+    joins: tuple[tuple[int, int, float], ...] = ()
 
     @classmethod
     def of(cls, facts: ShardFacts, ids: Words, name: str) -> Self:
@@ -70,8 +70,7 @@ class Roster:
 
     def joined_by(self, ids: Words, lap: int, key: float) -> Self:
         """With these shards spread over what is left of a lap that has come as far as `key`."""
-        joins = (*(self.joins if lap == self.lap else ()), (len(self.ids), key))
-        return replace(self, ids=np.concatenate([self.ids, ids]), lap=lap, joins=joins)
+        return replace(self, ids=np.concatenate([self.ids, ids]), joins=(*self.joins, (len(self.ids), lap, key)))
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "ids": base64.b64encode(self.ids.astype("<u8").tobytes()).decode()}
@@ -79,10 +78,10 @@ class Roster:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         ids = np.frombuffer(base64.b64decode(values["ids"], validate=True), "<u8")
-        joins = tuple((int(first), float(key)) for first, key in values["joins"])
-        if (chunk_bytes := int(values["chunk_bytes"])) < 1 or not all(0 <= key < 2**53 for _, key in joins):
+        joins = tuple((int(first), int(lap), float(key)) for first, lap, key in values["joins"])
+        if (chunk_bytes := int(values["chunk_bytes"])) < 1 or not all(0 <= key < 2**53 for *_, key in joins):
             raise ValueError("the roster is out of range")
-        return cls(ids, chunk_bytes, str(values["recipe"]), str(values["salt"]), int(values["lap"]), joins)
+        return cls(ids, chunk_bytes, str(values["recipe"]), str(values["salt"]), joins)
 
 
 class Listing:
@@ -105,8 +104,13 @@ class Lap:
         self.key = derive_key(f"lap {roster.salt!a}", seed, epoch, lap)
         self._shard_keys = hash_words(self.key, listing.ids)
         self._starts: Keys = np.zeros(len(listing.ids)) if shuffle else listing.numbers.astype(np.float64)
-        for first, key in roster.joins if shuffle and lap == roster.lap else ():
-            self._starts[listing.numbers >= first] = key
+        self._counts = listing.chunks.copy()
+        self._joins = sorted(key for _, joined, key in roster.joins if joined == lap)
+        for first, joined, key in roster.joins:
+            if joined > lap:
+                self._counts[listing.numbers >= first] = 0
+            elif joined == lap and shuffle:
+                self._starts[listing.numbers >= first] = key
         self._spans: Keys = np.maximum(1 - self._starts, 2.0**-40) if shuffle else np.ones(len(listing.ids))
         self._end = float((self._starts + self._spans).max(initial=0)) + 2.0**-40
 
@@ -119,7 +123,9 @@ class Lap:
             keys, shards, _ = self._between(after, until)
             sums = np.cumsum(listing.sizes[shards] // listing.chunks[shards])
             if len(keys) and (sums[-1] >= wanted or until >= self._end):
-                return float(keys[min(int(np.searchsorted(sums, wanted)), len(keys) - 1)])
+                # A window that ended the lap before shards were added still ends there.
+                last = float(keys[min(int(np.searchsorted(sums, wanted)), len(keys) - 1)])
+                return min([last, *(key for key in self._joins if key >= keys[0])])
             if until >= self._end:
                 return None
             reach *= 2
@@ -136,7 +142,7 @@ class Lap:
 
     def _between(self, after: float, until: float) -> tuple[Keys, Indices, Indices]:
         """The chunks with `after < key <= until`, in order: their keys, their shards, and their places in those."""
-        counts = self._listing.chunks
+        counts = self._counts
         low, high = ((np.clip((key - self._starts) / self._spans, 0, 1) * counts) for key in (after, until))
         firsts = np.maximum(low.astype(np.int64) - 1, 0)  # One more on each side, against rounding.
         sizes = np.maximum(np.minimum(high.astype(np.int64) + 2, counts) - firsts, 0)

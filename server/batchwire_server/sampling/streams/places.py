@@ -6,7 +6,7 @@ A place is a function of the draws consumed, and of nothing that a rank did on t
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from batchwire.errors import StateError
@@ -15,6 +15,7 @@ from batchwire_server.sampling.streams.chunks import Roster
 
 LOOSE = "~"  # Before a check that may fail, since its state was loaded with strict=False.
 MOST_IN_BLOCK = 2**22
+_BATCHING = ("batch_size", "max_tokens", "bucket", "drop_last", "world_size")
 
 
 class Mark(NamedTuple):
@@ -48,9 +49,10 @@ class Sorted(NamedTuple):
 
     first: int  # The number of its first draw.
     counts: dict[str, int]  # Of each part's rows in it.
+    ends: dict[str, Position]  # Of those parts, after it.
     lead: int  # Draws that were left unsorted, to fill the step that the block before began.
-    origin: Batching
     check: str  # A digest of the lengths.
+    origin: Batching
 
 
 @dataclass(frozen=True)
@@ -61,24 +63,25 @@ class Place:
     block: Sorted | None = None
 
     def text(self) -> str:
-        block = self.block and {"block": self.block._replace(origin=astuple(self.block.origin)[:5])}  # type: ignore[arg-type]
-        return _dumps({"at": self.at, **(block or {})})
+        if (block := self.block) is None:
+            return _dumps({"at": self.at})
+        origin = [getattr(block.origin, name) for name in _BATCHING]
+        return _dumps({"at": self.at, "block": [*block[:-1], origin]})
 
     @classmethod
     def read(cls, text: str) -> Self:
         with readable():
             values = json.loads(text)
-            at = {name: Position(*position) for name, position in values["at"].items()}
-            for position in at.values():
-                check_int("row", position.row, 0)
+            at = _positions(values["at"])
             if "block" not in values:
                 return cls(at)
-            first, counts, lead, origin, check = values["block"]
+            first, counts, ends, lead, check, origin = values["block"]
             for number in (lead, *counts.values(), sum(counts.values())):
                 check_int("a block's size", number, 0, MOST_IN_BLOCK)
-            names = ("batch_size", "max_tokens", "bucket", "drop_last", "world_size")
-            cut = Batching(**dict(zip(names, origin, strict=True)))
-            return cls(at, Sorted(int(first), counts, lead, cut, str(check)))
+            cut = Batching(**dict(zip(_BATCHING, origin, strict=True)))
+            return cls(
+                at, Sorted(int(first), counts, _positions({name: ends[name] for name in counts}), lead, str(check), cut)
+            )
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,13 @@ class Rosters:
             values = json.loads(text or "")
             parts = {name: Roster.from_json(roster) for name, roster in values["parts"].items()}
             return cls(values["digest"], parts, values["weights"])
+
+
+def _positions(values: dict[str, Any]) -> dict[str, Position]:
+    positions = {name: Position(*position) for name, position in values.items()}
+    for position in positions.values():
+        check_int("row", position.row, 0)
+    return positions
 
 
 def _dumps(value: Any) -> str:

@@ -69,6 +69,10 @@ class Tap:
                 self._tell(skip)
         return runs
 
+    async def move_to(self, position: Position) -> None:
+        await self.close()
+        self.position, self._feed, self._group, self._row = position, None, None, position.row
+
     async def close(self) -> None:
         if self._feed is not None:
             await self._feed.aclose()
@@ -146,15 +150,18 @@ class Blocks:
             raise StateError("This state is damaged: its place is not that of its draws.")
         before = self._positions()
         runs = [run for name in sorted(was.counts) for run in await self._taps[name].take(was.counts[name])]
-        if digest((await self._lengths(runs)).tobytes()) == was.check.removeprefix(LOOSE):
-            return await self._sorted(was.first, runs, before, was.lead, was.origin)
+        block = await self._sorted(was.first, runs, before, was.lead, was.origin)
+        if block.sorting is not None and _outline(block.sorting) == _outline(was):
+            return block
         if not was.check.startswith(LOOSE):
             raise StateError(
-                "The samples that were being batched by length have other lengths than when this place was reached. "
+                "The samples that were being sorted by length are not as they were when this place was reached. "
                 "To go on after them, load the state with strict=False."
             )
+        for name, position in was.ends.items():
+            await self._taps[name].move_to(position)
         left = was.first + sum(was.counts.values()) - consumed
-        self._tell(Notice(f"Lengths have changed, so {left:,} samples are left out, and nothing repeats.", True))
+        self._tell(Notice(f"{left:,} samples that were sorted by length are left out, since some have changed.", True))
         return None
 
     async def plain(self, first: int, count: int) -> Block:
@@ -204,8 +211,9 @@ class Blocks:
         if not len(lengths):
             return Block(first, [], lengths, before, before)
         order, bounds = arrange(lengths, cut, lead, derive_key("block", self._key, first), len(counts) > 1)
-        sorting = Sorted(first, counts, lead, cut, digest(lengths.tobytes()))
-        return Block(first, runs, order, before, self._positions(), sorting, lengths[order], bounds)
+        after = self._positions()
+        sorting = Sorted(first, counts, {name: after[name] for name in counts}, lead, digest(lengths.tobytes()), cut)
+        return Block(first, runs, order, before, after, sorting, lengths[order], bounds)
 
     async def _lengths(self, runs: list[_Run]) -> Indices:
         lengths = [(await self._measure(run.part, run.group.rows))[run.start : run.stop] for run in runs]
@@ -216,3 +224,8 @@ class Blocks:
         return self._place.at | {
             name: tap.position for name, tap in self._taps.items() if tap.position.mark is not None
         }
+
+
+def _outline(block: Sorted) -> str:
+    """What shows two blocks to hold the same rows."""
+    return Place({}, block).text().replace(LOOSE, "")
