@@ -103,6 +103,7 @@ def s3_server():
         }
         command = [weed(), "server", "-s3", *(f"-{flag}={value}" for flag, value in flags.items())]
         own = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        own["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # Writes wait for all volumes, and a young master adds one only.
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(command, cwd=folder, env=own, stdout=log, stderr=log)
         try:

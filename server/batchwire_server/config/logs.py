@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.sources.storage.urls import without_url_secrets
 
 
 def escape_controls(text: str, keep: str = "") -> str:
@@ -22,7 +23,8 @@ class _PlainFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         # Further lines are indented, so that no quoted text can pass for an entry of its own.
-        return escape_controls(super().format(record).rstrip(), keep="\n\t").replace("\n", "\n    ")
+        text = without_url_secrets(super().format(record).rstrip())
+        return escape_controls(text, keep="\n\t").replace("\n", "\n    ")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -33,10 +35,10 @@ class _JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": without_url_secrets(record.getMessage()),
         }
         if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
+            entry["traceback"] = without_url_secrets(self.formatException(record.exc_info))
         return json.dumps(entry)
 
 

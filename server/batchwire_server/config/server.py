@@ -56,6 +56,9 @@ class ServerSettings(BaseModel):
     cache_dir: str = Field(
         default_factory=_default_cache_dir, description="Where converted files are kept. Default: ~/.cache/batchwire."
     )
+    cache_mb: float | None = Field(
+        None, ge=0, description="The most in the cache; the least recently used goes first. Default: no limit."
+    )
 
     session_timeout: float = Field(
         600, gt=0, le=86_400, description="Seconds after which a silent trainer's session and stream end."

@@ -1,5 +1,6 @@
 """Targets: what to serve under which names, from the command line and from batchwire.toml."""
 
+import os
 import re
 import tomllib
 import unicodedata
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,6 +17,7 @@ from batchwire_server.config.server import PATH_SETTINGS, validated
 from batchwire_server.sources.options import COMPRESSED_ENDING, SourceOptions, split_python_target
 from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.registry import DatasetConfig, as_flags
+from batchwire_server.sources.storage.urls import is_url, shown
 
 _NAME = re.compile(r"\w[\w.-]*")
 _PYTHON_OPTIONS = set(PythonOptions.model_fields)
@@ -48,9 +51,11 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
     unused = set(options)
     for argument in arguments:
         name, equals, source = argument.partition("=")
-        if not equals or not _NAME.fullmatch(name) or Path(argument).exists():
+        if not equals or not _NAME.fullmatch(name) or os.path.exists(argument):
             name, source = "", argument
-        if source.lower().endswith(".toml"):
+        if shown(source).lower().endswith(".toml"):
+            if is_url(source):
+                raise SettingsError(f"{shown(source)} is a URL. Download the TOML file, and name its path.")
             if name:
                 raise SettingsError(f"{source} names its own datasets. Leave out {name}=.")
             found, table = read_toml(Path(source))
@@ -59,10 +64,10 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
             python = split_python_target(source)
             own = {key: value for key, value in options.items() if not python or key in _PYTHON_OPTIONS}
             unused -= set(own)
-            config = validated(DatasetConfig, {**own, "source": source}, f"the options for {source}")
+            config = validated(DatasetConfig, {**own, "source": source}, f"the options for {shown(source)}")
             found = {name or _default_name(source): config}
         for name in found.keys() & targets.keys():
-            raise SettingsError(f"Two datasets are named {name!r}. Name one yourself: NAME={source}")
+            raise SettingsError(f"Two datasets are named {name!r}. Name one yourself: NAME={shown(source)}")
         targets.update(found)
     if unused:
         raise SettingsError(f"{as_flags(unused)} can only be used with a data file named on the command line.")
@@ -73,9 +78,10 @@ def _default_name(source: str) -> str:
     if python := split_python_target(source):
         name = python[1].rpartition(".")[2]
     else:
-        path = Path(source).absolute()
-        stem = re.split(r"[*?\[]", path.name)[0] if not path.exists() else path.name
-        name = Path(COMPRESSED_ENDING.sub("", stem)).stem.strip("-_. ") or path.parent.name
+        path = Path(unquote(shown(source)).rpartition("://")[2]) if is_url(source) else Path(source).absolute()
+        stem = path.name if not is_url(source) and path.exists() else re.split(r"[*?\[]", path.name)[0]
+        folders = [part for part in path.parent.parts if "*" not in part or not is_url(source)]
+        name = Path(COMPRESSED_ENDING.sub("", stem)).stem.strip("-_. ") or "".join(folders[-1:])
     return re.sub(r"[^\w.-]+", "-", name).lstrip("-.") or "data"
 
 

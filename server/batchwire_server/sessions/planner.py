@@ -22,6 +22,7 @@ from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import build_order
 from batchwire_server.sessions.once import once
 from batchwire_server.sessions.stored_lengths import StoredLengths
+from batchwire_server.sources.storage.cache_folder import trim
 
 logger = logging.getLogger("batchwire")
 
@@ -34,9 +35,9 @@ _RECHECKED = 256  # Stored lengths measured again on each start: enough to notic
 class Planner:
     """The maker of plans. What is costly is worked out once, off the event loop, and shared."""
 
-    def __init__(self, pool: Pool, max_draws: int, cache_dir: str) -> None:
+    def __init__(self, pool: Pool, max_draws: int, cache_dir: str, cache_mb: float | None = None) -> None:
         self._pool, self._max_draws = pool, max_draws
-        self._cache_dir = Path(cache_dir).expanduser()
+        self._cache_dir, self._cache_mb = Path(cache_dir).expanduser(), cache_mb
         self._columns: dict[Hashable, asyncio.Task[Any]] = {}
         self._epochs: OrderedDict[Hashable, asyncio.Task[Any]] = OrderedDict()
 
@@ -115,6 +116,7 @@ class Planner:
             logger.warning("%s: the lengths have changed though the fingerprint has not; measuring again", dataset.name)
         lengths = await self._read_lengths(dataset, range(size))
         await asyncio.to_thread(stored.write, lengths)
+        await asyncio.to_thread(trim, self._cache_dir, self._cache_mb)
         return lengths
 
     async def _still_right(self, dataset: jobs.Description, lengths: Indices) -> bool:

@@ -40,7 +40,7 @@ class Service:
 
     def __init__(self, pool: Pool, settings: ServerSettings) -> None:
         self.pool, self.settings = pool, settings
-        self.planner = Planner(pool, settings.max_draws, settings.cache_dir)
+        self.planner = Planner(pool, settings.max_draws, settings.cache_dir, settings.cache_mb)
         self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
         self._batcher = Batcher(pool, self.budget, settings)
         self.streamers = Streamers(pool, self._batcher, settings)

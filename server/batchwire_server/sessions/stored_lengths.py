@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire_server.sampling.keys import Indices
+from batchwire_server.sources.storage.cache_folder import LENGTHS, hold
 
 logger = logging.getLogger("batchwire")
 
@@ -21,12 +22,14 @@ class StoredLengths:
     def __init__(self, cache_dir: Path, name: str, fingerprint: str, size: int) -> None:
         # Two pipelines over the same data may measure it differently, so the name counts too.
         key = hashlib.sha256(repr((name, fingerprint, size)).encode()).hexdigest()
-        self.path = cache_dir / "lengths" / f"{name[:40]}-{key[:20]}.bin"
+        self.path = cache_dir / LENGTHS / f"{name[:40]}-{key[:20]}.bin"
         self._size = size
 
     def read(self) -> Indices | None:
         try:
-            content = memoryview(self.path.read_bytes())
+            with self.path.open("rb") as file:
+                hold(file)
+                content = memoryview(file.read())
         except OSError:
             return None
         checksum, values = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -41,8 +44,10 @@ class StoredLengths:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
+                hold(file)
                 file.writelines([hashlib.sha256(values).digest(), values])
-            partial.replace(self.path)
+                file.flush()
+                partial.replace(self.path)
         except OSError as error:
             logger.warning("The measured lengths cannot be kept: %s. Free space, or set --cache-dir.", error)
             with suppress(OSError):

@@ -7,10 +7,27 @@ from pathlib import Path
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.files import MAX_ROW_SIZE, TextFile, named_format
+from batchwire_server.sources.storage.fetched import Fetched
+from batchwire_server.sources.storage.listing import store_of, stored
+from batchwire_server.sources.storage.urls import local_path, shown
 
 
 class NotAList(SettingsError):
     """A `labels_from` file that is no list of names. It may still be the training data."""
+
+
+def class_names_in(source: str, spell: Callable[[str | int], str], cache_dir: Path) -> list[str]:
+    """As `read_class_names`, for a path or a URL."""
+    if (local := local_path(source)) is not None:
+        return read_class_names(Path(local).expanduser(), spell)
+    store = store_of(source)
+    name = store.path.rpartition("/")[2]
+    entry = store.stat(store.path) if named_format(Path(name)) in ("json", "text") and "*" not in store.path else None
+    if entry is None or entry.size > MAX_ROW_SIZE:
+        raise NotAList(f"{shown(source)} is neither a folder nor a list of names.")
+    copy = Fetched(source, [stored(store, entry, name)], cache_dir)
+    with copy.naming_urls():
+        return read_class_names(copy.folder / name, spell)
 
 
 def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str]:

@@ -6,6 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from batchwire_server.sources.storage.urls import is_url
+
 COMPRESSED_ENDING = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 
 
@@ -14,7 +16,9 @@ class SourceOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    source: str = Field("", description="A data file, a glob or folder of shards, an image folder, or app.py:attr.")
+    source: str = Field(
+        "", description="A data file, a glob or folder of shards, an image folder, a URL of one, or app.py:attr."
+    )
     on_error: Literal["raise", "skip"] = Field("raise", description="Stop at a bad sample, or skip and count it.")
     fingerprint: str | None = Field(
         None, description="Names this version of the data in checkpoints. Default: a digest of the content."
@@ -28,9 +32,9 @@ class SourceOptions(BaseModel):
         return value
 
     def relative_to(self, folder: Path) -> Self:
-        """The same options, with relative paths taken from `folder`. Module and tokenizer names stay as they are."""
+        """The same options, with relative paths taken from `folder`. URLs, module and tokenizer names stay."""
         given = {name: path for name in ("source", "labels_from", "tokenizer") if (path := getattr(self, name, None))}
-        paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items()}
+        paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items() if not is_url(path)}
         if (python := split_python_target(self.source)) and not python[0].endswith(".py"):
             del paths["source"]
         if "tokenizer" in paths and not Path(paths["tokenizer"]).exists():
@@ -54,6 +58,8 @@ class PackOptions(SourceOptions):
 
 def split_python_target(source: str) -> tuple[str, str] | None:
     """(file or module, attribute), or `None` where `source` names data."""
+    if is_url(source):
+        return None
     where, colon, attribute = source.rpartition(":")
     if colon and (where.endswith(".py") or all(part.isidentifier() for part in f"{where}.{attribute}".split("."))):
         return where, attribute

@@ -39,7 +39,7 @@ def load_runner(targets: Mapping[str, Target], settings: ServerSettings) -> "Run
     from batchwire_server.worker.runner import Runner
     from batchwire_server.worker.targets import load_targets
 
-    return Runner(load_targets(targets, Path(settings.cache_dir).expanduser()), settings)
+    return Runner(load_targets(targets, Path(settings.cache_dir).expanduser(), settings.cache_mb), settings)
 
 
 def limit_threads() -> None:

@@ -21,7 +21,7 @@ _TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".gz", ".zst")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 # Files looked at to tell an image folder from a folder of shards, so that the answer takes milliseconds.
-_GLANCE = 1000
+GLANCE = 1000
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Listing:
     paths: bytes
     offsets: NDArray[np.int64]
     ignored: int
+    keeper: object = None  # Whatever must live for the files to stay under `root`.
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -48,9 +49,29 @@ class Listing:
 
 
 def mostly_images(folder: Path) -> bool:
-    names = [entry.name.lower() for entry in islice(_walk(str(folder), []), _GLANCE)]
-    images = sum(name.endswith(IMAGE_ENDINGS) for name in names)
-    return images > 0 and images >= sum(name.endswith(_TABLE_ENDINGS) for name in names)
+    return are_mostly_images([entry.name for entry in islice(_walk(str(folder), []), GLANCE)])
+
+
+def are_mostly_images(names: list[str]) -> bool:
+    images = sum(name.lower().endswith(IMAGE_ENDINGS) for name in names)
+    return images > 0 and images >= sum(name.lower().endswith(_TABLE_ENDINGS) for name in names)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def check_classes(root: str, class_names: list[str], nested: bool) -> None:
+    """`nested` says that some class has folders of its own."""
+    if not class_names:
+        raise SettingsError(
+            f"{root} has no folders of images. Put each class in a folder of its own, such as {root}/cat/1.jpg. "
+            f"These endings are read: {' '.join(IMAGE_ENDINGS)}."
+        )
+    if nested and {name.lower() for name in class_names} <= _SPLIT_NAMES:
+        raise SettingsError(
+            f"{root} holds the splits {class_names}, not classes. Serve each one, such as {root}/{class_names[0]}."
+        )
 
 
 def list_images(root: Path) -> Listing:
@@ -79,15 +100,7 @@ def list_images(root: Path) -> Listing:
         counts.append(len(paths))
         path_sizes.extend(map(len, paths))
         blocks.append(b"".join(paths))
-    if not class_names:
-        raise SettingsError(
-            f"{root} has no folders of images. Put each class in a folder of its own, such as {root / 'cat/1.jpg'}. "
-            f"These endings are read: {' '.join(IMAGE_ENDINGS)}."
-        )
-    if nested and {name.lower() for name in class_names} <= _SPLIT_NAMES:
-        raise SettingsError(
-            f"{root} holds the splits {class_names}, not classes. Serve each one, such as {root / class_names[0]}."
-        )
+    check_classes(str(root), class_names, nested)
     if ignored:
         examples = ", ".join(path[prefix:] for path in ignored[:3])
         logger.warning(
@@ -124,7 +137,7 @@ def _entries(folder: str, ignored: list[str]) -> Iterator[os.DirEntry[str]]:
     except OSError as error:
         raise SettingsError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+        if is_hidden(entry.name):
             ignored.append(entry.path)
         else:
             yield entry

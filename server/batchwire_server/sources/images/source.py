@@ -2,16 +2,20 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.keys import digest
-from batchwire_server.sources.class_names import NotAList, read_class_names
+from batchwire_server.sources.class_names import NotAList, class_names_in
 from batchwire_server.sources.images.dataset import ImageFolder, collate_images
 from batchwire_server.sources.images.decoder import with_cut
 from batchwire_server.sources.images.listing import composed, list_images, mostly_images
 from batchwire_server.sources.images.options import ImageOptions
+from batchwire_server.sources.images.remote import holds_images, list_remote_images
+from batchwire_server.sources.storage.fetched import Fetched
+from batchwire_server.sources.storage.urls import local_path
 
 # Reading every image would take as long as an epoch, so the fingerprint holds all names and sizes, and these bytes.
 _FILES_READ = 16
@@ -20,16 +24,23 @@ _BYTES_READ = 1 << 16
 
 def recognizes(source: str) -> bool:
     """Whether it is a folder of images, and not one of table shards."""
-    return bool(source) and (path := Path(source).expanduser()).is_dir() and mostly_images(path)
+    if (local := local_path(source)) is None:
+        return holds_images(source)
+    return bool(local) and (path := Path(local).expanduser()).is_dir() and mostly_images(path)
 
 
 def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
-    """Serves the class folders in `options.source`. Images are read in place, so nothing goes in `cache_dir`."""
+    """Serves the class folders in `options.source`. Those behind a URL are fetched into `cache_dir` first."""
     options = with_cut(options)
-    listing = list_images(Path(options.source).expanduser())
-    names = shared_names(Path(options.labels_from).expanduser()) if options.labels_from else None
-    dataset = ImageFolder(listing, options, names)
-    dataset.check_sizes()
+    names = shared_names(options.labels_from, cache_dir) if options.labels_from else None
+    if (local := local_path(options.source)) is not None:
+        dataset = ImageFolder(list_images(Path(local).expanduser()), options, names)
+        dataset.check_sizes()
+    else:
+        copies = Fetched(options.source, list_remote_images(options.source)[0], cache_dir)
+        with copies.naming_urls():
+            dataset = ImageFolder(replace(list_images(copies.folder), keeper=copies), options, names)
+            dataset.check_sizes()
     return Pipeline(
         dataset,
         collate_fn=collate_images,
@@ -40,9 +51,14 @@ def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
     )
 
 
-def shared_names(path: Path) -> list[str]:
+def shared_names(source: str, cache_dir: Path) -> list[str]:
+    if (local := local_path(source)) is None:
+        if holds_images(source):
+            return list_remote_images(source)[1]
+    elif (path := Path(local).expanduser()).is_dir():
+        return list_images(path).class_names
     try:
-        return list_images(path).class_names if path.is_dir() else read_class_names(path, composed)
+        return class_names_in(source, composed, cache_dir)
     except NotAList as error:
         advice = "Give labels_from the training folder, a .json list of class names, or a .txt file with one a line."
         raise SettingsError(f"{error} {advice}") from None

@@ -113,7 +113,7 @@ def _known_labels(
         return options, None
     has_images = wants_images(options) or TAR_ENDING.search(files[0].name)
     if has_images or image_folders.recognizes(options.labels_from):
-        return options, list(map(class_name, image_folders.shared_names(Path(options.labels_from).expanduser())))
+        return options, list(map(class_name, image_folders.shared_names(options.labels_from, cache_dir)))
     as_table = TableOptions(**options.model_dump(exclude_unset=True, include=set(TableOptions.model_fields)))
     as_table, names = shared_labels(as_table, encoder, cache_dir)
     return options.model_copy(update={"label_kind": as_table.label_kind}), names

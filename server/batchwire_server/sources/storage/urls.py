@@ -17,7 +17,7 @@ _SHORTEST_SECRET = 6  # A shorter value, such as "true", would be found in ordin
 
 
 def is_url(source: str) -> bool:
-    return _URL.match(source) is not None
+    return _URL.match(os.fspath(source)) is not None
 
 
 def local_path(source: str) -> str | None:

@@ -17,6 +17,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
 from batchwire.errors import SettingsError
+from batchwire_server.sources.storage.cache_folder import TABLES, hold
 
 _BLOCK_BYTES = 16 * 2**20
 _EDGE_BYTES = 2**16
@@ -176,15 +177,27 @@ class _ReleasingSink:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
 
+class Origin(NamedTuple):
+    """The files that a table is made from."""
+
+    first: str  # The first one's path or URL, without any secret.
+    identity: object  # Says which files they are, in JSON.
+    stamp: Callable[[], str]  # Says which version of them is there now.
+
+
+def on_disk(files: Sequence[Path]) -> Origin:
+    return Origin(str(files[0]), [str(path.resolve()) for path in files], lambda: _stamp(files))
+
+
 def cached_table(
-    cache_dir: Path, files: Sequence[Path], recipe: object, convert: Callable[[CacheWriter], Facts]
+    cache_dir: Path, origin: Origin, recipe: object, convert: Callable[[CacheWriter], Facts]
 ) -> CachedTable:
     """Maps the entry for these files and this recipe, after running `convert` if it is missing, stale or damaged."""
-    key = _digest([recipe, [str(path.resolve()) for path in files]])
-    folder = cache_dir / "tables"
+    key = _digest([recipe, origin.identity])
+    folder = cache_dir / TABLES
     # A changed source replaces its entry, so the cache does not grow with every edit.
-    path = folder / f"{files[0].name.partition('.')[0][:40]}-{key[:20]}.arrow"
-    stamp = _stamp(files)
+    path = folder / f"{Path(origin.first).name.partition('.')[0][:40]}-{key[:20]}.arrow"
+    stamp = origin.stamp()
     if table := _load(path, stamp):
         return table
     try:
@@ -198,8 +211,10 @@ def cached_table(
             try:
                 with CacheWriter(folder) as writer:
                     facts = convert(writer)
-                    if _stamp(files) != stamp:
-                        raise SettingsError(f"{files[0]} or a shard beside it changed while it was read. Start again.")
+                    if origin.stamp() != stamp:
+                        raise SettingsError(
+                            f"{origin.first} or a shard beside it changed while it was read. Start again."
+                        )
                     folder.mkdir(parents=True, exist_ok=True)
                     with partial.open("wb") as file:
                         writer.write(file, facts, stamp)
@@ -225,9 +240,11 @@ def _load(path: Path, stamp: str) -> CachedTable | None:
 
 
 def _map(path: Path) -> CachedTable:
-    # The views keep the mapping alive after the file is closed, replaced or deleted.
-    with pa.memory_map(str(path)) as file:
-        contents = file.read_buffer()
+    # The views keep the mapping alive after the file is closed, replaced or deleted, and the mapping keeps the hold.
+    with path.open("rb") as file:
+        if not hold(file):
+            raise FileNotFoundError(path)
+        contents = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     # Given a file rather than a buffer, Arrow starts a pool of I/O threads.
     batch = pa.ipc.open_file(contents, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
     columns = {}

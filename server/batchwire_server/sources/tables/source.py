@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from functools import partial
 from pathlib import Path
 
 from batchwire.errors import SettingsError
@@ -9,8 +10,10 @@ from batchwire_server.collate.padding import PadCollate
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.sources.class_names import NotAList, read_class_names
-from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Facts, cached_table
+from batchwire_server.sources.class_names import NotAList, class_names_in
+from batchwire_server.sources.storage.fetched import Fetched, listing_stamp
+from batchwire_server.sources.storage.urls import shown
+from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Facts, Origin, cached_table, on_disk
 from batchwire_server.sources.tables.conversion import Conversion
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.sources.tables.discovery import find_files
@@ -39,9 +42,9 @@ def load(options: TableOptions, cache_dir: Path) -> Pipeline:
     table = _table(options, encoder, cache_dir)
     facts, columns = table.facts, dict(table.columns)
     for note in facts.notes:
-        _log.info("%s: %s", Path(options.source).name, note)
+        _log.info("%s: %s", Path(shown(options.source)).name, note)
     for warning in facts.warnings:
-        _log.warning("%s: %s", Path(options.source).name, warning)
+        _log.warning("%s: %s", Path(shown(options.source)).name, warning)
 
     lengths = columns.pop(LENGTHS, None)
     kind, names = facts.label_kind, facts.label_names
@@ -68,15 +71,15 @@ def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> t
     known_labels = None
     if options.labels_from is not None:
         try:
-            known_labels = read_class_names(Path(options.labels_from).expanduser(), class_name)
+            known_labels = class_names_in(options.labels_from, class_name, cache_dir)
         except BadRow as fault:
-            raise SettingsError(f"{options.labels_from}: {fault}") from None
+            raise SettingsError(f"{shown(options.labels_from)}: {fault}") from None
         except NotAList:
             # With the same options as the training set, this is the same cache entry, and so costs nothing.
             training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
             facts = _table(training, encoder, cache_dir).facts
             if (known_labels := facts.label_names) is None:
-                problem = f"--labels-from needs classes, and {options.labels_from} has none in its label column."
+                problem = f"--labels-from needs classes, and {shown(options.labels_from)} has none in its label column."
                 raise SettingsError(problem) from None
             options = options.model_copy(update={"label_kind": facts.label_kind})
     return options, known_labels
@@ -84,13 +87,27 @@ def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> t
 
 def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTable:
     options, known_labels = shared_labels(options, encoder, cache_dir)
-    files = find_files(options.source, options.format, _log.info)
+    source, files = options.source, find_files(options.source, options.format, _log.info)
+    options = options.model_copy(update={"source": shown(source)})
 
-    def convert(writer: CacheWriter) -> Facts:
-        megabytes = sum(path.stat().st_size for path in files) / 1e6
+    def convert(paths: list[Path], writer: CacheWriter) -> Facts:
+        megabytes = sum(file.size for file in files) / 1e6
         _log.info("Converting %s (%s MB) into the cache.", options.source, f"{megabytes:,.1f}")
-        return Conversion(files, options, encoder, known_labels).run(writer)
+        return Conversion(paths, options, encoder, known_labels).run(writer)
+
+    def fetch_and_convert(writer: CacheWriter) -> Facts:
+        # If the conversion fails, the copies stay for the next start, which may have other options.
+        copies = Fetched(source, files, cache_dir)
+        with copies.naming_urls():
+            facts = convert([copies.folder / file.name for file in files], writer)
+        copies.discard()
+        notes, warnings = (list(map(copies.with_urls, lines)) for lines in (facts.notes, facts.warnings))
+        return facts._replace(notes=notes, warnings=warnings)
 
     reading = options.model_dump(mode="json", exclude={"source", "tokenizer", "labels_from", "fingerprint", "pack"})
     recipe = [_CONVERSION_VERSION, reading, options.pack is not None, encoder.identity, known_labels]
-    return cached_table(cache_dir, files, recipe, convert)
+    if files[0].is_local:
+        paths = [Path(file.url) for file in files]
+        return cached_table(cache_dir, on_disk(paths), recipe, partial(convert, paths))
+    stamp = listing_stamp(files)
+    return cached_table(cache_dir, Origin(files[0].url, source, lambda: stamp), recipe, fetch_and_convert)
