@@ -12,7 +12,7 @@ from batchwire.delivery.batches import BatchInfo
 from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError
 from batchwire.integrations.dataloader import DataLoaderAttributes
-from batchwire.integrations.lightning import FitLoop
+from batchwire.integrations.lightning import FitLoop, without_fetching_ahead
 from batchwire.loops.counted import CountedLoop
 from batchwire.loops.epoch import EpochLoop
 from batchwire.loops.states import restore, save
@@ -117,6 +117,8 @@ class RemoteLoader(DataLoaderAttributes):
 
     def __iter__(self) -> Generator[Any]:
         """The epoch binds at the first `next()`. Leaving the loop in any way ends its thread and its stream."""
+        if self._count is None and self._remote.identity.streamed:
+            return without_fetching_ahead(self._loop_from(None), lambda: self._progress.last)
         return self._loop_from(None)
 
     def __len__(self) -> int:
@@ -213,7 +215,7 @@ class RemoteLoader(DataLoaderAttributes):
     def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
         fit.restore_loaders()
         self.set_epoch(epoch)
-        if self._count is None and not (layout := self._upcoming()).streamed and fit.take_length(layout):
+        if self._count is None and fit.take_length(self._upcoming()):
             self._told.clear()
 
     def _size(self) -> int:

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from batchwire import RemoteLoader, SettingsError
+from tests.support.loading import drawn
 from tests.support.release.catalog import CORRECTED
 from tests.support.release.programs import checkpoints
 from tests.support.release.programs.recording import as_released
@@ -59,3 +61,23 @@ def test_and_with_both_unless_its_fingerprint_has_a_second_part(released, old, n
     assert {*new.states} - {*names} == {"unused", "mid-epoch", "finished", "other ranks", "skipping", "objects"}
     resumed = released.python.call(checkpoints.resume, released.url, new.folder, names)
     assert resumed == {key: seen for key, seen in reference.items() if key[0] in names}
+
+
+def test_steps_per_epoch_needs_nothing_of_the_server(released):
+    with RemoteLoader(released.url, "tokens") as plain:
+        run = [batch for _ in range(9) for batch in drawn(plain)]
+    with RemoteLoader(released.url, "tokens", steps_per_epoch=4) as loader:
+        assert drawn(loader) + drawn(loader, 1) == run[:5]
+        loader.load_state_dict(loader.state_dict())
+        assert drawn(loader) == run[5:8]
+        loader.set_epoch(5)
+        assert drawn(loader) == run[20:24]
+
+
+def test_the_server_is_too_old_for_strict_false_only_where_the_data_differs(released):
+    with RemoteLoader(released.url, "tokens") as loader:
+        drawn(loader, 1)
+        loader.load_state_dict(state := loader.state_dict(), strict=False)
+        with pytest.raises(SettingsError, match=r"(?s)too old for strict.*fingerprint"):
+            loader.load_state_dict({**state, "fingerprint": "other"}, strict=False)
+        assert loader.state_dict() == state

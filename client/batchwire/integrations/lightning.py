@@ -4,14 +4,19 @@ Left alone, Lightning misses or repeats samples in silence in two ways. It reads
 loader, and cuts longer epochs short. And it never restores a loader that was set up early, which is what
 `trainer.estimated_stepping_batches` does. Its only call to a loader before each epoch is `sampler.set_epoch`, so the
 loop is taken from that call's stack.
+
+From a loader with no `len()`, Lightning fetches one batch ahead to learn which is the last. That begins the epoch
+before it is named or restored, and makes every saved state miss a batch. So it is told of the last batch instead.
 """
 
 import sys
 import warnings
+from collections.abc import Callable, Generator
+from contextlib import closing
 from operator import attrgetter
 from typing import Any
 
-from batchwire.errors import StateError
+from batchwire.errors import SettingsError, StateError
 from batchwire.wire.messages import EpochLayout
 
 _INTERNALS = attrgetter(
@@ -23,6 +28,7 @@ _INTERNALS = attrgetter(
     "epoch_loop.restarted_on_train_batch_end",
     "trainer.val_check_batch",
 )
+_FETCHER_DEPTH = 8  # Calls from the fetcher down to the loader's `__iter__`: four or five, and a subclass's own.
 
 
 class FitLoop:
@@ -55,6 +61,9 @@ class FitLoop:
     def take_length(self, layout: EpochLayout) -> bool:
         """Makes the coming epoch as long as `layout` says, within the user's limit. Returns whether it could."""
         loop, trainer = self._loop, self._loop.trainer
+        if layout.streamed:
+            self._clear_ended_epoch(loop.max_batches)
+            return False
         if len(loop._combined_loader.flattened) > 1:
             if layout.cursor.cut_step and not layout.cursor.finished:
                 raise StateError(
@@ -68,8 +77,38 @@ class FitLoop:
             loop.max_batches = loop._data_fetcher.length = loop._combined_loader.limits[0] = steps
             if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
                 trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
-        batches = loop.epoch_loop.batch_progress
-        if batches.is_last_batch and loop.epoch_loop.restarted_on_train_batch_end:
+        self._clear_ended_epoch(steps)
+        return True
+
+    def _clear_ended_epoch(self, steps: float) -> None:
+        batches = self._loop.epoch_loop.batch_progress
+        if batches.is_last_batch and self._loop.epoch_loop.restarted_on_train_batch_end:
             # Saved at an epoch's last batch. Lightning clears this count only if it reaches the new length.
             batches.current.completed = max(batches.current.completed, steps)
-        return True
+
+
+def without_fetching_ahead(batches: Generator[Any], has_ended: Callable[[], bool]) -> Generator[Any]:
+    """The batches of a loader with no `len()`. They are returned as they are unless Lightning's fit loop is asking."""
+    frame: Any = sys._getframe(1)
+    for _ in range(_FETCHER_DEPTH):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_globals.get("__name__", "").endswith("loops.fetchers"):
+            fetcher = frame.f_locals.get("self")
+            if not hasattr(fetcher, "prefetch_batches") or fetcher.combined_loader._mode == "sequential":
+                break  # It fetches nothing ahead, or it evaluates, which saves no state.
+            if len(fetcher.combined_loader.flattened) > 1:
+                raise SettingsError(
+                    "With several training loaders, Lightning cannot save the place of one that has no len(). "
+                    "Pass steps_per_epoch=, or serve the datasets as one mix."
+                )
+            fetcher.prefetch_batches = 0
+            return _telling(fetcher, batches, has_ended)
+    return batches
+
+
+def _telling(fetcher: Any, batches: Generator[Any], has_ended: Callable[[], bool]) -> Generator[Any]:
+    with closing(batches):
+        for batch in batches:
+            fetcher.done = has_ended()
+            yield batch

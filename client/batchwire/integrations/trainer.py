@@ -1,13 +1,15 @@
 """A Hugging Face `Trainer` that takes a `RemoteLoader` wherever it takes a dataset. Needs transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from batchwire.errors import SettingsError, StateError
+from batchwire.integrations.dataloader import DataLoaderAttributes
 from batchwire.loader import RemoteLoader
+from batchwire.wire.settings import Cursor
 
 _START_OVER = "To start an epoch from its beginning instead, pass TrainingArguments(ignore_data_skip=True)."
 
@@ -29,7 +31,8 @@ class RemoteTrainer(Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         if self.args.auto_find_batch_size:
             raise SettingsError("auto_find_batch_size cannot change a RemoteLoader. Give the loader a batch_size.")
-        return self._checked(self.train_dataset, "train")
+        loader = self._checked(self.train_dataset, "train")
+        return _Unsized(loader) if loader._length() is None else loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -88,6 +91,29 @@ class RemoteTrainer(Trainer):  # type: ignore[misc]
         return loader
 
 
+class _Unsized(DataLoaderAttributes):
+    """A training loader with no `len()`, whose restored state stands in for the Trainer's own idea of its place.
+
+    The Trainer takes all of such a run's steps so far to lie in one epoch, and would skip that many batches of it.
+    """
+
+    def __init__(self, loader: RemoteLoader) -> None:
+        self.loader = loader
+        self.epochs_ahead: int | None = None  # Of the Trainer's count, once a state has been restored.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __iter__(self) -> Generator[Any]:
+        return iter(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch + (self.epochs_ahead or 0))
+
+    def _loop_from(self, step: int | None) -> Generator[Any]:
+        return self.loader._loop_from(step if self.epochs_ahead is None else None)
+
+
 def _check_batch(batch: Any) -> None:
     if not isinstance(batch, Mapping):
         raise SettingsError(
@@ -106,18 +132,26 @@ class BatchwireState(TrainerCallback, ExportableState):  # type: ignore[misc]
         return {"args": {}, "attributes": {}, "loader": None if self._loader is None else self._loader.state_dict()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        self._loader = train_dataloader if isinstance(train_dataloader, RemoteLoader) else None
+        loader = train_dataloader.loader if isinstance(train_dataloader, _Unsized) else train_dataloader
+        self._loader = loader if isinstance(loader, RemoteLoader) else None
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("loader")
         if self._loader is None or saved is None or not state.global_step or args.ignore_data_skip:
             return
-        # The Trainer works out its place from global_step and len(), which is right only if neither has changed.
-        accumulated = args.gradient_accumulation_steps
-        epoch, updates = divmod(state.global_step, max(1, -(-len(self._loader) // accumulated)))
+        accumulated, steps = args.gradient_accumulation_steps, self._loader._length() or 0
         try:
             self._loader.load_state_dict(saved)
         except StateError as error:
             raise StateError(f"{error}\n{_START_OVER}") from None
-        place = self._loader._upcoming().cursor
+        if isinstance(train_dataloader, _Unsized):
+            train_dataloader.epochs_ahead = saved["epoch"] - state.global_step // state.max_steps
+            return
+        # The Trainer works out its place from global_step and len(), which is right only if neither has changed.
+        epoch, updates = divmod(state.global_step, max(1, -(-steps // accumulated)))
+        if (count := self._loader._count) is None:
+            place = self._loader._upcoming().cursor
+        else:
+            spot = count.upcoming(self._loader._progress.cursor)
+            place = Cursor(epoch=spot.loop, step=spot.step)
         if place.cut_step or (place.epoch, place.step) != (epoch, updates * accumulated):
             raise StateError(
                 f"The checkpoint is at step {place.step} of epoch {place.epoch}, with world_size={saved['world_size']} "

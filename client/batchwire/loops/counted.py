@@ -27,6 +27,7 @@ class CountedLoop(EpochLoop):
         super().__init__(loader)
         assert loader._count is not None
         self._count = loader._count
+        self._begun = False
 
     def batches(self, skipped: int | None) -> Generator[Any]:
         count, spot = self._count, self._count.upcoming(self._progress.cursor)
@@ -35,7 +36,7 @@ class CountedLoop(EpochLoop):
             spot = count.way_to(spot.loop, skipped, self._progress.cursor)
         if self._sampling.world_size > 1 and count.used and count.named is None and count.step < count.steps:
             cautions.warn_of_leaving(count.loop, count.step, spot.loop)
-        self._spot, self._step, self._begun = spot, spot.step, False
+        self._spot, self._step = spot, spot.step
         if spot.step == count.steps:
             count.move_to(spot, used=True)
             self._progress.move_to(spot.cursor, used=True)
@@ -45,8 +46,9 @@ class CountedLoop(EpochLoop):
                 cursor, behind = self._approach(cursor, behind)
                 self._spot, start = Spot(spot.loop, self._step, cursor, behind), cursor.step + behind
                 cursor = yield from self._read(cursor, start if behind else None, start + count.steps - self._step)
-                count.behind = behind = max(0, start - cursor.step)
-                self._check_steps(cursor.epoch, cursor.step)
+                if self._step < count.steps:
+                    count.behind = behind = max(0, start - cursor.step)
+                    self._check_steps(cursor.epoch, cursor.step)
 
     def peek(self, step: int) -> Batch:
         """`step` counts from the loop's first batch, which after a resume is not step 0: that lies behind the state."""

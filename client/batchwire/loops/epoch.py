@@ -40,7 +40,12 @@ class EpochLoop:
             if not progress.cursor.finished if streamed else progress.step < (self._loader._steps or 0):
                 cautions.warn_of_leaving(progress.base.epoch, progress.step, cursor.epoch)
         with self._running():
-            yield from self._read(cursor)
+            end = yield from self._read(cursor)
+        if end.step < (skipped or 0):
+            raise StateError(
+                f"{skipped} batches were to be skipped, and epoch {end.epoch} has {end.step}. A count of batches does "
+                "not say where a stream is: restore the loader's state instead, as RemoteTrainer does."
+            )
 
     def peek(self, step: int) -> Batch:
         progress = self._progress

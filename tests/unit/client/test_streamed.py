@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from batchwire import DataError, NotFoundError, ProtocolError, StateError, UnavailableError
+from batchwire import DataError, NotFoundError, ProtocolError, SettingsError, StateError, UnavailableError
 from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.frames import pack_header
 from batchwire.wire.messages import End, Notice
@@ -44,6 +44,8 @@ def test_a_cut_stream_goes_on_from_its_latest_place():
 def test_skipped_batches_stay_skipped_when_the_stream_is_cut_before_the_first():
     loader = scripted_loader(ScriptedServer(faults={4: None}))
     assert list(loader._loop_from(4)) == epoch(0, range(4, 7))
+    with pytest.raises(StateError, match="9 batches were to be skipped, and epoch 1 has 7"):
+        list(loader._loop_from(9))
 
 
 @pytest.mark.filterwarnings("ignore:The last step")
@@ -153,3 +155,35 @@ def test_strict_false_adopts_the_data_now_served(replicas, caplog):
     assert "a shard was added" in caplog.text
     assert (list(loader), loader.state_dict()["fingerprint"]) == (epoch(0, range(3, 9)), "grown")
     assert not any("strict" in body for body in servers[0].requests)
+
+
+RUN = [batch for number in range(9) for batch in epoch(number)]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 7, 10])
+def test_counted_loops_go_on_over_one_connection_an_epoch(steps):
+    with scripted_loader(server := ScriptedServer(), steps_per_epoch=steps) as loader:
+        assert len(loader) == steps
+        for number in range(4):
+            loader.set_epoch(number)
+            assert list(islice(loader, steps)) == RUN[number * steps :][:steps]
+    assert places(server) == [(0, None)] * -(-4 * steps // 7)
+
+
+def test_a_counted_loop_is_sought_from_the_nearest_place():
+    with scripted_loader(server := ScriptedServer(), steps_per_epoch=5) as loader:
+        assert list(islice(loader, 2)) == RUN[:2]
+        assert (loader.peek(3), list(loader)) == (RUN[8], RUN[5:10])
+        assert (places(server)[-2], server.requests[-2]["start"]) == ((2, "2"), 5)
+        for number in 7, 7, 1, 3:
+            loader.set_epoch(number)
+            resumed = scripted_loader(ScriptedServer(), steps_per_epoch=5)
+            resumed.load_state_dict(loader.state_dict())
+            assert list(loader) == list(resumed) == RUN[5 * number :][:5]
+
+
+def test_counted_loops_over_an_empty_stream_raise():
+    loader = scripted_loader(ScriptedServer(draws=0), steps_per_epoch=5)
+    for use in list, type(loader).peek:
+        with pytest.raises(SettingsError, match="of 'stream' has no batch"):
+            use(loader)

@@ -12,6 +12,7 @@ from batchwire.wire.codec.containers import BY_TAG
 from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.codec.types.registry import KINDS
 from batchwire.wire.frames import ENCODINGS
+from batchwire.wire.messages import End, EpochLayout, Notice, Places
 from batchwire_server.api.models import SessionRequest
 from tests.support import ROOT
 
@@ -25,6 +26,11 @@ def test_it_names_every_request_key_node_encoding_and_error_code():
     assert [
         name for name in [*SessionRequest.model_fields, *nodes, *ENCODINGS, *codes] if f"`{name}`" not in PAGE
     ] == []
+
+
+def test_it_names_every_key_of_the_frames():
+    keys = {key for message in (EpochLayout, Places, Notice, End) for key in message._fields} - {"url"}
+    assert [key for key in [*keys, "notice", "place", "roster"] if f"`{key}`" not in PAGE] == []
 
 
 def test_its_example_is_what_the_encoder_writes():
