@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import free_port
-from tests.support.frameworks.history import SIZE, assert_resumed, assert_whole_epochs, samples
+from tests.support.frameworks.history import SIZE, STREAMED, STREAMED_SIZE, assert_resumed, assert_whole_epochs, samples
 from tests.support.frameworks.launcher import ENVIRONMENT, EXAMPLES, JobFailed, Killed, Launcher, accuracy
 
 
@@ -70,20 +70,51 @@ def test_accelerate_resumes_to_the_same_weights(launcher, served, accelerated, t
     assert_resumed(resumed, accelerated, 19, served.loads())
 
 
+@pytest.mark.parametrize(
+    ("ranks", "loading", "synchronised"),
+    [
+        (1, {"batch_size": 8}, [2, 4] * 3),
+        (2, {}, [2, 4] * 3),
+        (2, {"steps_per_epoch": 4}, [2, 3, 1, 2, 0, 1]),
+    ],
+    ids=["one rank", "two ranks", "steps_per_epoch"],
+)
+def test_accelerate_steps_at_the_end_of_a_stream_and_resumes_it(
+    launcher, served, tmp_path, ranks, loading, synchronised
+):
+    options = {"registered": True, "loading": STREAMED | loading}
+    taken = loading.get("steps_per_epoch", 5) + 3
+    unbroken = launcher.run("accelerate", ranks, served.url, tmp_path / "saved", save_at=taken, **options)
+    resumed = launcher.run("accelerate", ranks, served.url, tmp_path / "saved", **options)
+    for one, whole in zip(resumed, unbroken, strict=True):
+        assert [step for _, step in whole.evaluations] == synchronised
+        assert (one.batches, one.weights) == (whole.batches[taken:], whole.weights)
+
+
+def test_dcp_finishes_the_epoch_of_a_stream_on_more_ranks(launcher, served, tmp_path):
+    options = {"dataset": "streamed", "use_dcp": True}
+    unbroken = launcher.run("ddp", 2, served.url, tmp_path / "saved", save_at=7, **options)
+    resumed = launcher.run("ddp", 3, served.url, tmp_path / "saved", **options)
+    assert sorted(samples(unbroken, 1, slice(2)) + samples(resumed, 1)) == list(range(STREAMED_SIZE))
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_gather_for_metrics_gives_each_sample_once_and_in_order(launcher, served, ranks):
     fixed = [("held_out", {"batch_size": size}) for size in (1, 2, 4, 5, 10, 30)]
     cases = [*fixed, ("two", {}), ("listed", {}), ("held_out", {"max_tokens": 14})]
+    cases += [("streamed_held_out", options) for _, options in fixed]
     for results in launcher.run("gather", ranks, served.url, cases):
         for (dataset, options), (tensors, objects) in zip(cases, results, strict=True):
             assert tensors == objects
-            size = {"held_out": 25, "two": 2, "listed": 10}[dataset]
+            size = {"two": 2, "listed": 10}.get(dataset, 25)
             assert (sorted(tensors) if "max_tokens" in options else tensors) == list(range(size)), (dataset, options)
 
 
 def test_gathering_that_would_hang_or_garble_is_refused(launcher, served):
     with pytest.raises(JobFailed, match="some ranks have no step 2"):
         launcher.run("gather_with_unequal_steps", 2, served.url)
+    with pytest.raises(JobFailed, match="some ranks may have no last step"):
+        launcher.run("gather_with_unequal_steps", 2, served.url, "streamed")
     with pytest.raises(JobFailed, match=r"shapes \[\[4, 1\], \[4, 2\]\].*pad_across_processes"):
         launcher.run("gather_unpadded", 2, served.url)
 

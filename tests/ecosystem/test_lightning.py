@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.frameworks.history import SIZE, assert_resumed, assert_whole_epochs, samples
+from tests.support.frameworks.history import SIZE, STREAMED, STREAMED_SIZE, assert_resumed, assert_whole_epochs, samples
 from tests.support.frameworks.launcher import JobFailed, Killed, Launcher, accuracy
 
 
@@ -87,6 +87,41 @@ def test_a_job_finishes_its_epoch_on_another_world_size(launcher, served, unbrok
     assert sorted(done + samples(resumed, 0)) == list(range(SIZE))
     assert not served.loads() & {(0, index) for index in done}
     assert_whole_epochs(resumed, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "loading", "options"),
+    [
+        (None, {"batch_size": 13}, {"style": "data module"}),
+        (None, {"batch_size": 13}, {"accumulate_grad_batches": 2}),
+        (2, {"batch_size": 10}, {}),
+        (2, {"batch_size": 7, "steps_per_epoch": 2}, {"style": "scheduled"}),
+    ],
+    ids=["data module", "accumulation", "two ranks", "steps_per_epoch"],
+)
+def test_every_kind_of_checkpoint_resumes_a_stream_exactly(launcher, served, tmp_path, ranks, loading, options):
+    loading = STREAMED | loading
+    results = launcher.run("resume_each", ranks, served.url, tmp_path, loading, loading, **options)
+    for unbroken, runs in results:
+        assert len(runs) >= 6
+        for name, resumed in runs.items():
+            updates = int(name.split("=")[1])
+            steps = updates // 2 * 3 + updates % 2 * 2 if "accumulate_grad_batches" in options else updates
+            assert resumed.batches == unbroken.batches[steps:], name
+            assert resumed.weights == unbroken.weights, name
+    drawn = [
+        index for step in zip(*(one.batches for one, _ in results), strict=True) for _, own in step for index in own
+    ]
+    epochs = [drawn[start : start + STREAMED_SIZE] for start in range(0, len(drawn), STREAMED_SIZE)]
+    assert [sorted(one) for one in epochs] == [list(range(STREAMED_SIZE))] * (2 if "steps_per_epoch" in loading else 3)
+    assert epochs[0] != epochs[1]
+    totals = [total for _, total in results[0][0].evaluations]
+    assert totals == [sum(range(25))] * 3 * (options.get("style") != "data module")
+
+
+def test_a_stream_among_several_training_loaders_needs_a_length(launcher, served):
+    with pytest.raises(JobFailed, match=r"SettingsError: With several training loaders.*steps_per_epoch"):
+        launcher.run("fit", None, served.url, loading=STREAMED, style="two loaders")
 
 
 def test_epochs_of_varying_length_are_all_whole(launcher, served):

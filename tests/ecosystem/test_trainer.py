@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.frameworks.history import assert_resumed, assert_whole_epochs
+from tests.support.frameworks.history import STREAMED, STREAMED_SIZE, assert_resumed, assert_whole_epochs
 from tests.support.frameworks.launcher import EXAMPLES, JobFailed, Killed, Launcher, accuracy
 from tests.support.frameworks.server import serve_with
 
@@ -87,14 +87,42 @@ def test_ignore_data_skip_starts_the_epoch_over_on_another_world_size(
     assert_whole_epochs(resumed, [0, 1])
 
 
+@pytest.mark.parametrize(
+    ("ranks", "loading", "taken"),
+    [
+        (None, {"batch_size": 8}, {1: 3, 2: 5, 3: 8}),
+        (2, {}, {1: 3, 2: 5, 3: 8}),
+        (2, {"steps_per_epoch": 4}, {1: 3, 2: 4, 3: 7}),
+    ],
+    ids=["one rank", "two ranks", "steps_per_epoch"],
+)
+def test_a_stream_resumes_from_its_place(launcher, served, tmp_path, ranks, loading, taken):
+    """An epoch of the data has 5 steps. `taken` has the batches before some of the checkpoints."""
+    options = {"loading": STREAMED | loading, "max_steps": 6}
+    results = launcher.run("resume_each", ranks, served.url, tmp_path, list(taken), **options)
+    for unbroken, runs in results:
+        assert [metrics["eval_seen"] for metrics in unbroken.evaluations[:1]] == [list(range(25))]
+        for resumed, steps in zip(runs, taken.values(), strict=True):
+            assert [own for _, own in resumed.batches] == [own for _, own in unbroken.batches[steps:]] != []
+            assert resumed.weights == unbroken.weights
+    for steps in slice(5), slice(5, 10):
+        drawn = [index for unbroken, _ in results for _, own in unbroken.batches[steps] for index in own]
+        assert sorted(drawn) == list(range(STREAMED_SIZE))
+    if ranks:
+        (alone,) = launcher.run("train", None, served.url, tmp_path, resume=tmp_path / "checkpoint-1", **options)
+        before = [index for unbroken, _ in results for _, own in unbroken.batches[:3] for index in own]
+        assert sorted(before + [index for _, own in alone.batches[:4] for index in own]) == list(range(STREAMED_SIZE))
+
+
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_evaluation_counts_each_sample_once(launcher, served, ranks):
     fixed = [("held_out", {"batch_size": size}) for size in (4, 1, 11, 30)]
     cases = [*fixed, ("two", {}), ("listed", {}), ("held_out", {"max_tokens": 14})]
+    cases += [("streamed_held_out", {"batch_size": size}) for size in (4, 1, 30)]
     for metrics, predictions in launcher.run("evaluate", ranks, served.url, cases):
         assert predictions == list(range(25))
         for number, (dataset, _) in enumerate(cases):
-            size = {"held_out": 25, "two": 2, "listed": 10}[dataset]
+            size = {"two": 2, "listed": 10}.get(dataset, 25)
             assert sorted(metrics[f"eval_{number}_seen"]) == list(range(size))
             assert metrics[f"eval_{number}_losses"] == size
             assert metrics[f"eval_{number}_loss"] == pytest.approx((size - 1) / 2)

@@ -1,11 +1,12 @@
 """Small data for the frameworks' tests. Every sample that is loaded is written to the file named by LOADS."""
 
 import os
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
 
-from batchwire_server import Pipeline
+from batchwire_server import Pipeline, shards
 
 
 class Points:
@@ -32,6 +33,23 @@ class Varying:
 
     def __iter__(self):
         return iter(range(self.size))
+
+
+def _stream(size):
+    """`Points` from one shard."""
+    file = Path(os.environ["LOADS"]).with_name(f"{size}.txt")
+    if not file.exists():
+        file.write_text(str(size))
+    dataset = shards(file, lambda file: range(int(file.read())))
+    return Pipeline(DataLoader(dataset, batch_size=4), transform=Points(size).__getitem__)
+
+
+def streamed():
+    return _stream(37)
+
+
+def streamed_held_out():
+    return _stream(25)
 
 
 points = Pipeline(DataLoader(Points(101, logged=True), batch_size=4, shuffle=True), samplers={"varying": Varying()})

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 SIZE = 101  # Of `points`: on two ranks, 13 steps, the last of 3 and 2 samples.
+STREAMED_SIZE = 37
+STREAMED = {"dataset": "streamed", "shuffle": True}  # Arguments of a loader: on two ranks, 5 steps.
 
 
 @dataclass

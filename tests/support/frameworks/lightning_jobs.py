@@ -82,13 +82,15 @@ def fit(url, *, saving=None, resume=None, die_at=None, style="plain", loading=No
     trainer = lightning.Trainer(
         devices=_ranks(), max_epochs=3, callbacks=callbacks, enable_checkpointing=bool(saving), **_QUIET, **options
     )
-    train = RemoteLoader(url, "points", **(loading or {}))
+    loading = {"dataset": "points", **(loading or {})}
+    train = RemoteLoader(url, **loading)
+    held_out = RemoteLoader(url, "held_out" if loading["dataset"] == "points" else "streamed_held_out")
     if style == "two loaders":
-        train = [train, RemoteLoader(url, "other", **(loading or {}))]
+        train = [train, RemoteLoader(url, **loading | {"dataset": "other"})]
     if style == "data module":
         trainer.fit(model, datamodule=Data(train), ckpt_path=resume, weights_only=True)
     else:
-        trainer.fit(model, train, RemoteLoader(url, "held_out"), ckpt_path=resume, weights_only=True)
+        trainer.fit(model, train, held_out, ckpt_path=resume, weights_only=True)
     return model.history.finish(model)
 
 

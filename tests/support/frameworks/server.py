@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tests.support import Server
 
-_OWN = [f"tests.support.apps.frameworks:{name}" for name in ("points", "other", "held_out", "two", "listed", "tuples")]
+_NAMES = ("points", "other", "held_out", "two", "listed", "tuples", "streamed", "streamed_held_out")
+_OWN = [f"tests.support.apps.frameworks:{name}" for name in _NAMES]
 
 
 @dataclass

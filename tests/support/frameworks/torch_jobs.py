@@ -20,8 +20,8 @@ def _model():
     return model, torch.optim.Adam(model.parameters(), lr=0.05)
 
 
-def ddp(url, checkpoint, *, use_dcp=False, save_at=None, die_at=None):
-    loader = RemoteLoader(url, "points", seed=2**64 - 1)  # Made before the process group, as frameworks do.
+def ddp(url, checkpoint, *, dataset="points", use_dcp=False, save_at=None, die_at=None):
+    loader = RemoteLoader(url, dataset, seed=2**64 - 1)  # Made before the process group, as frameworks do.
     dist.init_process_group("gloo")
     for name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
@@ -50,11 +50,11 @@ def ddp(url, checkpoint, *, use_dcp=False, save_at=None, die_at=None):
     return history.finish(model)
 
 
-def accelerate(url, checkpoint, *, registered, skip=None, save_at=None, die_at=None):
+def accelerate(url, checkpoint, *, registered, loading=None, skip=None, save_at=None, die_at=None):
     """`skip` is the (epoch, batches) to pass over. The history's evaluations are the steps that synchronised."""
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
     model, optimizer, loader, test = accelerator.prepare(
-        *_model(), RemoteLoader(url, "points"), RemoteLoader(url, "held_out")
+        *_model(), RemoteLoader(url, **(loading or {"dataset": "points"})), RemoteLoader(url, "held_out")
     )
     if registered:
         accelerator.register_for_checkpointing(loader)
@@ -112,7 +112,7 @@ def split_model(url):
     len(RemoteLoader(url, "points"))
 
 
-def gather_with_unequal_steps(url):
+def gather_with_unequal_steps(url, dataset="listed"):
     accelerator = Accelerator(cpu=True)
-    for batch in RemoteLoader(url, "listed", even_batches=False):
+    for batch in RemoteLoader(url, dataset, even_batches=False):
         accelerator.gather_for_metrics(batch["index"])

@@ -59,20 +59,27 @@ class Combined(RemoteTrainer, Seq2SeqTrainer):
     pass
 
 
-def train(url, folder, *, kind="RemoteTrainer", dataset="points", resume=None, die_at=None, **options):
+def train(url, folder, *, kind="RemoteTrainer", dataset="points", loading=None, resume=None, die_at=None, **options):
     options = {"gradient_accumulation_steps": 3, "eval_strategy": "steps", "eval_steps": 4, "save_steps": 1} | options
     model = Model(die_at)
     trainer = globals()[kind](
         model=model,
         args=TrainingArguments(folder, num_train_epochs=3, learning_rate=0.05, **_QUIET, **options),
-        train_dataset=RemoteLoader(url, dataset),
-        eval_dataset=RemoteLoader(url, "held_out"),
+        train_dataset=RemoteLoader(url, **{"dataset": dataset, **(loading or {})}),
+        eval_dataset=RemoteLoader(url, "streamed_held_out" if loading else "held_out"),
         compute_metrics=lambda out: {"seen": out.predictions.tolist()},
         callbacks=[Watch()],
     )
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.accelerator.wait_for_everyone()
     return model.history.finish(model)
+
+
+def resume_each(url, folder, updates, **options):
+    """An unbroken run, and then a run from its checkpoint after each of these updates."""
+    unbroken = train(url, folder, **options)
+    options["save_strategy"] = "no"
+    return unbroken, [train(url, folder, resume=folder / f"checkpoint-{count}", **options) for count in updates]
 
 
 def evaluate(url, cases, kind="RemoteTrainer"):
