@@ -206,3 +206,22 @@ def test_another_order_is_refused_with_both_sides(here, there, saved, now, messa
 def test_what_is_no_state_is_refused(here, damage, message):
     with pytest.raises(StateError, match=message):
         resumed(damage(state_after(2, here)), here)
+
+
+@pytest.mark.parametrize("steps", [3, 10])
+def test_a_mix_goes_on_with_new_weights_and_a_new_source_and_repeats_nothing(here, there, steps, caplog):
+    def loader(url):
+        return RemoteLoader(url, "reweighted", batch_size=40, shuffle=True)
+
+    before, after, again = loader(here), loader(there), loader(there)
+    seen = flat(drawn(before, steps))
+    with pytest.raises(StateError, match="strict=False"):
+        after.load_state_dict(before.state_dict())
+    after.load_state_dict(before.state_dict(), strict=False)
+    assert "the weights were a=3, b=1, and are a=1, b=2, c=1" in caplog.text
+    seen += flat(drawn(after)) + flat(drawn(after, 4))
+    assert after.state_dict()["version"] == 1
+    again.load_state_dict(json.loads(json.dumps(after.state_dict())))
+    seen += flat(drawn(again)) + (last := flat(drawn(again)))
+    assert len(set(seen)) == len(seen)
+    assert [sum(index // 1000 == part for index in last) for part in range(3)] == [100, 200, 100]

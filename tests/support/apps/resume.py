@@ -54,5 +54,10 @@ mixed = mix({"a": Noisy(7), "b": Noisy(50)}, {"a": 1, "b": 2}, epoch_size=SIZE)
 huge = DataLoader(Logged(10**9), batch_size=4)
 edited = DataLoader([index + EDITION for index in range(SIZE)], batch_size=8)
 versioned = Pipeline(edited, fingerprint="v1")
+reweighted = mix(
+    {"a": range(1000), "b": range(1000, 2000), **({"c": range(2000, 3000)} if EDITION else {})},
+    {"a": 1, "b": 2, "c": 1} if EDITION else {"a": 3, "b": 1},
+    epoch_size=400,
+)
 
-SERVED = ["train", "mixed", "huge", "edited", "versioned"]
+SERVED = ["train", "mixed", "huge", "edited", "versioned", "reweighted"]
