@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from batchwire.errors import BatchwireError
+from batchwire_server import forking
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
@@ -124,8 +125,8 @@ class _Template:
             os.setpgid(0, 0)
             for fd in (held, *self._lifelines.values()):
                 os.close(fd)
-            process_setup.die_with_parent(template, lifeline)
-            process_setup.reopen_inherited_files(keep=[stack_file])
+            forking.die_with_parent(template, lifeline)
+            forking.reopen_inherited_files(keep=[stack_file])
             faulthandler.enable(stack_file)
             # Chained to the default action, so that the worker's end shows that its stack is complete.
             signal.signal(STACK_SIGNAL, signal.SIG_DFL)
@@ -186,7 +187,7 @@ def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
 
 if __name__ == "__main__":
     _channel, _parent, _lifeline = map(int, sys.argv[1:])
-    process_setup.die_with_parent(_parent, _lifeline)
+    forking.die_with_parent(_parent, _lifeline)
     process_setup.reuse_freed_memory()
     with suppress(EOFError, ConnectionError):
         _Template(_connect(_channel)).run()

@@ -11,6 +11,7 @@ import torch.distributed
 
 from batchwire.errors import SettingsError
 from batchwire.wire import fingerprints
+from batchwire_server.forking import Forked
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.exposure import exposed
@@ -20,7 +21,6 @@ from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts
-from batchwire_server.worker.lanes.forked import Forked
 from batchwire_server.worker.lanes.trial import FIRST, MORE_SECONDS, Reading, Trial, Work, content_of
 from batchwire_server.worker.loader_subclasses import check_subclass
 

@@ -6,11 +6,11 @@ from functools import partial
 
 from batchwire.errors import BatchwireError, DataError, SettingsError
 from batchwire.wire.fingerprints import differ
+from batchwire_server.forking import Forked
 from batchwire_server.ipc.lane_jobs import LaneJob, LaneResult, OpenLane
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.worker.batches import Write
-from batchwire_server.worker.lanes.forked import Forked
 from batchwire_server.worker.lanes.lane import Lane
 from batchwire_server.worker.lanes.trial import Trial, content_of
 

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from batchwire.wire.codec.fields import flatten, outline
+from batchwire_server.forking import Forked
 from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.fetcher import USER_FAILURES
 from batchwire_server.pipeline.generators import owned_states
@@ -17,7 +18,6 @@ from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.torch_internals import LaneInfo
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.digests import Digester
-from batchwire_server.worker.lanes.forked import Forked
 from batchwire_server.worker.lanes.marks import mark
 from batchwire_server.worker.lanes.passes import Pass
 
