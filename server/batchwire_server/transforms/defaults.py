@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.defaults import LoaderSettings
-from batchwire_server.pipeline.definition import Pipeline, is_streamed
+from batchwire_server.pipeline.definition import Pipeline, has_lanes, is_streamed
 from batchwire_server.sampling.resolve import Defaults
 
 logger = logging.getLogger(__name__)
@@ -21,10 +22,14 @@ def inherit_defaults(result: Pipeline, sources: Mapping[str, Pipeline]) -> Pipel
     for name, other in others:
         if other != first:
             logger.warning("The defaults are those of %s, %s, and not those of %s, %s.", first_name, first, name, other)
-    hooks = tuple(hook for source in sources.values() for hook in source.defaults.init_hooks)
-    loaders = tuple(loader for source in sources.values() for loader in source.defaults.subclassed)
+    # An iterable part of a mix keeps lanes of its own, and only they may run its worker_init_fn.
+    held = [one.defaults for one in sources.values() if has_lanes(result.dataset) or not has_lanes(one.dataset)]
+    hooks = tuple(hook for defaults in held for hook in defaults.init_hooks)
+    loaders = tuple(loader for defaults in held for loader in defaults.subclassed)
     unbatched = first["batch_size"] is None
     result.defaults = LoaderSettings(**first, unbatched=unbatched, init_hooks=hooks, subclassed=loaders)
+    if has_lanes(result.dataset):
+        result.defaults = replace(result.defaults, workers=held[0].workers, keeps_dataset=held[0].keeps_dataset)
     return result
 
 

@@ -11,6 +11,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline, is_streamed
 from batchwire_server.pipeline.exposure import shared_attributes
 from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.pipeline.transformed import untransformed
@@ -58,6 +59,8 @@ def packed(pipeline: Any, row_length: int, *, pad_value: int = 0, separator: int
 
 
 def _packed_stream(pipeline: Pipeline, packer: Packer) -> Pipeline:
+    if isinstance(pipeline.dataset, Keyed) and pipeline.dataset.is_batched:
+        raise SettingsError("Packing takes one document at a time. Give the DataLoader batch_size=None.")
     first = first_look("the documents", pipeline)
     if first is not None and (lengths := _counted(first, packer.unused)).any():
         check_collate(first, lengths, packer.unused)

@@ -1,7 +1,8 @@
 """Streamed documents, packed a group at a time. Checkpoints count these rows, so the groups' sizes cannot change."""
 
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from batchwire.errors import DataError
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.pipeline.fetcher import USER_FAILURES
+from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.pipeline.streams.sharded import BadRecord, Record, Sharded
 from batchwire_server.pipeline.torch_internals import worker_dataset
 from batchwire_server.pipeline.transformed import apply_transform
@@ -20,6 +21,7 @@ _GROUP_ROWS = 64  # A group's last row is half empty on average, which wastes 0.
 _MOST_TOKENS = 2**21  # In a group, so that one with very long rows still takes only seconds.
 _TOKEN_WEIGHT = 4  # Characters of text.
 _LEAST_WEIGHT = 16
+_MOST_BAD = 1000  # For each good document. Past that a group ends, so that the server hears of them.
 
 
 def _group_tokens(packer: Packer) -> int:
@@ -61,18 +63,15 @@ class PackedShards(Sharded):
         return Record(record.data, max(_LEAST_WEIGHT, _weight(self.documents.load(record.data))))
 
     def prepare(self, records: list[bytes]) -> Sequence[bytes | BadRecord]:
-        read = [self._document(row, number) for number, row in enumerate(self.documents.prepare(records))]
+        read = [
+            row if isinstance(row, BadRecord) else _document(self.packer, partial(self._sample, row), number)
+            for number, row in enumerate(self.documents.prepare(records))
+        ]
         bad = [one for one in read if isinstance(one, BadRecord)]
         return [*bad, *self.packer.pack([one for one in read if not isinstance(one, BadRecord)])]
 
-    def _document(self, row: bytes | BadRecord, number: int) -> Document | BadRecord:
-        if isinstance(row, BadRecord):
-            return row
-        try:
-            sample = apply_transform(self.transform, self.documents.load(row))
-        except USER_FAILURES as error:
-            return _raised(error)
-        return _NONE if sample is None else self.packer.document(sample, number)
+    def _sample(self, row: bytes) -> Any:
+        return apply_transform(self.transform, self.documents.load(row))
 
     def load(self, row: bytes) -> dict[str, Integers]:
         return self.packer.load(row)
@@ -86,53 +85,46 @@ class PackedIterable(IterableDataset[Any]):
 
     def __init__(self, pipeline: Pipeline, packer: Packer) -> None:
         self.documents, self.transform, self.packer = pipeline.dataset, pipeline.transform, packer
-        self.skips = pipeline.on_error == "skip"
 
     def __iter__(self) -> Iterator[dict[str, Integers] | BadRecord]:
-        """In skip mode a bad document comes as a `BadRecord`, since an iterator that has raised cannot go on."""
+        """A group's bad documents come as one `BadRecord`, since an iterator that has raised cannot go on."""
         with worker_dataset(self.documents):
             samples = enumerate(self.documents)
         is_over = False
         while not is_over:
             with worker_dataset(self.documents):
                 group, bad, is_over = self._group(samples)
-            yield from bad
+            if bad:
+                yield BadRecord(f"{len(bad):,} documents are bad. " * (len(bad) > 1) + bad[0].message)
             yield from map(self.packer.load, self.packer.pack(group))
 
     def _group(self, samples: Iterator[tuple[int, Any]]) -> tuple[list[Document], list[BadRecord], bool]:
         """The next documents, those among them that are bad, and whether they were the last."""
-        group, bad, room = [], [], _group_tokens(self.packer)
+        group: list[Document] = []
+        bad, room = [], _group_tokens(self.packer)
         for number, sample in samples:
-            try:
-                sample = apply_transform(self.transform, sample)
-            except USER_FAILURES as error:
-                if not self.skips:
-                    raise
-                sample = _raised(error)
-            if sample is None and not self.skips:
-                raise DataError(_NONE.message)
-            if sample is None or isinstance(sample, BadRecord):
-                bad.append(sample or _NONE)
-                room -= 1
+            read = _document(self.packer, partial(apply_transform, self.transform, sample), number)
+            if isinstance(read, BadRecord):
+                bad.append(read)
             else:
-                group.append(self.packer.document(sample, number))
-                room -= len(group[-1][0])
-            if room <= 0:
+                group.append(read)
+                room -= len(read[0])
+            if room <= 0 or len(bad) > _MOST_BAD * (1 + len(group)):
                 return group, bad, False
         return group, bad, True
 
 
 def refuse_bad(row: Any) -> Any:
-    """The transform of a `PackedIterable`, through which the server learns why a document is skipped."""
+    """The transform of a `PackedIterable`, through which the server raises or skips a bad document."""
     if isinstance(row, BadRecord):
         raise DataError(row.message)
     return row
 
 
-_NONE = BadRecord("A document to pack is None.")
-
-
-def _raised(error: BaseException) -> BadRecord:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    summary = traceback.format_exception_only(error)[-1].strip()
-    return BadRecord(f"A document to pack raised {summary:.300} (in {frame.name}, {frame.filename}:{frame.lineno}).")
+def _document(packer: Packer, load: Callable[[], Any], number: int) -> Document | BadRecord:
+    try:
+        sample = load()
+    except USER_FAILURES as error:
+        summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+        return BadRecord(f"A document to pack raised {summary:.300}.\n\nIn the worker:\n{user_traceback(error)}")
+    return BadRecord("A document to pack is None.") if sample is None else packer.document(sample, number)

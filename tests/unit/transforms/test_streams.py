@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.epochs import find_targets
-from batchwire_server.pipeline.streams.sharded import BadRecord, Record, Sharded
+from batchwire_server.pipeline.streams.sharded import Record, Sharded
 from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.transforms.mix import mix
 from batchwire_server.transforms.pack import packed
+from batchwire_server.transforms.packed_streams import PackedIterable
 
 
 class Listed(Sharded):
@@ -71,7 +72,7 @@ def test_a_group_has_the_rows_of_the_same_documents_packed_whole(samples, row_le
     due = as_lists(whole[row] for row in range(len(whole)))
     sharded = packed(Listed(samples), row_length, **options).dataset
     assert as_lists(map(sharded.load, prepared(sharded))) == due
-    assert as_lists(packed(Lanes(samples), row_length, **options).dataset) == due
+    assert as_lists(PackedIterable(Pipeline(Lanes(samples)), sharded.packer)) == due
 
 
 @pytest.mark.parametrize("kind", [Listed, Lanes])
@@ -105,25 +106,23 @@ def test_a_bad_document_is_a_bad_record_and_the_transform_runs_once():
     assert (result.dataset.load(row)["input_ids"].tolist(), result.transform) == ([1, 1, 2, 2], None)
 
 
-def test_a_lane_goes_on_past_a_bad_document_only_in_skip_mode():
-    texts = [*["1"] * 8, "x", "2"]
-    result = packed(Pipeline(Lanes(texts), transform=fragile, on_error="skip"), 18)
+def test_the_bad_documents_of_a_lanes_group_take_one_place_and_raise_in_the_transform():
+    result = packed(Pipeline(Lanes([*["1"] * 8, "x", "none", "2"]), transform=fragile), 18)
     bad, row = result.dataset
-    assert isinstance(bad, BadRecord)
-    with pytest.raises(DataError, match="ValueError"):
+    with pytest.raises(DataError, match=r"2 documents are bad.*ValueError"):
         result.transform(bad)
     assert Counter(result.transform(row)["input_ids"].tolist()) == {1: 16, 2: 2}
-    with pytest.raises(ValueError, match="'x'"):
-        list(packed(Pipeline(Lanes(texts), transform=fragile), 18).dataset)
 
 
 def test_a_packed_loader_keeps_its_lanes_and_hooks():
     inner = Lanes([[number] * 3 for number in range(1, 9)])
     loader = DataLoader(inner, batch_size=5, num_workers=2, worker_init_fn=take_share)
-    source = Pipeline(loader, exact=False, lanes=2)
+    source = Pipeline(loader, exact=False)
     result = packed(source, 6)
-    assert (result.lanes, result.exact, result.defaults.batch_size) == (2, False, 5)
+    assert (result.defaults.workers, result.exact, result.defaults.batch_size) == (2, False, 5)
     assert result.defaults.init_hooks == ((take_share, inner),)
+    mixed = mix({"a": result}, {"a": 1})
+    assert (mixed.defaults.init_hooks, mixed.dataset.parts["a"].defaults) == ((), result.defaults)
     assert list(find_targets({"dataset": result.dataset}).values()) == [inner]
     assert len(list(DataLoader(result.dataset, batch_size=None, num_workers=1))) == 4
 
@@ -143,7 +142,7 @@ def test_packing_refuses_of_a_stream_what_it_refuses_of_a_list(kind):
         packed(mix({"a": kind([[1]])}, {"a": 1}), 8)
 
 
-def test_a_dataset_that_can_be_read_only_once_loses_nothing_to_the_checks(caplog):
+def test_a_dataset_that_can_be_read_only_once_loses_nothing_to_the_checks():
     class Once(IterableDataset):
         def __init__(self):
             self.samples = ([number] * 2 for number in (1, 2))
@@ -153,7 +152,6 @@ def test_a_dataset_that_can_be_read_only_once_loses_nothing_to_the_checks(caplog
 
     (row,) = packed(Once(), 4).dataset
     assert row["input_ids"].tolist() == [1, 1, 2, 2]
-    assert "cannot be read at start-up" in caplog.text
 
 
 def test_a_mix_with_a_stream_reads_a_list_as_shards_that_growth_leaves_alone():

@@ -24,6 +24,7 @@ from batchwire_server.pipeline.snapshots import unshared
 from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.torch_internals import LaneInfo, swap_worker_info, worker_dataset
 from batchwire_server.sampling.keys import derive_key
+from batchwire_server.transforms.packed_streams import PackedIterable
 
 _TASTED = 16  # Samples of the epoch before, which show the generators that a pass keeps drawing from.
 
@@ -36,6 +37,7 @@ class Pass:
         self._seed, self._epoch, self._lane, self._lanes = seed, epoch, lane, lanes
         self.keyed = pipeline.dataset if isinstance(pipeline.dataset, Keyed) else None
         self.dataset = pipeline.dataset if self.keyed is None else self.keyed.dataset
+        self._pipe = self.dataset.documents if isinstance(self.dataset, PackedIterable) else self.dataset
         self.source = {"dataset": self.dataset} if self.keyed is None else {"sampler": self.keyed.sampler}
         self.work = {"collate_fn": pipeline.collate_fn, "transform": pipeline.transform}
         if self.keyed is not None:
@@ -73,8 +75,8 @@ class Pass:
 
     def _start_worker(self, epoch: int) -> None:
         self.seed_lane(epoch)
-        if isinstance(self.dataset, IterDataPipe):
-            graph_settings.apply_sharding(self.dataset, self._lanes, self._lane)
+        if isinstance(self._pipe, IterDataPipe):
+            graph_settings.apply_sharding(self._pipe, self._lanes, self._lane)
         for hook, dataset in self.pipeline.defaults.init_hooks:
             with worker_dataset(dataset):
                 self.user.call("worker_init_fn", hook, self._lane)
@@ -90,8 +92,8 @@ class Pass:
         random.seed(drawn)
         np.random.seed(derive_key("numpy", drawn) >> 32)
         torch.default_generator.manual_seed(drawn)
-        if isinstance(self.dataset, IterDataPipe):
-            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(base))
+        if isinstance(self._pipe, IterDataPipe):
+            graph_settings.apply_random_seed(self._pipe, torch.Generator().manual_seed(base))
 
     def _taste(self, epoch: int) -> None:
         items = self.items(epoch)
