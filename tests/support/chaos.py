@@ -21,6 +21,7 @@ from itertools import islice
 from pathlib import Path
 
 import psutil
+import torch
 
 from batchwire import RemoteLoader
 from tests.support import tensor_bytes, wait_until
@@ -28,7 +29,7 @@ from tests.support.faults import FaultyServer, wait_until_gone
 from tests.support.proxy import Proxy
 
 WEIGHTS = {"kill worker": 5, "stop worker": 3, "kill template": 1, "kill server": 2, "cut": 3, "reset": 3, "stall": 3}
-DATASETS = "chaos_small chaos_large"
+DATASETS = "chaos_small chaos_large chaos_lanes chaos_packed"
 WORKERS = 3
 TIMEOUT = 2  # Seconds, after which a worker counts as hung and a connection as lost.
 PATIENCE = 180  # Seconds for a fault to land, or to be got over.
@@ -48,16 +49,22 @@ JOBS = [
     Job("chaos_small", {"batch_size": 8, "rank": 0, "world_size": 2}, 0.01, 5000),
     Job("chaos_small", {"batch_size": 8, "rank": 1, "world_size": 2}, 0.01, 5000),
     Job("chaos_large", {"batch_size": 4}, 0, 1_000_000),
+    *(
+        Job("chaos_lanes", {"batch_size": 8, "rank": rank, "world_size": 2, "shuffle": None}, 0.02, 5000)
+        for rank in (0, 1)
+    ),
+    *(Job("chaos_packed", {"batch_size": 4, "rank": rank, "world_size": 2}, 0.02, 9000) for rank in (0, 1)),
 ]
 
 
 def records(url, job, seed, **options):
     """For each batch of epoch after epoch: its place, and a digest of all its bytes."""
-    with RemoteLoader(url, job.dataset, shuffle=True, seed=seed, **job.options, **options) as loader:
+    with RemoteLoader(url, job.dataset, seed=seed, **{"shuffle": True, **job.options}, **options) as loader:
         while True:
             for batch in loader:
                 digest = hashlib.blake2b()
                 for name, tensor in batch.items():
+                    tensor = torch.as_tensor(tensor)
                     digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor_bytes(tensor))
                 yield loader.last.epoch, loader.last.step, loader.last.indices, digest.digest()
 
@@ -113,7 +120,8 @@ class Chaos:
         server, chance = self.server, self.chance
         time.sleep(chance.uniform(0, 0.05))
         if kind in ("kill worker", "stop worker"):
-            worker = chance.choice(server.wait_for_workers(WORKERS))
+            # A worker of the pool, or a lane.
+            worker = chance.choice(self.wait(lambda: len(found := server.workers()) >= WORKERS and found, "workers"))
             with suppress(psutil.NoSuchProcess):
                 worker.send_signal(signal.SIGKILL if kind == "kill worker" else signal.SIGSTOP)
             self.wait(lambda: not worker.is_running(), "the server to reap the worker")
@@ -141,7 +149,7 @@ class Chaos:
                     raise trainer.error
             return condition()
 
-        wait_until(met, PATIENCE, what)
+        return wait_until(met, PATIENCE, what)
 
     def count_redone(self):
         self.redone += len(re.findall(r"Replacing a worker \(process \d+, on ", self.server.output))

@@ -68,7 +68,7 @@ def _saved_state(url, case):
     return state
 
 
-def _write(name, cases):
+def write(name, cases):
     def lines(case):
         return ",\n".join(f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in case.items())
 
@@ -86,5 +86,5 @@ if __name__ == "__main__":
             if "result" not in case:
                 case["state"] = _saved_state(server.url, case)
                 case["result"] = continued(server.url, case, case["state"])
-    _write("golden_orders.json", orders)
-    _write("saved_states.json", states)
+    write("golden_orders.json", orders)
+    write("saved_states.json", states)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from batchwire.errors import SettingsError
+from batchwire.errors import NotFoundError, SettingsError
 from batchwire_server.cli.flags import AsJson, Authority, Dataset, SamplingFlags, Token, flags_from, given
 from batchwire_server.cli.terminal import byte_size, counted, duration, say, text
 
@@ -37,9 +37,12 @@ def bench(
     sampling = {"rank": 0, "world_size": 1, **given(SamplingFlags, options)}
     with RemoteLoader(urls, dataset, device=device, token=token, ca=ca, retry_for=_RETRY_SECONDS, **sampling) as loader:
         started = time.perf_counter()
-        if not len(loader):
-            raise SettingsError(f"With these settings an epoch of {dataset!r} has no batch to measure.")
-        loader.peek()  # What is done only once, such as measuring lengths, stays out of the rates.
+        try:
+            loader.peek()  # What is done only once, such as measuring lengths, stays out of the rates.
+        except NotFoundError as error:
+            if "no step" not in str(error):
+                raise
+            raise SettingsError(f"With these settings an epoch of {dataset!r} has no batch to measure.") from None
         first = time.perf_counter() - started
         if not as_json:
             say(f"Reading {dataset} from {', '.join(urls)} for {seconds:g} s")

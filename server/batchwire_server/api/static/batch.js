@@ -15,7 +15,10 @@ export function showBatch(dataset, here) {
   const known = Object.entries(here).filter(([name]) => name === "session" || controls.some((one) => one.name === name));
   current = { dataset: dataset.name, ...Object.fromEntries(known) };
   // A bare dataset's default is batches of one, which show nothing. The link says so, to mean the same everywhere.
-  if (!known.length && size === 1 && !shuffle && !sampler) Object.assign(current, { batch_size: 32, shuffle: true });
+  // An iterable dataset refuses to be shuffled.
+  if (!known.length && size === 1 && !shuffle && !sampler) {
+    Object.assign(current, { batch_size: 32 }, !dataset.streamed && { shuffle: true });
+  }
   if (link(current) !== link(place()) && known.length === 0) history.replaceState(null, "", link(current));
   fillForm(dataset);
   load(LIMITS[0]);
@@ -46,7 +49,7 @@ async function load(limit) {
     if (signal.aborted) return;
     const next = LIMITS.find((one) => one > limit);
     showFacts(batch);
-    pointArrows(batch.step, batch.steps);
+    pointArrows(batch.step, batch.steps ?? Infinity);
     fill($("batch-fields"), fieldViews(batch, next && (() => load(next))));
   } catch (error) {
     if (signal.aborted) return;
@@ -60,7 +63,7 @@ async function load(limit) {
 function showFacts({ step, steps, indices, skipped, repeated, padding_share: share }) {
   fill(
     $("batch-facts"),
-    h("span", "step ", h("b", whole(step)), ` of ${whole(steps)}`),
+    h("span", "step ", h("b", whole(step)), steps !== null && ` of ${whole(steps)}`),
     fact(whole(indices.length), plural(indices.length, "sample")),
     share !== null && h(share > 0.3 ? "span.warn" : "span", fact(percent(share), "lost to padding")),
     skipped.length > 0 && h("span.warn", fact("skipped", skipped.slice(0, 16).join(", ") + (skipped.length > 16 ? ", …" : ""))),

@@ -13,7 +13,12 @@ export async function showDataset(datasets, dataset) {
   fill(
     $("datasets"),
     datasets.map((one) =>
-      h("a", { href: link({ dataset: one.name }), ariaCurrent: String(one === dataset) }, h("b", one.name), whole(one.size)),
+      h(
+        "a",
+        { href: link({ dataset: one.name }), ariaCurrent: String(one === dataset) },
+        h("b", one.name),
+        one.streamed ? "streamed" : whole(one.size),
+      ),
     ),
   );
   showOutline(dataset);
@@ -36,7 +41,11 @@ function showOutline({ size, fields, fingerprint, on_error: onError }) {
   fill(
     $("outline"),
     h("div.line", h("h2", "Fields"), h("span.muted.end", "of a batch of one")),
-    h("p.facts", fact(whole(size), plural(size, "sample")), onError === "skip" && h("span", "bad ones are skipped")),
+    h(
+      "p.facts",
+      size === null ? h("span", "streamed samples") : fact(whole(size), plural(size, "sample")),
+      onError === "skip" && h("span", "bad ones are skipped"),
+    ),
     h("div.list", h("table", h("tbody", rows))),
     h("p.muted.clip", { title: fingerprint }, "fingerprint ", h("code", visible(fingerprint))),
   );

@@ -107,7 +107,13 @@ function showProblems(sessions) {
       ),
     ),
     skipped.map(({ dataset, index, reason }) =>
-      h("p", { title: reason }, h("span.pill.warn", "skipped"), h("span.muted", `${dataset} `), `sample ${index} ${visible(reason)}`),
+      h(
+        "p",
+        { title: reason },
+        h("span.pill.warn", "skipped"),
+        h("span.muted", `${dataset} `),
+        index < 0 ? visible(reason) : `sample ${index} ${visible(reason)}`,
+      ),
     ),
     skips.size > skipped.length && h("p.muted", `and ${counted(skips.size - skipped.length, "more recent skip")}`),
   );

@@ -28,7 +28,9 @@ _TIMEOUT_SECONDS = 60.0  # Someone is waiting, and each hang costs this twice: f
 @flags_from(SamplingFlags, "Sampling (default: as served)", leave_out=("rank", "world_size", "even_batches"))
 def check(
     targets: Targets = None,
-    batches: Annotated[int | None, typer.Option(min=1, help="Stop after this many. Default: one epoch.")] = None,
+    batches: Annotated[
+        int | None, typer.Option(min=1, help="Stop after this many. Default: one epoch, or 200 of a stream.")
+    ] = None,
     max_faults: Annotated[int, typer.Option(min=1, help="Leave a dataset after this many faults.")] = 20,
     batch_timeout: Annotated[
         float | None, typer.Option(help=f"Seconds after which a batch counts as hung. Default: {_TIMEOUT_SECONDS:g}.")
@@ -62,6 +64,8 @@ def check(
 def _report(findings: "Findings") -> None:
     tried = f"{findings.tried:,} of {counted(findings.steps, 'batch')} ({counted(findings.samples, 'sample')})"
     summary = "not loaded" if findings.size is None else f"{counted(findings.size, 'sample')}; tried {tried}"
+    if findings.is_streamed:
+        summary = f"streamed; tried {counted(findings.tried, 'batch')} ({counted(findings.samples, 'sample')})"
     say(text(findings.dataset, "bold"), f"  {summary}")
     for note in findings.notes:
         say("  ", text(note, "dim"))

@@ -23,6 +23,7 @@ class Findings:
 
     dataset: str
     size: int | None = None  # None where the target was refused.
+    is_streamed: bool = False
     steps: int = 0
     tried: int = 0
     samples: int = 0

@@ -11,6 +11,7 @@ from batchwire.errors import SettingsError
 from batchwire.wire.settings import Sampling
 from batchwire_server.cli.check.comparisons import Comparisons
 from batchwire_server.cli.check.findings import Findings
+from batchwire_server.cli.check.streams import StreamTrial
 from batchwire_server.cli.check.trial import Limits, Trial
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
@@ -29,7 +30,9 @@ def check_targets(
         async with _loaded(left, settings, found) as service:
             if service is None:
                 return
-            trials = [Trial(dataset, sampling, limits) for dataset in service.datasets().values()]
+            trials = [
+                (StreamTrial if one.stream else Trial)(one, sampling, limits) for one in service.datasets().values()
+            ]
             for trial in trials:
                 found[trial.dataset.name] = trial.findings
                 await trial.try_epoch(service, progress)
@@ -37,7 +40,12 @@ def check_targets(
         async with _loaded(left, settings, found) as service:
             if service is None:
                 return
-            comparisons = [Comparisons(trial, service) for trial in trials if trial.dataset.name in left]
+            comparisons = []
+            for trial in (trial for trial in trials if trial.dataset.name in left):
+                if isinstance(trial, StreamTrial):
+                    await trial.try_resume(service)
+                else:
+                    comparisons.append(Comparisons(trial, service))
             for one in comparisons:
                 await one.of_batches()
             for one in comparisons:  # Last, since it runs later epochs, and a sampler may tell its dataset of them.
@@ -63,6 +71,10 @@ async def _loaded(
                 found[name].fault("refused", 0, error)
                 del targets[name]
             else:
-                yield Service(pool, settings)
+                service = Service(pool, settings)
+                try:
+                    yield service
+                finally:
+                    await service.streamers.close()
                 return
     yield None

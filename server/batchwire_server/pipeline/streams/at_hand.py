@@ -37,7 +37,7 @@ class RowsAtHand:
 
     @cached_property
     def _first(self) -> list[Row]:
-        rows = {name: _first_rows(part, self._skips) for name, part in self.parts.items() if part is not None}
+        rows = {name: first_rows(part, self._skips) for name, part in self.parts.items() if part is not None}
         rows.update(self._lane_rows)
         each = [[(name, row) for row in rows.get(name, ())] for name in self.parts]
         return [row for row in chain.from_iterable(zip_longest(*each)) if row is not None]
@@ -69,7 +69,7 @@ def first_samples(pipeline: Pipeline, lane_rows: LaneRows = ()) -> Pipeline:
     return small
 
 
-def _first_rows(dataset: Sharded, skips: bool) -> list[bytes]:
+def first_rows(dataset: Sharded, skips: bool) -> list[bytes]:
     with closing(_records(dataset, skips)) as records:
         first = list(islice(records, _FIRST_ROWS))
     return [row for row in (dataset.prepare(first) if first else ()) if isinstance(row, bytes)][:_FIRST_ROWS]

@@ -1,16 +1,19 @@
 """The description of a sharded dataset, or of a mix with a streamed part: that of its first samples, and its facts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
+from batchwire_server.pipeline.streams.at_hand import first_rows
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest, parts_of
 from batchwire_server.worker.describe import describe
+from batchwire_server.worker.digests import Digester, Digests
 from batchwire_server.worker.lanes.describe import examine_parts
 
 _FEW_IN_WINDOW = 4  # Shards. With fewer, a batch shows the order of the files.
@@ -29,18 +32,37 @@ def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Desc
     if not all(found.facts.repeats for found in lanes.values()):  # Another worker would find other first samples.
         named = small.fingerprint if pipeline.fingerprint else ""
         small = replace(small, fingerprint=named, content="", probe={}, slow_epochs=True)
+    own = "stream-" + digest(f"{small.fingerprint}{order}".encode())
+    unsteady = _check_reading(fetcher) if probe else []
     return replace(
         small,
         stream=facts,
-        fingerprint=small.fingerprint
-        if pipeline.fingerprint
-        else f"stream-{digest(f'{small.fingerprint}{order}'.encode())}",
+        fingerprint=small.fingerprint if pipeline.fingerprint else own,
         aliases=(),
         probe={**small.probe, "shards, their options and their weights": order},
         defaults=replace(small.defaults, size=0),
         notes=[*small.notes, *_notes(facts)],
-        warnings=[*small.warnings, *(warning for found in lanes.values() for warning in found.warnings)],
+        warnings=[*small.warnings, *unsteady, *(warning for found in lanes.values() for warning in found.warnings)],
     )
+
+
+def _check_reading(fetcher: Fetcher) -> list[str]:
+    """A place counts records, so a function that yields them in another order each time would resume on others."""
+
+    def read(part: Sharded) -> list[Digests]:
+        return [Digester()(part.load(row)) for row in first_rows(part, fetcher.skips)]
+
+    warnings = []
+    for name, part in fetcher.dataset.parts.items():
+        if isinstance(part, Sharded) and not part.is_builtin:
+            with suppress(*USER_FAILURES):  # A sample that fails is reported when it is drawn.
+                if fetcher.seeded(0, 0, 0, read, part) != fetcher.seeded(0, 0, 0, read, part):
+                    warnings.append(
+                        f"{fetcher.name}{f'/{name}' * bool(name)}: reading the first shard twice under one seed gave "
+                        "other samples. So a resume or a lost worker may repeat some and miss others. Yield a file's "
+                        "samples in one order, and leave shuffling to the server."
+                    )
+    return warnings
 
 
 def _facts(pipeline: Pipeline, lanes: dict[str, LaneFacts]) -> ShardFacts | MixFacts:
