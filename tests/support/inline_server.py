@@ -1,10 +1,12 @@
 """A server's service and workers in the test's own process, with no socket, for tests that need very many streams."""
 
 import asyncio
+import copy
 import io
 import pickle
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from batchwire.wire.codec.decode import build_batch, decode_arrays
@@ -13,8 +15,11 @@ from batchwire.wire.messages import parse_batch
 from batchwire.wire.reader import FrameReader, allocate_aligned
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.ipc.jobs import Describe
 from batchwire_server.ipc.slots import Inline
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.pipeline.generators import global_states, set_global_states
+from batchwire_server.pipeline.torch_internals import swap_worker_info
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Reply
 from batchwire_server.pool.scheduler import Pool
@@ -26,27 +31,42 @@ from batchwire_server.worker.runner import Runner
 class InlineWorker:
     name, load = "inline", "inline"
 
-    def __init__(self, backend):
-        self._backend, self._jobs = backend, asyncio.Queue()
+    def __init__(self, backend, runner):
+        self._backend, self._runner, self._jobs = backend, runner, asyncio.Queue()
 
     def send(self, job, expected_bytes):
-        self._jobs.put_nowait(pickle.dumps(job))
+        self._jobs.put_nowait(pickle.dumps(replace(job, probe=self._backend.probe) if type(job) is Describe else job))
 
     async def receive(self):
         self._backend.jobs.append(job := pickle.loads(await self._jobs.get()))
         await asyncio.sleep(0)
-        return Reply(self._backend.runner.run(job, (output := Inline()).write), memoryview(output.data))
+        return Reply(self._runner.run(job, (output := Inline()).write), memoryview(output.data))
 
     async def stop(self, *, hung=False):
         return "was stopped."
 
 
-class InlineBackend:
-    def __init__(self, runner):
-        self.runner, self.jobs = runner, []
+class InlineLane:
+    """A runner with a dataset and global generators of its own, as in a process of its own."""
 
-    async def start_worker(self):
-        return InlineWorker(self)
+    def __init__(self, pipeline, settings):
+        self._runner, self._states = Runner({"data": copy.deepcopy(pipeline)}, settings), global_states()
+
+    def run(self, job, write):
+        set_global_states(self._states)
+        result = self._runner.run(job, write)
+        self._states = global_states()
+        swap_worker_info(None)
+        return result
+
+
+class InlineBackend:
+    def __init__(self, pipeline, settings, probe):
+        self.runner, self.jobs, self.probe = Runner({"data": pipeline}, settings), [], probe
+        self._new_lane = partial(InlineLane, pipeline, settings)
+
+    async def start_worker(self, lane=False):
+        return InlineWorker(self, self._new_lane() if lane else self.runner)
 
 
 class Step(NamedTuple):
@@ -96,22 +116,24 @@ class InlineServer:
 
 
 @asynccontextmanager
-async def inline_server(target, workers=2):
-    settings = ServerSettings()
-    backend = InlineBackend(Runner({"data": target if isinstance(target, Pipeline) else Pipeline(target)}, settings))
+async def inline_server(target, workers=2, probe=True, **options):
+    settings = ServerSettings(**options)
+    backend = InlineBackend(target if isinstance(target, Pipeline) else Pipeline(target), settings, probe)
     pool = Pool(Admission(backend, ["data"], 60), workers, 60)
+    service = Service(pool, settings)
     try:
         await pool.start()
-        yield InlineServer(Service(pool, settings), backend)
+        yield InlineServer(service, backend)
     finally:
+        await service.streamers.close()
         await pool.close()
 
 
-def on_server(target, work, workers=2):
+def on_server(target, work, workers=2, **options):
     """The result of `await work(server)`, on a server that has done nothing yet."""
 
     async def run():
-        async with inline_server(target, workers) as server:
+        async with inline_server(target, workers, **options) as server:
             return await work(server)
 
     return asyncio.run(run())

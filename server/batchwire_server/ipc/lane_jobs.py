@@ -34,6 +34,7 @@ class OpenLane:
     spec: PassSpec
     lane: int
     is_checked: bool = True  # Or else the worker loaded its own data, and must compare that with the server's.
+    forks: bool = False  # The pass runs in a child process, so that the worker can make another afterwards.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Replay:
     """The job that passes over samples for a moment, until `count` are taken, and gives a `LaneResult`."""
 
     count: int
+    shortcut: bytes | None = None  # Only in a lane's first. One that proves wrong is an error, and spoils the lane.
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ class Made(NamedTuple):
     end: int = 0  # In the payload.
 
 
+class Shortcut(NamedTuple):
+    """A way to a sample of a lane that passes over those before it. Only a lane reads `data`."""
+
+    taken: int
+    data: bytes
+
+
 @dataclass
 class LaneResult:
     """What a lane has done in one job."""
@@ -75,6 +84,8 @@ class LaneResult:
     ended: bool = False
     error: BatchwireError | None = None  # Of the next batch.
     warnings: list[str] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)  # Of each sample, where lanes may overlap.
+    shortcut: Shortcut | None = None
     seconds: float = 0.0
 
 

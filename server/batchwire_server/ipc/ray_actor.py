@@ -1,9 +1,11 @@
 """The Ray actor. Ray needs its class in the HTTP process too, so it imports the worker's code only once on a node."""
 
 import faulthandler
+import fcntl
 import os
 import socket
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +38,7 @@ class BatchwireWorker:
         import ray
 
         stack_file = nameless_file()
+        fcntl.fcntl(stack_file, fcntl.F_SETFL, os.O_APPEND)  # The child that runs a lane writes there too.
         faulthandler.register(STACK_SIGNAL, stack_file)
         return ActorAddress(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
 
@@ -64,5 +67,9 @@ def read_stack(where: ActorAddress) -> str:
     """Of a hung actor on this node."""
     with open(f"/proc/{where.pid}/fd/{where.stack_file}", errors="replace") as stack:
         os.kill(where.pid, STACK_SIGNAL)
+        with suppress(OSError):
+            for child in Path(f"/proc/{where.pid}/task/{where.pid}/children").read_text().split():
+                time.sleep(0.1)  # So that the stacks do not mingle.
+                os.kill(int(child), STACK_SIGNAL)
         time.sleep(STACK_SECONDS)
         return stack.read(16_384).strip()

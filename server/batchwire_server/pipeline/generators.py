@@ -76,6 +76,15 @@ def _state_digest(generator: Any) -> str:
     return digest(pickle.dumps(_get_state(generator)))
 
 
+def global_states() -> list[Any]:
+    return list(map(_get_state, _GLOBALS))
+
+
+def set_global_states(states: list[Any]) -> None:
+    for generator, state in zip(_GLOBALS, states, strict=True):
+        _set_state(generator, state)
+
+
 def owned_states(roots: Mapping[str, Any]) -> dict[Any, str]:
     """The generators that some objects can reach, each with a digest of its state."""
     return {place.value: _state_digest(place.value) for place in walk(roots) if _is_owned(place.value)}
@@ -116,15 +125,13 @@ class Generators:
     @contextmanager
     def put_back(self) -> Iterator[None]:
         """Undoes what the block draws from them and from the global generators."""
-        saved = [(one, _get_state(one)) for one in (*_GLOBALS, *self.found())]
+        owned = [one for place in self._places if _is_owned(one := place.read())]
+        saved = [(one, _get_state(one)) for one in (*_GLOBALS, *owned)]
         try:
             yield
         finally:
             for generator, state in saved:
                 _set_state(generator, state)
-
-    def found(self) -> list[Any]:
-        return [*{id(one): one for place in self._places if _is_owned(one := place.read())}.values()]
 
     def reset(self, but: Collection[int] = ()) -> None:
         """Puts each back as user code made it, `but` those with these ids."""

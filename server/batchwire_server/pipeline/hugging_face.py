@@ -43,8 +43,11 @@ def infer_from(dataset: Any) -> Inferred:
     while type(dataset) is Subset:
         selections.append(dataset.indices)
         dataset = dataset.dataset
-    if isinstance(dataset, datasets.DatasetDict):
-        raise SettingsError(f"This DatasetDict holds the splits {list(dataset)}. Serve each under a name of its own.")
+    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        kind = type(dataset).__name__
+        raise SettingsError(f"This {kind} holds the splits {list(dataset)}. Serve each under a name of its own.")
+    if isinstance(dataset, datasets.IterableDataset):
+        return _of_stream(dataset.features)
     if not isinstance(dataset, datasets.Dataset):
         return Inferred()
     form = dataset.format
@@ -69,6 +72,36 @@ def infer_from(dataset: Any) -> Inferred:
     tokens = [size for name, size in sizes.items() if is_token_ids(name)]
     lengths = np.max(tokens, axis=0) if tokens else None
     return Inferred(_collate(features, columns, sizes), served(lengths), served(labels), names)
+
+
+def _of_stream(features: Mapping[str, Any] | None) -> Inferred:
+    """A streaming dataset may not know its columns, as after `map`, and never knows its rows' lengths."""
+    named = {name: names for name, one in (features or {}).items() if (names := _class_names(one)) is not None}
+    usual = [name for name in HUGGING_FACE_LABEL_COLUMNS if name in (features or ())]
+    label = usual[0] if usual else next(iter(named)) if len(named) == 1 else ""
+    tags = tuple(name for name in named if features and hasattr(features[name], "feature"))
+    return Inferred(CollateRows(tags), label_names=named.get(label))
+
+
+@dataclass(frozen=True)
+class CollateRows:
+    """The collate function of a streaming dataset. It goes by the values, where `CollateColumns` has a schema."""
+
+    tags: tuple[str, ...] = ()  # Lists of classes.
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+        images = tuple(name for name, value in rows[0].items() if hasattr(value, "getbands"))
+        keep = [name for name in rows[0] if name not in images and not _holds_numbers([row[name] for row in rows])]
+        pad = PadCollate(pad_value=dict.fromkeys(self.tags, IGNORED_LABEL) or 0, stack=images, keep=keep)
+        return CollateColumns(pad, images)(rows)
+
+
+def _holds_numbers(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        first = next((value for value in values if not isinstance(value, list | tuple) or value), 0)
+        return _holds_numbers(first)
+    is_text = isinstance(values, np.ndarray | np.generic) and values.dtype.kind not in "biuf"
+    return isinstance(values, int | float | np.ndarray | np.generic | torch.Tensor) and not is_text
 
 
 def _classes(features: Mapping[str, Any], columns: Mapping[str, Any]) -> tuple[Any, list[str] | None]:

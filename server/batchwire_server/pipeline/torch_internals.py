@@ -30,7 +30,8 @@ def set_worker_info(dataset: Any, seed: int) -> None:
 def worker_dataset(dataset: Any) -> Iterator[None]:
     """Makes this `get_worker_info().dataset`, for a dataset that runs within a wrapper."""
     if (info := worker._worker_info) is not None:
-        worker._worker_info = copy.copy(info)
+        was_asked, worker._worker_info = LaneInfo.was_asked, copy.copy(info)
+        LaneInfo.was_asked = was_asked
         object.__setattr__(worker._worker_info, "dataset", dataset)
     try:
         yield

@@ -93,7 +93,7 @@ def test_a_difference_is_told_once_with_what_to_do(report):
 
 def test_a_refused_target_is_a_fault_that_does_not_stop_the_others(report):
     ((kind, line),) = faults(report["refused"])
-    assert (kind, "_Endless is an IterableDataset" in line) == ("refused", True)
+    assert (kind, "this _Endless has none" in line) == ("refused", True)
 
 
 def test_it_gives_up_on_a_dataset_that_is_all_bad(report):

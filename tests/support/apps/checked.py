@@ -42,8 +42,7 @@ class _Unseeded(Sampler):
 
 
 class _Endless(IterableDataset):
-    def __iter__(self):
-        return iter(int, 1)
+    __iter__ = None
 
 
 @dataclass

@@ -9,6 +9,7 @@ from batchwire.errors import StateError
 from batchwire.wire.settings import Cursor
 from batchwire_server.sampling.streams.chunks import Roster, count_resized, shard_ids
 from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts, order_digest, parts_of
+from batchwire_server.sampling.streams.lane_places import loosened
 from batchwire_server.sampling.streams.places import LOOSE, Mark, Place, Position, Rosters
 
 
@@ -56,7 +57,7 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
             left, at, block = block.first + sum(counts.values()) - cursor.consumed, dict(ends), None
             changes.append(f"{left:,} samples that were sorted by length under the former settings are left out")
         else:
-            loose = {name: _loosened(ends[name]) if name in served.sharded else ends[name] for name in counts}
+            loose = {name: _loosened(ends[name], name in served.sharded) for name in counts}
             block = block._replace(counts=counts, ends=loose, check=LOOSE + block.check.removeprefix(LOOSE))
     for name in served.sharded:
         known = rosters.get(name, served.rosters[name])
@@ -67,6 +68,7 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
             changes.append(f"the options that make rows{_within(name)}, so the rest of the current window is left out")
         elif name in at:
             at[name] = _loosened(at[name])
+    at |= {name: _loosened(at[name], False) for name in at.keys() & served.parts.keys() - served.sharded.keys()}
     if was.digest != served.digest and not changes:
         changes.append("the size of a window, or the order of the shards")
     text = Rosters(served.digest, rosters, served.weights).text()
@@ -91,7 +93,9 @@ def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]
     return names
 
 
-def _loosened(position: Position) -> Position:
+def _loosened(position: Position, is_sharded: bool = True) -> Position:
+    if not is_sharded:
+        return position._replace(mark=loosened(position.mark))
     mark = Mark.read(position.mark)
     return position._replace(mark=mark._replace(check=LOOSE + mark.check.removeprefix(LOOSE)))
 

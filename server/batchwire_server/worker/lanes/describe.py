@@ -21,12 +21,14 @@ from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts
-from batchwire_server.worker.lanes.trial import FIRST, MORE_SECONDS, Reading, Trial, Work, content_of
+from batchwire_server.worker.lanes.trial import FIRST, Reading, Trial, Work, content_of
 from batchwire_server.worker.loader_subclasses import check_subclass
 
 _RANKS = ("rank", "global_rank", "process_index", "dp_rank")
 _COUNTS = ("world_size", "num_replicas", "num_processes", "num_ranks", "dp_size")
 _CONVINCING = 64  # Samples in which two lanes must agree, where the dataset does ask which worker it is.
+_MORE = 256, 0.3  # Samples and seconds, whichever ends first.
+_FAR = 2**16, 0.5  # The same, in search of the end of lanes that have samples in common.
 _GRACE_SECONDS = 2
 _NOTHING = Reading([])
 
@@ -96,15 +98,17 @@ def _try(name: str, pipeline: Pipeline, facts: LaneFacts) -> Findings:
     lanes = [(0, 1)] * 3 + [(lane, facts.lanes) for lane in (0, 1) if facts.lanes > 1 and not is_keyed]
     with ExitStack() as stack:
         trials = [stack.enter_context(closing(Forked(partial(Trial, name, pipeline, *one)))) for one in lanes]
-        readings = [one or _NOTHING for one in _ask(trials, "first")]
+        for trial in trials:
+            trial.call("first")
+        readings: list[Reading] = [trial.answer() or _NOTHING for trial in trials]
         first = readings[2]
         for trial, is_replayed in zip(trials, (True, True, False), strict=False):
             trial.call("work", is_replayed)
         works: list[Work] = [trial.answer() or Work({}, {}) for trial in trials[:3]]
         trials[2].call("again")
-        going = [at for at, one in enumerate(readings) if at != 2 and len(one.marks) == FIRST]
-        for at, more in zip(going, _ask([trials[at] for at in going], "more", MORE_SECONDS), strict=True):
-            readings[at] = more or readings[at]
+        _read_on(trials, readings, [at for at in range(len(trials)) if at != 2], *_MORE)
+        if len(readings) > 3 and not _agree(*readings[3:]) and len({*readings[3].marks} & {*readings[4].marks}) > 1:
+            _read_on(trials, readings, [0, 3, 4], *_FAR)
         again = trials[2].answer() or _NOTHING
     whole, warnings, notes = readings[0], [], []
     repeats = _agree(whole, readings[1]) and _agree(whole, first)
@@ -124,6 +128,10 @@ def _try(name: str, pipeline: Pipeline, facts: LaneFacts) -> Findings:
             facts = replace(facts, carries_over=True)
     if len(readings) > 3:
         warnings += _check_lanes(pipeline, facts.lanes, whole, *readings[3:])
+        is_asked = any(one.was_asked for one in readings[3:])
+        facts = replace(facts, may_overlap=not is_asked or _agree(whole, readings[3]))
+        if not is_asked and not pipeline.defaults.init_hooks:
+            notes.append("it has not asked which worker it is, which is right only if it draws its samples at random")
     probe = {path: one for path, one in works[0].probe.items() if repeats and works[1].probe.get(path) == one}
     if repeats and (unsteady := works[0].probe.keys() & works[1].probe.keys() - probe.keys()):
         warnings.append(
@@ -136,11 +144,14 @@ def _try(name: str, pipeline: Pipeline, facts: LaneFacts) -> Findings:
     return Findings(facts, warnings, notes, works[0].fields, probe)
 
 
-def _ask(trials: list[Forked], method: str, seconds: float | None = None) -> list[Reading | None]:
-    for trial in trials:
-        trial.call(method)
-    deadline = None if seconds is None else time.monotonic() + seconds + _GRACE_SECONDS
-    return [trial.answer(deadline and max(0, deadline - time.monotonic())) for trial in trials]
+def _read_on(trials: list[Forked], readings: list[Reading], chosen: list[int], count: int, seconds: float) -> None:
+    """One that dies or hangs keeps the reading that it has."""
+    going = [at for at in chosen if readings[at].marks and not (readings[at].ended or readings[at].failure)]
+    for at in going:
+        trials[at].call("more", count, seconds)
+    deadline = time.monotonic() + seconds + _GRACE_SECONDS
+    for at in going:
+        readings[at] = trials[at].answer(max(0, deadline - time.monotonic())) or readings[at]
 
 
 def _agree(one: Reading, other: Reading) -> bool:
@@ -180,17 +191,8 @@ def _check_lanes(pipeline: Pipeline, lanes: int, whole: Reading, one: Reading, o
             f"Each of its {lanes} lanes yields the same samples, so an epoch would hold every one {lanes} times, as it "
             f"does in a local DataLoader with {lanes} workers. {advice}"
         )
-    if is_alike and (kinds > 1 or not is_told):
+    if is_alike and kinds > 1:
         yield f"its lanes begin with the same {read} samples. If they never part, each comes {lanes} times. {advice}"
-    elif (
-        not is_told
-        and (ended or not (one.ended or other.ended))
-        and not type(pipeline.dataset).__module__.startswith("torch.")
-    ):
-        yield (
-            f"it never asks which worker it is, so its {lanes} lanes differ only by chance. That is right where it "
-            f"draws samples at random. Where it shuffles a fixed set, each comes {lanes} times. {advice}"
-        )
 
 
 def _check_ranks(pipeline: Pipeline) -> None:

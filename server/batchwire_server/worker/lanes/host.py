@@ -1,13 +1,16 @@
 """The part of a worker that takes a lane's jobs."""
 
+import os
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from batchwire.errors import BatchwireError, DataError, SettingsError
 from batchwire.wire.fingerprints import differ
 from batchwire_server.forking import Forked
 from batchwire_server.ipc.lane_jobs import LaneJob, LaneResult, OpenLane
+from batchwire_server.ipc.slots import Inline
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.worker.batches import Write
@@ -21,9 +24,15 @@ class LaneHost:
     def __init__(self, pipelines: Mapping[str, Pipeline], max_bytes: int) -> None:
         self._pipelines, self._max_bytes = pipelines, max_bytes
         self._lane: Lane | None = None
+        self._child: Forked | None = None
 
     def run(self, job: LaneJob, write: Write) -> LaneResult:
         try:
+            if isinstance(job, OpenLane) and job.forks:
+                self._fork()
+                job = replace(job, forks=False)
+            if self._child is not None:
+                return self._relay(self._child, job, write)
             if isinstance(job, OpenLane):
                 return self._open(job)
             assert self._lane is not None
@@ -32,6 +41,24 @@ class LaneHost:
             return LaneResult(error=error)
         except USER_FAILURES as error:
             return LaneResult(error=DataError(f"A lane failed.\n\nIn the worker:\n{user_traceback(error)}"))
+
+    def run_inline(self, job: LaneJob) -> tuple[LaneResult, bytearray]:
+        output = Inline()
+        return self.run(job, output.write), output.data
+
+    def _fork(self) -> None:
+        if self._child is not None:
+            self._child.close()
+        self._child = Forked(partial(LaneHost, self._pipelines, self._max_bytes))
+
+    @staticmethod
+    def _relay(child: Forked, job: LaneJob, write: Write) -> LaneResult:
+        child.call("run_inline", job)
+        if (answer := child.answer()) is None:
+            os._exit(1)  # The server knows what to do about a worker's death.
+        result: LaneResult = answer[0]
+        write([answer[1]])
+        return result
 
     def _open(self, job: OpenLane) -> LaneResult:
         spec = job.spec

@@ -14,18 +14,21 @@ from batchwire_server.ipc.jobs import MAX_BAD_RUN
 from batchwire_server.ipc.lane_jobs import LaneResult, Made, PassSpec, ReadLane, Replay
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES
+from batchwire_server.pipeline.generators import set_global_states
 from batchwire_server.pipeline.reach import held_by
 from batchwire_server.pipeline.torch_internals import swap_worker_info
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.worker.batches import Write
 from batchwire_server.worker.lanes.marks import mark
 from batchwire_server.worker.lanes.passes import Pass
+from batchwire_server.worker.lanes.shortcuts import Recorded, Recorder, extended
 from batchwire_server.worker.preview.document import preview_json
 
 _MARKED = 3  # The last samples of a lane, whose marks make its digest.
 _JOB_SECONDS = 0.02
 _JOB_BYTES = 4 * 2**20
 _REPLAY_SECONDS = 0.2
+_WATCHED = 2**16  # The first samples of a lane that may overlap with others.
 
 
 class Lane:
@@ -40,12 +43,16 @@ class Lane:
         self._taken = self._bad_run = 0
         self._ended = False
         self._counters: dict[str, int] = {}
+        can_skip = spec.facts.repeats and not spec.facts.replays_work and self._pass.keyed is None
+        self._recorder = Recorder(self._pass.dataset if can_skip else None)
+        self._shortcut: Iterator[None] = iter(())
 
     def run(self, job: Replay | ReadLane, write: Write) -> LaneResult:
         result, started = LaneResult(), time.perf_counter()
         swap_worker_info(self._pass.info)
         try:
             if isinstance(job, Replay):
+                self._shortcut = self._shortcut if job.shortcut is None else self._follow(job.shortcut)
                 result.is_ready = self._replay(job.count, started + _REPLAY_SECONDS)
             else:
                 self._read(job, result, write, started + _JOB_SECONDS)
@@ -63,6 +70,8 @@ class Lane:
             if any(time.perf_counter() > deadline for _ in self._preparation):
                 return False
             self._preparation, self._counters = None, self._epoch_counters()
+        if any(time.perf_counter() > deadline for _ in self._shortcut):
+            return False
         while self._taken < count and not self._ended:
             left = count - self._taken
             if self._spec.facts.replays_work:
@@ -73,10 +82,29 @@ class Lane:
                 return False
         return True
 
+    def _follow(self, shortcut: bytes) -> Iterator[None]:
+        recorded, trail = Recorded(*pickle.loads(shortcut)), ""
+        self._pass.user.call("load_state_dict", self._pass.dataset.load_state_dict, pickle.loads(recorded.state))
+        self._taken = recorded.at
+        while self._taken < recorded.trail_end and not self._ended:
+            samples = self._take(1)
+            if self._taken == recorded.trail_start:
+                set_global_states(recorded.generators)
+            elif self._taken > recorded.trail_start:
+                trail = extended(trail, samples)
+            yield
+        if trail != recorded.trail:
+            raise DataError("Other samples follow it than before.")
+
     def _read(self, job: ReadLane, result: LaneResult, write: Write, deadline: float) -> None:
         size, written = self._spec.batch_size, 0
         while not self._ended and len(result.made) < job.most:
-            items = self._take(size)
+            started, items = time.perf_counter(), self._take(size)
+            if not self._ended:
+                shortcut = self._recorder.after(items, self._taken, time.perf_counter() - started)
+                result.shortcut = shortcut or result.shortcut
+            if self._spec.facts.may_overlap and self._taken <= _WATCHED:
+                result.marks += map(mark, items)
             if items and (len(items) == size or not self._spec.drop_last):
                 pieces, skipped = self._finish(items, is_dry=len(result.made) < job.dry)
                 written = write(pieces) if pieces else written

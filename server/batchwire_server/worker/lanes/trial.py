@@ -22,8 +22,6 @@ from batchwire_server.worker.lanes.marks import mark
 from batchwire_server.worker.lanes.passes import Pass
 
 FIRST = 8  # Samples, which the fingerprint covers.
-MORE_SECONDS = 0.3
-_MOST = 256
 _MAX_FIELDS = 64
 _BATCHES = 3
 
@@ -72,8 +70,8 @@ class Trial:
         LaneInfo.was_asked, self._items = False, items()
         return self._read(FIRST)
 
-    def more(self) -> Reading:
-        return self._read(_MOST, time.monotonic() + MORE_SECONDS)
+    def more(self, count: int, seconds: float) -> Reading:
+        return self._read(count, time.monotonic() + seconds)
 
     def again(self) -> Reading:
         """The start of a second pass over the same copy."""

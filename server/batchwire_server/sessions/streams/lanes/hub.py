@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
+from itertools import compress, islice
 from operator import xor
 from typing import Any
 
@@ -18,9 +18,10 @@ from batchwire.errors import BatchwireError, DataError, StateError
 from batchwire.wire.messages import Notice
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
-from batchwire_server.pool.scheduler import Pool
+from batchwire_server.sampling.streams.lane_places import Place
 from batchwire_server.sessions.streams.lanes.lane import Lane
-from batchwire_server.sessions.streams.lanes.places import Place
+from batchwire_server.sessions.streams.lanes.overlap import Overlap
+from batchwire_server.sessions.streams.lanes.workers import LaneWorkers
 
 logger = logging.getLogger("batchwire")
 
@@ -55,10 +56,12 @@ class Seat:
 class Hub:
     """The batches of a pass from `origin` on, taken from the lanes in turn as torch takes them from its workers."""
 
-    def __init__(self, pool: Pool, settings: ServerSettings, spec: PassSpec, origin: Place, is_return: bool) -> None:
+    def __init__(
+        self, workers: LaneWorkers, settings: ServerSettings, spec: PassSpec, origin: Place, is_return: bool
+    ) -> None:
         """`is_return` says that some of this pass has been read before, even if `origin` is its start."""
         self.spec, self.origin, self._place, self._settings = spec, origin, origin, settings
-        self._lanes = [Lane(pool, settings, self, number) for number in range(spec.facts.lanes)]
+        self._lanes = [Lane(workers, settings, self, number) for number in range(spec.facts.lanes)]
         self._digests = [0] * len(self._lanes)  # As of `_place`.
         self._log: deque[Entry] = deque()
         self._numbers: dict[Place, int] = {}  # Of the batch after each place in the log.
@@ -71,6 +74,7 @@ class Hub:
         self.ended = False
         self.error: BatchwireError | None = None  # In place of the batch at `head`.
         self.began = self.last_used = time.monotonic()
+        self._overlap = Overlap(len(self._lanes))
         self._warnings: list[str] = []
         self._is_ready, self._is_closed, self._width = False, False, 1
         self._wanted = 0, 0
@@ -92,9 +96,9 @@ class Hub:
         """The number of the batch after a place that this pass is known to have been through."""
         return self._anchors.get(place, self._numbers.get(place))
 
-    def has(self, number: int) -> bool:
-        """Whether a step that begins with this batch can still be read."""
-        return number >= self.base and (number >= self.head or bool(self[number].data))
+    def has(self, first: int, count: int = 1) -> bool:
+        """Whether these batches can still be read."""
+        return first >= self.base and all(self[number].data for number in range(first, min(first + count, self.head)))
 
     def seat(self, place: Place, skip: int, count: int, ranks: int) -> Seat:
         number = self.find(place)
@@ -172,6 +176,13 @@ class Hub:
         if self.processes < len(self._lanes):  # The others have more to give.
             self._wake_lanes()
 
+    def watch(self, lane: int, marks: list[str]) -> None:
+        if marks and self._overlap.add(lane, marks):
+            self._warn(
+                f"{self.spec.name}: its lanes yield the same samples in other orders, so an epoch holds each up to "
+                f"{len(self._lanes)} times. Divide them by get_worker_info(), or serve Pipeline(loader, lanes=1)."
+            )
+
     def cannot_replay(self, reason: str) -> None:
         where = f"epoch {self.spec.epoch} of {self.spec.name!r}"
         if self.spec.facts.exact:
@@ -241,15 +252,18 @@ class Hub:
         finally:
             self._is_closed = True
             self.notify()
-            await asyncio.gather(*(lane.stop() for lane in self._lanes))
+            for lane in self._lanes:
+                lane.stop()
 
     async def _find_origin(self, is_return: bool) -> None:
         origin = self.origin
         if self.spec.facts.repeats or not is_return:
-            await _together(lane.seek(count) for lane, count in zip(self._lanes, origin.taken, strict=True))
-            found = reduce(xor, (lane.digest for lane in self._lanes))
-            if found == origin.digest:
-                return
+            lanes = self._lanes
+            for may_skip in (not origin.is_lenient, False):
+                skipped = await _together(lane.seek(origin.taken[lane.number], may_skip) for lane in lanes)
+                if (found := reduce(xor, (lane.digest for lane in self._lanes))) == origin.digest:
+                    return
+                lanes = list(compress(lanes, skipped))
             reason = f"A replay of {sum(origin.taken):,} samples ends in others than were recorded"
             if origin.is_lenient:
                 self._warn(
@@ -264,11 +278,11 @@ class Hub:
         await _together(lane.seek(0) for lane in self._lanes)
 
 
-async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+async def _together(work: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
     """Raises the first error, once all the rest has ended."""
     try:
         async with asyncio.TaskGroup() as group:
-            for one in work:
-                group.create_task(one)
+            tasks = [group.create_task(one) for one in work]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

@@ -9,8 +9,9 @@ from batchwire.errors import UnavailableError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.pool.scheduler import Pool
+from batchwire_server.sampling.streams.lane_places import Place
 from batchwire_server.sessions.streams.lanes.hub import Hub, Seat
-from batchwire_server.sessions.streams.lanes.places import Place
+from batchwire_server.sessions.streams.lanes.workers import LaneWorkers
 
 _NEAR_STEPS = 64  # A reader that skips further past a hub's other readers would leave them behind.
 _IDLE_RUNNING = 4  # Hubs of one dataset and seed that keep their lanes with no reader.
@@ -21,7 +22,7 @@ class Hubs:
     """Every pass that is being read, or lately was."""
 
     def __init__(self, pool: Pool, settings: ServerSettings) -> None:
-        self._pool, self._settings = pool, settings
+        self._workers, self._settings = LaneWorkers(pool, settings), settings
         self._hubs: list[Hub] = []  # The newest first.
         self._timers: dict[Hub, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -35,12 +36,9 @@ class Hubs:
         hub = next((hub for hub in same if _suits(hub, place, skip, ranks)), None)
         if hub is None:
             self._make_room(spec)
-            is_late = any(
-                one.ranks and {size for size, _ in one.ranks} == {ranks} and (ranks, rank) not in one.ranks
-                for one in same[:1]
-            )
+            is_late = bool(same) and (ranks, rank) not in same[0].ranks and ranks in dict(same[0].ranks)
             is_return = spec.preview is None and (was_left or is_late or skip > 0)
-            self._hubs.insert(0, hub := Hub(self._pool, self._settings, spec, place, is_return))
+            self._hubs.insert(0, hub := Hub(self._workers, self._settings, spec, place, is_return))
         if timer := self._timers.pop(hub, None):
             timer.cancel()
         hub.ranks.add((ranks, rank))
@@ -58,6 +56,7 @@ class Hubs:
         for hub in list(self._hubs):
             self._drop(hub)
         await asyncio.gather(*self._closing, return_exceptions=True)
+        await self._workers.close()
 
     def _lifetime(self, hub: Hub) -> float:
         """With no reader. A pass that has run for long, or cannot be replayed, outlasts a trainer's validation."""
@@ -107,6 +106,6 @@ class Hubs:
 
 def _suits(hub: Hub, place: Place, skip: int, ranks: int) -> bool:
     """A failed one is joined only while it is read, since its fault may pass."""
-    if (number := hub.find(place)) is None or not hub.has(number + skip) or (hub.error and not hub.seats):
+    if (number := hub.find(place)) is None or not hub.has(number + skip, ranks) or (hub.error and not hub.seats):
         return False
     return not hub.seats or number + skip <= max(hub.head, *(seat.at for seat in hub.seats)) + _NEAR_STEPS * ranks

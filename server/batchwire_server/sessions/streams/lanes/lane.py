@@ -5,12 +5,13 @@ import logging
 from collections import deque
 from typing import Protocol
 
-from batchwire.errors import BatchwireError
+from batchwire.errors import BatchwireError, DataError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.faults import KilledWorkers, NodeLost, WorkerLost
 from batchwire_server.ipc.lane_jobs import LaneJob, LaneResult, Made, OpenLane, PassSpec, ReadLane, Replay
-from batchwire_server.pool.backend import Worker
-from batchwire_server.pool.scheduler import ATTEMPTS, Pool
+from batchwire_server.pool.scheduler import ATTEMPTS
+from batchwire_server.sessions.streams.lanes.shortcuts import Shortcuts
+from batchwire_server.sessions.streams.lanes.workers import LaneWorker, LaneWorkers
 
 logger = logging.getLogger("batchwire")
 
@@ -30,6 +31,8 @@ class Owner(Protocol):
 
     def notify(self) -> None: ...
 
+    def watch(self, lane: int, marks: list[str]) -> None: ...
+
     def cannot_replay(self, reason: str) -> None:
         """Raises `StateError`, unless a fresh pass is allowed."""
 
@@ -41,9 +44,10 @@ class _Lost(Exception):
 class Lane:
     """The batches that one lane has made and its hub has yet to take."""
 
-    def __init__(self, pool: Pool, settings: ServerSettings, owner: Owner, number: int) -> None:
-        self._pool, self._timeout, self._owner, self.number = pool, settings.batch_timeout, owner, number
+    def __init__(self, workers: LaneWorkers, settings: ServerSettings, owner: Owner, number: int) -> None:
+        self._workers, self._timeout, self._owner, self.number = workers, settings.batch_timeout, owner, number
         self._most_bytes = min(settings.read_ahead_mb, settings.memory_mb / 4) * MB / 2 / owner.spec.facts.lanes
+        self._shortcuts = Shortcuts(settings.cache_dir, owner.spec, number)
         self.queue: deque[tuple[Made, bytes]] = deque()
         self.bytes = 0
         self.taken = self.digest = 0  # After the last batch that it has made.
@@ -52,7 +56,7 @@ class Lane:
         self.is_done = False  # Nothing will be added to the queue.
         self.error: BatchwireError | None = None
         self.room = asyncio.Event()
-        self._worker: Worker | None = None
+        self._worker: LaneWorker | None = None
         self._seconds, self._size = 0.0, 0.0  # Of one batch.
         self._deaths = self._careful = 0
 
@@ -62,23 +66,20 @@ class Lane:
         self.room.set()
         return made, data
 
-    async def seek(self, count: int) -> None:
-        """In a new worker. Afterwards `taken` and `digest` say where it has arrived."""
+    async def seek(self, count: int, may_skip: bool = False) -> bool:
+        """In a new pass. Afterwards `taken` and `digest` say where it has arrived. True if that was by a shortcut."""
+        shortcut = await asyncio.to_thread(self._shortcuts.before, count) if may_skip and count else None
         while True:
-            await self.stop()
-            self.replay = 0, count
             try:
-                await self._start()
-                while True:
-                    result, _ = await self._ask(Replay(count))
-                    if result.error is not None:
-                        raise result.error
-                    self.replay = result.taken, count
-                    if result.is_ready:
-                        self.taken, self.digest = result.taken, result.digest
-                        return
+                await self._replay(count, shortcut)
+                return shortcut is not None
             except _Lost:
-                continue
+                shortcut = None
+            except DataError as error:
+                if shortcut is None:
+                    raise
+                logger.info("Replaying all of %s, since its state_dict is no way back. %s", self._doing(), error)
+                shortcut = None
             finally:
                 self.replay = None
 
@@ -93,12 +94,25 @@ class Lane:
         except BatchwireError as error:
             self.error, self.is_done = error, True
             self._owner.notify()
-        await self.stop()
+        self.stop()
 
-    async def stop(self) -> None:
+    def stop(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
-            await asyncio.shield(worker.stop())
+            self._workers.give_back(worker)
+
+    async def _replay(self, count: int, shortcut: bytes | None) -> None:
+        self.stop()
+        self.replay = 0, count
+        await self._start()
+        while True:
+            result, _ = await self._ask(Replay(count, shortcut))
+            if result.error is not None:
+                raise result.error
+            self.replay, shortcut = (result.taken, count), None
+            if result.is_ready:
+                self.taken, self.digest = result.taken, result.digest
+                return
 
     async def _read(self) -> None:
         while True:
@@ -124,12 +138,16 @@ class Lane:
         if result.error is not None:
             raise result.error
         self.is_done = result.ended
+        self._owner.watch(self.number, result.marks)
         self._owner.notify()
+        if result.shortcut is not None:
+            await asyncio.to_thread(self._shortcuts.keep, result.shortcut)
 
     async def _recover(self) -> None:
         self._careful, (taken, digest) = _JOB_BATCHES, (self.taken, self.digest)
         if self._owner.spec.facts.repeats or not taken:
-            await self.seek(taken)
+            if await self.seek(taken, may_skip=True) and self.digest != digest:
+                await self.seek(taken)
             if self.digest == digest:
                 return
         self._owner.cannot_replay(f"Lane {self.number} was lost after {taken:,} samples, and does not repeat them")
@@ -137,33 +155,38 @@ class Lane:
 
     async def _start(self) -> None:
         try:
-            self._worker, is_checked = await self._pool.new_lane()
+            self._worker = worker = await self._workers.take()
         except (WorkerLost, OSError) as error:
             self._count_death(str(error))
             await asyncio.sleep(self._deaths)
             raise _Lost from None
-        result, _ = await self._ask(OpenLane(self._owner.spec, self.number, is_checked))
+        spec = self._owner.spec
+        is_checked = worker.is_checked or spec.name in worker.compared
+        result, _ = await self._ask(OpenLane(spec, self.number, is_checked, self._workers.forks))
         if result.error is not None:
+            worker.is_busy = True  # So that no other lane gets it.
             raise result.error
+        worker.compared.add(spec.name)
 
     async def _ask(self, job: LaneJob) -> tuple[LaneResult, bytes]:
-        worker = self._worker
-        assert worker is not None
+        assert self._worker is not None
+        own, worker = self._worker, self._worker.worker
+        own.is_busy = True
         worker.send(job, int(self._size) if isinstance(job, ReadLane) else 0)
         try:
             async with asyncio.timeout(self._timeout):
                 reply = await worker.receive()
         except (EOFError, TimeoutError) as error:
             self._worker, hung = None, isinstance(error, TimeoutError)
-            ending = await asyncio.shield(worker.stop(hung=hung))
+            ending = await self._workers.stop(own, hung)
             if hung:
                 ending = f"was still at it after batch_timeout={self._timeout:g} seconds. {ending}"
-            self._pool.restarts += 1
+            self._workers.pool.restarts += 1
             logger.warning("Replacing a worker (%s, on %s), which %s", worker.name, self._doing(), ending)
             if not isinstance(error, NodeLost):
                 self._count_death(ending)
             raise _Lost from None
-        payload = bytes(reply.payload)
+        payload, own.is_busy = bytes(reply.payload), False
         reply.release()
         return reply.result, payload
 

@@ -12,10 +12,10 @@ from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import BatchResult, Preview
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.sampling.resolve import Resolved
+from batchwire_server.sampling.streams.lane_places import Dealing, Place
 from batchwire_server.sessions.streams.flow import Sent, Skip
 from batchwire_server.sessions.streams.lanes.hub import Entry, Seat
 from batchwire_server.sessions.streams.lanes.hubs import Hubs
-from batchwire_server.sessions.streams.lanes.places import Dealing, Place
 
 _SENT_BYTES = 2**20
 _SENT_STEPS = 256
@@ -56,7 +56,7 @@ class LaneFlow:
             async with aclosing(hub.wait(seat, dealing.sight)) as notices:
                 async for notice in notices:
                     yield notice
-            if not all(map(hub.has, range(seat.at, seat.at + dealing.ranks))):
+            if not hub.has(seat.at, dealing.ranks):
                 return
             if hub.error is not None and hub.head < seat.at + dealing.ranks:
                 raise hub.error

@@ -16,10 +16,10 @@ from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts
+from batchwire_server.sampling.streams.lane_places import Place
 from batchwire_server.sampling.streams.rows import Rows
 from batchwire_server.sessions.streams.flow import Feed, Group, Skip
 from batchwire_server.sessions.streams.lanes.hubs import Hubs
-from batchwire_server.sessions.streams.lanes.places import Place
 from batchwire_server.sessions.streams.lanes.rank_flow import LaneFlow
 
 GROUP_ROWS = 32  # A part's lanes take turns by this many samples. Checkpoints rest on it.

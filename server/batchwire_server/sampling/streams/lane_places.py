@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from batchwire.errors import StateError
 
@@ -49,6 +49,12 @@ class Place:
         """Once a lane has given one more batch. `change` is the XOR of its digests before and after."""
         counts = (*self.taken[:lane], taken, *self.taken[lane + 1 :])
         return Place(self.draws + size, (lane + 1) % len(counts), counts, self.digest ^ change)
+
+
+def loosened(mark: Any) -> Any:
+    """A feed's mark, for `strict=False`."""
+    is_lanes = isinstance(mark, list) and len(mark) == 2 and isinstance(mark[1], str) and _TEXT.fullmatch(mark[1])
+    return [mark[0], f"{mark[1].removesuffix('?')}?"] if is_lanes else mark
 
 
 class Dealing(NamedTuple):
