@@ -13,9 +13,9 @@ from batchwire_server.sampling.by_length import expand
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.sampling.permutation import Permutation
 from batchwire_server.transforms.documents import Integers, read_document
-from batchwire_server.transforms.packed_rows import ended, lay_out
+from batchwire_server.transforms.packed_rows import lay_out
 
-Document = tuple[Integers, Integers]
+Document = tuple[Integers, Integers | None]  # Its tokens, and its labels where they may differ.
 
 # A row is this header, its pieces' sizes, its tokens, and then its labels in one of three forms.
 _HEADER = struct.Struct("<IBBxx")  # Pieces, the type of its numbers, the form of its labels.
@@ -36,17 +36,24 @@ class Packer:
     def document(self, sample: Any, number: int) -> Document:
         """A copy, since an iterator may fill one buffer again and again."""
         tokens, labels = read_document(sample, number, self.unused)
-        tokens, labels = tokens.astype(np.int64), labels.astype(np.int64)
-        return (tokens, labels) if self.separator is None or not len(tokens) else ended(tokens, labels, self.separator)
+        return tokens.astype(np.int64), None if labels is tokens else labels.astype(np.int64)
 
     def pack(self, documents: Sequence[Document]) -> list[bytes]:
         """Every token in exactly one row."""
         if not (documents := [document for document in documents if len(document[0])]):
             return []
         lengths = np.array([len(tokens) for tokens, _ in documents])
+        tokens = labels = np.concatenate([ids for ids, _ in documents])
+        if any(own is not None for _, own in documents):
+            labels = np.concatenate([ids if own is None else own for ids, own in documents])
+        if self.separator is not None:
+            ends, lengths = np.cumsum(lengths), lengths + 1
+            # After a masked ending, such as a prompt that was cut short, the model must not learn to stop.
+            endings = np.where(labels[ends - 1] == IGNORED_LABEL, IGNORED_LABEL, self.separator)
+            tokens, labels = np.insert(tokens, ends, self.separator), np.insert(labels, ends, endings)
         layout = lay_out(lengths, self.row_length)
         places = expand((np.cumsum(lengths) - lengths)[layout.documents] + layout.starts, layout.sizes)
-        tokens, labels = (np.concatenate(side)[places] for side in zip(*documents, strict=True))
+        tokens, labels = tokens[places], labels[places]
         bounds = np.concatenate([[0], np.cumsum(layout.sizes)])
         rows = []
         for first, last in pairwise(layout.rows.tolist()):

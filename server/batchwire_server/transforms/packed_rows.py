@@ -99,13 +99,6 @@ def _next_pattern(stocked: list[int], waiting: Mapping[int, Integers], row_lengt
     return pattern
 
 
-def ended(tokens: Integers, labels: Integers, separator: int) -> tuple[Integers, Integers]:
-    """A document with the separator after it."""
-    # After a masked ending, such as a prompt that was cut short, the model must not learn to stop.
-    ending = IGNORED_LABEL if IGNORED_LABEL in labels[-1:].tolist() else separator
-    return np.append(tokens, separator), np.append(labels, ending)
-
-
 class PackedRows:
     """A dataset of rows with `input_ids`, `position_ids` and `labels`.
 
@@ -156,7 +149,11 @@ class PackedRows:
                 f"Sample {index} has {len(tokens)} tokens, but was packed as {self._lengths[index]}. "
                 "Packing needs exact lengths that never change: correct `lengths`, or leave it out."
             )
-        return (tokens, labels) if self._separator is None else ended(tokens, labels, self._separator)
+        if self._separator is None:
+            return tokens, labels
+        # After a masked ending, such as a prompt that was cut short, the model must not learn to stop.
+        ending = IGNORED_LABEL if IGNORED_LABEL in labels[-1:].tolist() else self._separator
+        return np.append(tokens, self._separator), np.append(labels, ending)
 
     def _row(self, span: slice, read: Mapping[int, tuple[Integers, Integers]]) -> dict[str, Integers]:
         input_ids = np.full(self.row_length, self._pad_value, np.int64)
