@@ -4,6 +4,7 @@ import pytest
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.targets import parse_targets
+from batchwire_server.worker.targets import load_targets
 
 TEXT = '# Café\n[server]\ncache_dir = "cache"\n[datasets.a]\nsource = "café.csv"\n[datasets.b]\nmix = {a = 2}\n'
 
@@ -45,3 +46,9 @@ def test_a_mistake_is_named(tmp_path, content, message):
 @pytest.mark.parametrize("source", ["train.csv", "train.csv.xz", "train.CSV.GZ", "train-*.jsonl", "train/*.parquet"])
 def test_a_file_is_served_under_its_stem(source):
     assert list(parse_targets([source], {})[0]) == ["train"]
+
+
+def test_a_mix_takes_a_schedule(tmp_path):
+    (tmp_path / "café.csv").write_text("text\nhello\n")
+    targets, _ = read(tmp_path, TEXT + "schedule = { 1_000 = { a = 1 } }\n")
+    assert load_targets(targets, tmp_path)["b"].dataset.changes == ((1000, (1.0,)),)
