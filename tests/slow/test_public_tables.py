@@ -5,12 +5,14 @@ import json
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.registry import DatasetConfig
 from batchwire_server.sources.tables.discovery import open_table
 from tests.support import real_data
 from tests.support.files import batch, load, names, samples, texts
+from tests.support.shards import exactly, records, streamed
 
 
 def test_banking77(tmp_path):
@@ -83,3 +85,33 @@ def test_parquet_binary_strings_and_null_pages(tmp_path):
 
 def test_an_image_folder_is_recognised(tmp_path):
     assert len(load(tmp_path, real_data("grocery_photos"), resize=32, crop=32).dataset) == 60
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("banking77/train.csv", {"labels_from": "banking77/categories.json"}),
+        ("gsm8k/test.jsonl", {"text": ["question", "answer"]}),
+        ("wnut17/wnut17train.conll", {"format": "tsv", "text": 0, "label": ""}),
+        ("wnut17/emerging.dev.conll", {"format": "text"}),
+    ],
+)
+def test_a_stream_gives_the_converted_samples(tmp_path, name, options):
+    options = {key: str(real_data(value)) if key == "labels_from" else value for key, value in options.items()}
+    table, stream = (load(tmp_path, real_data(name), stream=mode, **options) for mode in (False, True))
+    assert exactly(streamed(stream)) == exactly(samples(table))
+    assert records(stream.dataset, lambda size: range(0, size, 4099)) == records(stream.dataset)
+
+
+def test_every_column_of_the_parquet_test_files_streams_as_it_converts(tmp_path):
+    def served(path, read, **options):
+        try:
+            return exactly(read(load(tmp_path, path, label="", on_error="skip", **options)))
+        except SettingsError:
+            return None
+
+    for path in sorted(real_data("parquet_testing").glob("*.parquet")):
+        for column in open_table(path, DatasetConfig(), [], print).columns:
+            for role in ("text", "tokens", "features"):
+                expected = served(path, samples, **{role: column})
+                assert served(path, streamed, stream=True, **{role: column}) == expected, (path.name, column, role)
