@@ -60,9 +60,12 @@ class Footer:
         metadata, size = self.metadata(), self._data.size
         with reading_as("Parquet", self._data):
             groups = map(metadata.row_group, range(metadata.num_row_groups))
-            starts = [_span(group.column(0))[0] if group.num_columns else 0 for group in groups]
-        # Every group has an owner whatever its offset says, and the last entry tells Parquet from other formats.
-        return array("q", [*(min(max(at, 0), size - 1) for at in starts), -1]).tobytes()
+            # A group with rows has an owner whatever its offset says.
+            starts = [
+                min(max(_span(group.column(0))[0], 0), size - 1) if group.num_rows and group.num_columns else -1
+                for group in groups
+            ]
+        return array("q", [*starts, -1]).tobytes()  # Never empty, which is the answer for another format.
 
     def _fetch(self) -> bytes:
         data = self._data
@@ -101,7 +104,7 @@ class RowGroups(SchemaTable):
         with reading_as("Parquet", self.path):
             groups = [metadata.row_group(at) for at in range(max(self._groups, default=-1) + 1)]
             firsts = list(accumulate((group.num_rows for group in groups), initial=1))
-            columns = {at: [groups[at].column(leaf) for leaf in leaves] for at in self._groups if groups[at].num_rows}
+            columns = {at: [groups[at].column(leaf) for leaf in leaves] for at in self._groups}
             self._file.plan(_span(column) for group in columns.values() for column in group)
             for at, group in columns.items():
                 self._file.forget(min((_span(column)[0] for column in group), default=0))

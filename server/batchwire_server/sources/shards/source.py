@@ -27,6 +27,7 @@ from batchwire_server.sources.shards.survey import Survey, survey
 from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.sources.storage.urls import shown
+from batchwire_server.sources.tables.discovery import table_shards
 from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
@@ -47,10 +48,8 @@ _log = logging.getLogger("batchwire")
 def recognizes(source: str) -> bool:
     """Tar shards, which are always streamed. Any other source comes here by `--stream`."""
     if source and (path := Path(source).expanduser()).is_dir():
-        # An archive that lies beside what was unpacked from it is no shard.
-        entries = list(islice(path.iterdir(), _GLANCE)) if os.access(path, os.R_OK) else []
-        has_tars = any(TAR_ENDING.search(entry.name) for entry in entries)
-        return has_tars and not any(entry.is_dir() or named_format(entry) for entry in entries)
+        names = [entry.name for entry in islice(path.iterdir(), _GLANCE)] if os.access(path, os.R_OK) else []
+        return bool(_tar_shards(names, preferred=False)) and not image_folders.recognizes(source)
     return any(TAR_ENDING.search(text) for text in (source, source.partition("?")[0]))
 
 
@@ -103,7 +102,18 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
 
 
 def _files(options: ShardOptions) -> list[StoredFile]:
-    return list_files(options.source)
+    def choose(folder: str, names: list[str]) -> list[str]:
+        preferred = wants_images(options) or all(named_format(Path(name)) in (None, "json") for name in names)
+        tars = _tar_shards(names, preferred=preferred) if options.format is None else []
+        return tars or table_shards(folder, names, options.format)
+
+    return list_files(options.source, choose)
+
+
+def _tar_shards(names: list[str], *, preferred: bool) -> list[str]:
+    """A folder's tar files, unless the rest of it is a table, which may have been unpacked from them."""
+    formats = {named_format(Path(name)) for name in names} - {None}
+    return [name for name in names if TAR_ENDING.search(name)] if preferred or len(formats) != 1 else []
 
 
 def _known_labels(
