@@ -145,7 +145,7 @@ class HuggingFaceEncoder:
             raise SettingsError(f"The tokenizer {self._name} failed: {error}") from None
         lengths = np.fromiter(map(len, encodings), np.int64, len(rows))
         ids = np.fromiter(chain.from_iterable(each.ids for each in encodings), self._dtype)
-        cut = sum(1 for each in encodings if len(each) == self._max_length and each.overflowing)
+        cut = sum(1 for at in np.flatnonzero(lengths == (self._max_length or -1)).tolist() if encodings[at].overflowing)
         type_ids = word_starts = None
         if kind == "pair" and self._has_type_ids:
             type_ids = np.fromiter(chain.from_iterable(each.type_ids for each in encodings), np.uint8)

@@ -18,6 +18,7 @@ from batchwire.errors import DataError
 from tests.support import Server, assert_same, batchwire_command, wait_until
 from tests.support.files import word_piece, write
 from tests.support.loading import describe
+from tests.support.shards import tar
 
 ROWS = [
     {"body": "NA", "stars": "good"},
@@ -162,6 +163,9 @@ FIELDS = {
 }
 
 
+STREAMED = ["parquet", "folder", "zstd", "spreadsheet"]
+
+
 def toml(tables):
     lines = []
     for name, options in tables.items():
@@ -186,6 +190,15 @@ def server(tmp_path_factory):
             write(folder, file, content)
     for name, (file, content, options, _) in FIELDS.items():
         tables[name] = {"source": write(folder, file, content).name, **options}
+    write(folder, "names.json", json.dumps(NAMES))
+    for name in STREAMED:
+        tables[f"streamed-{name}"] = {**tables[name], "stream": True, "labels_from": "names.json"}
+    photos = [(folder / "photos" / name / "0.png").read_bytes() for name in ("blue", "red")]
+    write(folder, "photos.tar", tar([("0.cls", "0"), ("0.png", photos[0]), ("1.cls", "1"), ("1.png", photos[1])]))
+    tables["tar"] = {"source": "photos.tar", "resize": 4}
+    write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": 1}\n{"text": "b"}\n')
+    write(folder, "rough/2.jsonl.gz", gzip.compress(b'{"text": "c"}\n')[:-9])
+    tables.update({f"rough-{each}": {"source": "rough", "stream": True, "on_error": each} for each in ("raise", "skip")})
     rest = '[datasets.both]\nmix = {csv = 3, validation = 1}\nepoch_size = 24\n[server]\ncache_dir = "cache"\n'
     with Server(write(folder, "batchwire.toml", toml(tables) + rest)) as server:
         yield server
@@ -207,6 +220,23 @@ def test_every_format_gives_the_same_batch_and_fingerprint(server, name):
     }
     assert_same(whole(server, name), (expected, NAMES))
     assert describe(server.url, name)["fingerprint"] == describe(server.url, "csv")["fingerprint"]
+
+
+@pytest.mark.parametrize("name", STREAMED)
+def test_a_stream_gives_the_converted_tables_batch(server, name):
+    assert_same(whole(server, f"streamed-{name}"), whole(server, name))
+
+
+def test_a_tar_gives_the_image_folders_batch(server):
+    assert_same(whole(server, "tar")[0], whole(server, "photos")[0])
+
+
+def test_a_streams_bad_rows_and_damaged_shards_are_named_or_counted(server):
+    with pytest.raises(DataError, match=r"1\.jsonl, the line at byte 112: column 'text'|2\.jsonl\.gz: it is damaged"):
+        whole(server, "rough-raise")
+    with RemoteLoader(server.url, "rough-skip", batch_size=100) as loader:
+        assert [batch["input_ids"].tolist() for batch in loader] == [[[97]] * 8 + [[98]]]
+        assert loader.stats().skipped == 2
 
 
 @pytest.mark.parametrize("name", FIELDS)

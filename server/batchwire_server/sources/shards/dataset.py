@@ -63,7 +63,7 @@ class TableShards(Sharded):
         return self._codec.sample(row)
 
     def _record(self, parser: RowParser, cells: Sequence[Any], table: Table, number: int) -> bytes:
-        return self._codec.record(parser.parse(cells))
+        return self._codec.record(parser, cells)
 
     def _check_names(self, table: Table) -> None:
         names = table.class_names(self._roles.label[0]) if self._saved_names else None

@@ -13,7 +13,7 @@ import numpy as np
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.sources.tables.fields import LENGTHS, build_fields
 from batchwire_server.sources.tables.roles import ColumnRoles
-from batchwire_server.sources.tables.row_parser import ParsedRow
+from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 
 
 class RowCodec:
@@ -42,8 +42,15 @@ class RowCodec:
         ]
         # The bulk of what is streamed needs no wrapping at all.
         self._is_document = bool(roles.text) and list(arrays) == ["input_ids"] and roles.combine == "join"
+        self._is_one_text = self._is_document and len(roles.columns) == 1 and not roles.word_lists
 
-    def record(self, row: ParsedRow) -> bytes:
+    def record(self, parser: RowParser, cells: Sequence[Any]) -> bytes:
+        if self._is_one_text and type(cells[0]) is str:
+            try:
+                return cells[0].encode()
+            except UnicodeEncodeError:
+                pass  # The parser has the words for it.
+        row = parser.parse(cells)
         if self._is_document:
             return "\n".join(row.texts).encode()
         tokens = None if row.tokens is None else row.tokens.astype("<i4").tobytes()

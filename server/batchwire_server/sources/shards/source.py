@@ -69,7 +69,7 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
     options, known_labels = _known_labels(options, files, encoder, cache_dir)
 
     def note(message: str) -> None:
-        _log.info("%s: %s", files[0].name, message)
+        _log.info("%s: %s", Path(options.source).name, message)
 
     found = survey(files, options, known_labels, note)
     roles, names = found.roles, found.label_names

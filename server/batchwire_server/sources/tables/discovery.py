@@ -16,18 +16,19 @@ from batchwire_server.sources.tables.table import Table
 
 
 def find_files(source: str | Sequence[str], file_format: str | None, note: Note) -> list[StoredFile]:
-    """The files in the order that they are read. Of a folder's, those of the one format that it holds or is named."""
+    """The files in the order that they are read."""
+    return list_files(source, lambda folder, names: table_shards(folder, names, file_format), note)
 
-    def choose(folder: str, names: list[str]) -> list[str]:
-        formats = {name: named_format(Path(name)) for name in names}
-        kinds = set(filter(None, formats.values()))
-        if file_format in kinds or file_format is None:
-            names = [name for name in names if formats[name] in ({file_format} & kinds or kinds)]
-        if file_format is None and len(kinds) > 1:
-            raise not_shards(folder, names)
-        return names
 
-    return list_files(source, choose, note)
+def table_shards(folder: str, names: list[str], file_format: str | None) -> list[str]:
+    """Of a folder's files, those of the one format that it holds or is named."""
+    formats = {name: named_format(Path(name)) for name in names}
+    kinds = set(filter(None, formats.values()))
+    if file_format in kinds or file_format is None:
+        names = [name for name in names if formats[name] in ({file_format} & kinds or kinds)]
+    if file_format is None and len(kinds) > 1:
+        raise not_shards(folder, names)
+    return names
 
 
 def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], note: Note) -> Table:

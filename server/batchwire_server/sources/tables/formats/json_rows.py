@@ -146,7 +146,8 @@ def parse_json(text: str) -> Any:
         return BadRow(_TOO_DEEP)
     except ValueError as error:
         return BadRow(_invalid(error, text, 0))
-    return BadRow(_TOO_DEEP) if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value) else value
+    may_be_deep = len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
+    return BadRow(_TOO_DEEP) if may_be_deep and _too_deep(value) else value
 
 
 def cells_of(value: Any, paths: Sequence[tuple[str, ...]]) -> list[Any] | BadRow:
