@@ -16,6 +16,7 @@ from batchwire_server.sources.images.options import ImageOptions
 from batchwire_server.sources.options import SourceOptions
 from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.shards.options import ShardOptions
+from batchwire_server.sources.storage.urls import shown
 from batchwire_server.sources.tables.options import TableOptions
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
     others = config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields)))
     if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
         advice = " Files that are served with --stream take those." if model is TableOptions else ""
-        raise SettingsError(f"{config.source} is read as {kind}, which has no use for {as_flags(others)}.{advice}")
+        raise SettingsError(
+            f"{shown(config.source)} is read as {kind}, which has no use for {as_flags(others)}.{advice}"
+        )
     pipeline: Pipeline = module.load(model(**config.model_dump(exclude_unset=True, include=own)), cache_dir)
     return pipeline
 

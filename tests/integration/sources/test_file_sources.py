@@ -15,7 +15,7 @@ from PIL import Image
 
 from batchwire import RemoteLoader
 from batchwire.errors import DataError
-from tests.support import Server, assert_same, batchwire_command, wait_until
+from tests.support import Server, assert_same, batchwire_command, http, wait_until
 from tests.support.files import word_piece, write
 from tests.support.loading import describe
 from tests.support.shards import tar
@@ -198,7 +198,9 @@ def server(tmp_path_factory):
     tables["tar"] = {"source": "photos.tar", "resize": 4}
     write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": 1}\n{"text": "b"}\n')
     write(folder, "rough/2.jsonl.gz", gzip.compress(b'{"text": "c"}\n')[:-9])
-    tables.update({f"rough-{each}": {"source": "rough", "stream": True, "on_error": each} for each in ("raise", "skip")})
+    tables.update(
+        {f"rough-{each}": {"source": "rough", "stream": True, "on_error": each} for each in ("raise", "skip")}
+    )
     rest = '[datasets.both]\nmix = {csv = 3, validation = 1}\nepoch_size = 24\n[server]\ncache_dir = "cache"\n'
     with Server(write(folder, "batchwire.toml", toml(tables) + rest)) as server:
         yield server
@@ -234,9 +236,10 @@ def test_a_tar_gives_the_image_folders_batch(server):
 def test_a_streams_bad_rows_and_damaged_shards_are_named_or_counted(server):
     with pytest.raises(DataError, match=r"1\.jsonl, the line at byte 112: column 'text'|2\.jsonl\.gz: it is damaged"):
         whole(server, "rough-raise")
-    with RemoteLoader(server.url, "rough-skip", batch_size=100) as loader:
+    with RemoteLoader(server.url, "rough-skip", batch_size=100) as loader, pytest.warns(UserWarning, match="skipped"):
         assert [batch["input_ids"].tolist() for batch in loader] == [[[97]] * 8 + [[98]]]
-        assert loader.stats().skipped == 2
+    with http(server.url) as client:
+        assert 'batchwire_skipped_samples_total{dataset="rough-skip"} 2.0' in client.get("/metrics").text
 
 
 @pytest.mark.parametrize("name", FIELDS)

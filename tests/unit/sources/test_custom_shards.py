@@ -42,6 +42,16 @@ def test_read_gets_the_stored_bytes_as_a_file_and_as_a_path(folder, contents):
     assert records(dataset, lambda size: [0, size // 2]) == records(dataset)
 
 
+def test_a_range_names_files_by_their_numbers(tmp_path):
+    for name in ("0/08", "0/09", "0/10", "0/11", "1/09", "1/10"):
+        write(tmp_path, name, name)
+    assert list(shards(tmp_path / "{0..1}/{09..10}", list)) == [b"0/09", b"0/10", b"1/09", b"1/10"]
+    with pytest.raises(SettingsError, match=r"There is no file .*0/12"):
+        shards(tmp_path / "0/{10..12}", list)
+    with pytest.raises(SettingsError, match="must count up"):
+        shards(tmp_path / "0/{10..08}", list)
+
+
 def test_a_copy_lasts_as_long_as_the_reading(folder):
     paths = list(shards([f"{folder}/2.gz"], lambda file: [os.fspath(file)]))
     assert [(Path(path).name, Path(path).exists()) for path in paths] == [("2.gz", "://" not in folder)]

@@ -155,6 +155,12 @@ def test_refusals_at_start_up(tmp_path, content, options, advice):
         load(tmp_path, "a.jsonl", content, **{"stream": True, **options})
 
 
+def test_packing_tokens_refuses_a_mask_in_a_column_that_is_not_named(tmp_path):
+    content = parquet([{"input_ids": [1, 2], "completion_mask": [0, 1]}])
+    with pytest.raises(SettingsError, match="'completion_mask' leaves out of the loss"):
+        load(tmp_path, "a.parquet", content, stream=True, tokens="input_ids", label="", pack=8)
+
+
 def test_a_damaged_first_shard_stops_the_start_unless_errors_are_skipped(tmp_path):
     write(tmp_path, "1.parquet", (content := parquet([{"text": "a"}]))[:-20])
     write(tmp_path, "2.parquet", content)

@@ -24,7 +24,10 @@ def shard(**members):
         + [
             member
             for at, data in enumerate(PICTURES)
-            for member in [(f"a.b/{at}.{ENDINGS[at]}", data), *((f"a.b/{at}.{end}", f(at)) for end, f in members.items())]
+            for member in [
+                (f"a.b/{at}.{ENDINGS[at]}", data),
+                *((f"a.b/{at}.{end}", f(at)) for end, f in members.items()),
+            ]
         ]
     )
 
@@ -53,7 +56,8 @@ def test_the_samples_are_an_image_folders(tmp_path, name, options):
     random.seed(0)
     expected = [folder.dataset[at] for at in range(4)]
     random.seed(0)
-    assert exactly(found := streamed(pipeline)) == exactly(expected)
+    found = streamed(pipeline)
+    assert exactly(found) == exactly(expected)
     assert_same(pipeline.collate_fn(found), folder.collate_fn(expected))
     assert (pipeline.label_names, pipeline.dataset.group_weight) == (["cat", "dog"], None)
 
@@ -66,7 +70,11 @@ def test_the_samples_are_an_image_folders(tmp_path, name, options):
         ({"json": lambda at: json.dumps({"caption": "a" * at})}, {}, ["input_ids", "attention_mask"]),
         ({"txt": lambda at: "a" * at, "cls": str}, {"text": "txt"}, ["input_ids", "attention_mask", "labels"]),
         ({"txt": str}, {"label": "txt"}, ["labels"]),
-        ({"json": lambda at: json.dumps({"score": at + 0.0})}, {"label": "json.score", "label_kind": "float"}, ["labels"]),
+        (
+            {"json": lambda at: json.dumps({"score": at + 0.0})},
+            {"label": "json.score", "label_kind": "float"},
+            ["labels"],
+        ),
     ],
 )
 def test_what_is_served_beside_an_image(tmp_path, members, options, keys):

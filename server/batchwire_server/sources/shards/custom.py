@@ -19,6 +19,7 @@ from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.pipeline.streams.sharded import WINDOW_MB, DamagedShard, Record, Sharded
 from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.sources.options import COMPRESSED_ENDING
+from batchwire_server.sources.shards.numbering import numbered
 from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.stored import StoredFile
 
@@ -41,7 +42,9 @@ def shards(
     if isinstance(shuffle_mb, bool) or not isinstance(shuffle_mb, Real) or not 0 < shuffle_mb < float("inf"):
         raise SettingsError(f"shuffle_mb must be a number above 0, not {shuffle_mb!r}.")
     locations = [os.fspath(one) for one in ([files] if isinstance(files, str | os.PathLike) else files)]
-    return CustomShards(list_files(locations), read, max(1, int(shuffle_mb * 2**20)))
+    return CustomShards(
+        list_files([each for one in locations for each in numbered(one)]), read, max(1, int(shuffle_mb * 2**20))
+    )
 
 
 class CustomShards(Sharded):

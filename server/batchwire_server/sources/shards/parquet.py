@@ -81,7 +81,8 @@ class RowGroups(SchemaTable):
     is_part = True
 
     def __init__(self, data: ShardBytes, metadata: Any, groups: Sequence[int], *, glance: bool = False) -> None:
-        self._data, self._groups, self._file = data, groups, _Columns(data, _BUFFER_BYTES if glance else _PIECE_BYTES)
+        self._data, self._groups, self._file = data, groups, _Columns(data)
+        self._glance = glance
         with reading_as("Parquet", data):
             # Without threads and read-ahead, no pool is left for a fork to inherit.
             self._parquet = pq.ParquetFile(
@@ -105,7 +106,8 @@ class RowGroups(SchemaTable):
             groups = [metadata.row_group(at) for at in range(max(self._groups, default=-1) + 1)]
             firsts = list(accumulate((group.num_rows for group in groups), initial=1))
             columns = {at: [groups[at].column(leaf) for leaf in leaves] for at in self._groups}
-            self._file.plan(_span(column) for group in columns.values() for column in group)
+            if not self._glance:
+                self._file.plan(_span(column) for group in columns.values() for column in group)
             for at, group in columns.items():
                 self._file.forget(min((_span(column)[0] for column in group), default=0))
                 rows = rows_at_a_time(groups[at].num_rows, sum(column.total_uncompressed_size for column in group))
@@ -126,8 +128,8 @@ def _span(column: Any) -> Span:
 class _Columns(io.RawIOBase):
     """A file for PyArrow, which turns its many small reads into few large ones of the bytes that were planned."""
 
-    def __init__(self, data: ShardBytes, piece_bytes: int) -> None:
-        self._data, self._piece_bytes, self._at = data, piece_bytes, 0
+    def __init__(self, data: ShardBytes) -> None:
+        self._data, self._at = data, 0
         self._pieces: list[Span] = []
         self._held: dict[Span, bytes] = {}
 
@@ -139,7 +141,7 @@ class _Columns(io.RawIOBase):
                 runs[-1] = runs[-1][0], max(stop, runs[-1][1])
             else:
                 runs.append((start, stop))
-        step = self._piece_bytes
+        step = _PIECE_BYTES
         self._pieces = [(at, min(at + step, stop)) for start, stop in runs for at in range(start, stop, step)]
 
     def forget(self, before: int) -> None:

@@ -21,6 +21,7 @@ from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
 from batchwire_server.sources.shards.dataset import ImageShards, TableShards
 from batchwire_server.sources.shards.formats import TAR_ENDING
 from batchwire_server.sources.shards.images import ImageCollate, wants_images
+from batchwire_server.sources.shards.numbering import numbered
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.rows import RowCodec
 from batchwire_server.sources.shards.survey import Survey, survey
@@ -107,7 +108,7 @@ def _files(options: ShardOptions) -> list[StoredFile]:
         tars = _tar_shards(names, preferred=preferred) if options.format is None else []
         return tars or table_shards(folder, names, options.format)
 
-    return list_files(options.source, choose)
+    return list_files(numbered(options.source), choose)
 
 
 def _tar_shards(names: list[str], *, preferred: bool) -> list[str]:

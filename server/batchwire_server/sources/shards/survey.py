@@ -89,7 +89,8 @@ def _first_rows(files: Sequence[StoredFile], options: ShardOptions, note: Note) 
 
 def _telling_columns(table: Table, options: ShardOptions) -> list[int] | None:
     """Those that the options name, where they leave nothing to choose and each other column would cost a fetch."""
-    leaves_choice = not names_inputs(options) or not (options.label or (options.pack and options.text))
+    # Packed tokens may have a mask of the loss in any column.
+    leaves_choice = not options.text if options.pack else not (names_inputs(options) and options.label)
     if leaves_choice or wants_images(options) or not isinstance(table, RowGroups):
         return None
     names = {loose(name) for name in named_columns(options) if name}
