@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.benchmarks import report
 from tests.benchmarks.processes import ROOT
-from tests.benchmarks.race import BATCHWIRE, DATALOADER, NO_WORKERS, PEERS, RAW
+from tests.benchmarks.race import BATCHWIRE, DATALOADER, NO_WORKERS, PEERS, RAW, SHARD_PEERS
 from tests.benchmarks.results import CPUS, Failed, Options, Result, Skipped
 
 BENCHMARKS = {
@@ -38,9 +38,16 @@ BENCHMARKS = {
     "ray": "scaling:ray",
     "replicas": "scaling:replicas",
     "sharing": "scaling:sharing",
+    "text": "shard_races:text",
+    "text-start": "shard_races:text_start",
+    "tar": "shard_races:tar",
+    "shards": "shard_costs:shards",
+    "ranks": "shard_costs:ranks",
+    "fetched": "shard_costs:fetched",
+    "shuffle": "shuffle:shuffle",
 }
 ON_REQUEST = ["imports-jsonl", "imports-parquet"]
-CONTENDERS = ["batchwire-simple", *(one.key for one in (BATCHWIRE, DATALOADER, NO_WORKERS, *PEERS, RAW))]
+CONTENDERS = ["batchwire-simple", *(one.key for one in (BATCHWIRE, DATALOADER, NO_WORKERS, *PEERS, RAW, *SHARD_PEERS))]
 
 
 def _positive(kind):

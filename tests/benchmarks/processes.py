@@ -1,7 +1,9 @@
 """The CPU time and memory of a process's family, and its end."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +41,25 @@ def memory_mb(processes):
     """The proportional set size, which counts a shared page once. Where there is none, the resident size."""
     sizes = [process.memory_full_info() for process in processes]
     return sum(getattr(size, "pss", size.rss) for size in sizes) / 1e6
+
+
+def peak_memory_mb(processes, work):
+    """What `work` returns, and the most memory that the processes had meanwhile, looked at ten times a second."""
+    done = threading.Event()
+
+    def watch():
+        peak = memory_mb(processes)
+        while not done.wait(_LOOK_SECONDS):
+            peak = max(peak, memory_mb(processes))
+        return max(peak, memory_mb(processes))
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            value = work()
+        finally:
+            done.set()
+    return value, watching.result()
 
 
 def settle(processes, seconds=5):

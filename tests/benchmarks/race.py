@@ -34,17 +34,23 @@ PEERS = [
     Entrant("ray-data", "Ray Data", "ray_data:RayData"),
     Entrant("tf-data", "tf.data service", "tf_service:TfService", python=str(ROOT / ".venv-tf/bin/python")),
 ]
+TOKENIZER = Entrant("tokenizer", "the tokenizer alone", "text:TokenizerAlone")
+DATASETS = Entrant("datasets", "datasets", "text:Datasets")
+ZEPHON = Entrant("zephon", "Zephon", "zephon:Zephon")
+ZEPHON_STOCK = Entrant("zephon-stock", "Zephon, its own tokenizer call", "zephon:Stock")
+WEBDATASET = Entrant("webdataset", "WebDataset", "tars:WebDataset")
+SHARD_PEERS = [TOKENIZER, DATASETS, ZEPHON, ZEPHON_STOCK, WEBDATASET]
 
 
 @dataclass
 class Lane:
-    """An entrant at one setting, under one load."""
+    """An entrant at one setting, under one load. For shards, the load names the corpus."""
 
     key: str
     label: str
     child: Child
     setting: dict
-    load: list | None = None
+    load: list | str | None = None
     turns: list[dict] = field(default_factory=list)
 
     def values(self, figure="rate"):

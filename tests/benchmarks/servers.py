@@ -1,7 +1,12 @@
 """Starting `batchwire serve` for a benchmark."""
 
+from tests.benchmarks.corpora import CROP, GPT2, RESIZE, ROW, shard_files
 from tests.benchmarks.workloads import pad_file
 from tests.support import Server, running
+
+PACKED_BYTES = ["--stream", "--text", "text", "--pack", ROW]
+PACKED_TOKENS = [*PACKED_BYTES, "--tokenizer", GPT2]
+CROPPED = ["--stream", "--label", "cls", "--resize", RESIZE, "--center-crop", CROP]
 
 
 def target(source):
@@ -14,3 +19,8 @@ def target(source):
 def serving(*commands):
     """A context manager that gives a server for each list of arguments."""
     return running(*(Server(*command) for command in commands))
+
+
+def shards_in(folder, name="shards"):
+    """The argument that serves a folder of shards under that name."""
+    return f"{name}={folder}/*{shard_files(folder)[0].suffix}"
