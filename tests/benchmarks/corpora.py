@@ -22,7 +22,7 @@ TEXT_WINDOW, IMAGE_WINDOW = 64 * 2**20, 128 * 2**20  # The defaults of shuffle_m
 RESIZE, CROP, IMAGES = 256, 224, 64
 
 _GROUPS = 4  # Row groups in a shard.
-_RARE_SHARE = 0.06  # Of words. They are coined from pieces, so the tokenizer's word cache never holds them.
+_RARE_SHARE = 0.03  # Of words. They are coined from pieces, so the tokenizer's word cache never holds them.
 _PHOTOS = 64
 
 
@@ -47,8 +47,8 @@ def _vocabulary():
 def documents(size, seed):
     """About `size` bytes of sentences whose words follow Zipf's law, in documents of 3 KB on average."""
     draw, (common, endings) = np.random.default_rng(seed), _vocabulary()
-    count = int(size / 6)
-    odds = 1 / (np.arange(len(common)) + 2.7)
+    count = int(size / 5.1)
+    odds = (np.arange(len(common)) + 2.7) ** -1.15
     words = draw.choice(common, count, p=odds / odds.sum())
     rare = np.flatnonzero(draw.random(count) < _RARE_SHARE)
     words[rare] = draw.choice(common, len(rare)) + draw.choice(endings, len(rare))

@@ -6,10 +6,12 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from tests.benchmarks.__main__ import BENCHMARKS
 from tests.benchmarks.results import Failed
+from tests.benchmarks.suites.shuffle import quality
 from tests.benchmarks.workloads import Pad
 from tests.support import ROOT
 
@@ -32,6 +34,14 @@ def test_a_quick_race_is_reported_beside_earlier_results(tmp_path):
 
 def test_every_benchmark_can_be_imported():
     assert all(callable(pkgutil.resolve_name(f"tests.benchmarks.suites.{target}")) for target in BENCHMARKS.values())
+
+
+def test_shuffle_figures_tell_sorted_from_shuffled():
+    positions = np.arange(64_000)
+    assert quality(list(positions.reshape(-1, 64)), len(positions)) == pytest.approx([1, 1, 1], abs=0.07)
+    shuffled = np.random.default_rng(0).permutation(positions).reshape(-1, 64)
+    expected = [parts * (1 - (1 - 1 / parts) ** 64) for parts in (1000, 64)]
+    assert quality(list(shuffled), len(positions)) == pytest.approx([*expected, 0], rel=0.01, abs=0.02)
 
 
 def test_wrong_data_is_caught():

@@ -22,7 +22,6 @@ class Epochs:
     """
 
     package = None
-    starts_workers = False  # Anew for each epoch. That is no part of its rate, so its clock starts at the first batch.
 
     def __init__(self, name, workers, corpora, first_only=False):
         self.workers = [count for count in workers if count >= min(CPUS, max(workers))]
@@ -37,6 +36,10 @@ class Epochs:
     def prepare(self, corpus, **setting):
         """Does what a run does once, and gives a function from a seed to a generator of one epoch's batches."""
         raise NotImplementedError
+
+    def starts_workers(self, setting):
+        """Whether each epoch starts processes. That is no part of a rate, so the clock starts at the first batch."""
+        return False
 
     def tally(self, batches):
         """Figures that tell what came, with `batches` as the number of full ones."""
@@ -72,7 +75,7 @@ class Epochs:
         with closing(self._kept[key](next(self._seeds))) as batches:
             clock = {}
             figures = self.tally(_clocked(batches, clock))
-        seconds = clock["last"] - (clock["first"] if self.starts_workers else began)
+        seconds = clock["last"] - (clock["first"] if self.starts_workers(setting) else began)
         return {**figures, "seconds": seconds, "rate": figures["batches"] / seconds}
 
     def close(self):

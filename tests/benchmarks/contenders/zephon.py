@@ -28,7 +28,6 @@ class _FastCall:
 
 class Zephon(TextEpochs):
     package = "zephon"
-    starts_workers = True
 
     def __init__(self, *arguments, **options):
         os.environ["ZEPHON_CATALOG_DIR"] = tempfile.mkdtemp(dir=scratch())
@@ -36,18 +35,21 @@ class Zephon(TextEpochs):
         super().__init__(*arguments, **options)
 
     def settings(self):
-        few, many = self.workers[0], self.workers[-1]
+        few = self.workers[0]
         return [
             {"runner": "threads", "workers": few, "shuffle": "buffer"},
             {"runner": "threads", "workers": few, "shuffle": "pointers"},
             {"runner": "process", "workers": few, "shuffle": "buffer"},
-            *[{"runner": "threads", "workers": many, "shuffle": "buffer"}] * (many > few),
+            {"runner": "threads", "workers": 2 * few, "shuffle": "buffer"},
         ]
+
+    def starts_workers(self, setting):
+        return setting["runner"] == "process"
 
     def tokenizer(self):
         return _FastCall()
 
-    def prepare(self, corpus, runner, workers, shuffle, fetch=256, **options):
+    def prepare(self, corpus, runner, workers, shuffle):
         """It can shuffle records in a buffer, or pointers to them, for which it needs its cache of row groups."""
         dataset, tokenizer = self._io.Dataset.from_path("text", str(self.folders[corpus])), self.tokenizer()
         window, by_pointers = self.windows[corpus], shuffle == "pointers"
@@ -60,7 +62,7 @@ class Zephon(TextEpochs):
                 shuffle_block_size=window if by_pointers else None,
                 exhausted_policy="redistribute",
             )
-            pipeline = self._zephon.Pipeline(source).fetch(parallelism=1, max_batch=fetch)
+            pipeline = self._zephon.Pipeline(source).fetch(parallelism=1, max_batch=256)
             if not by_pointers:
                 pipeline.shuffle(window, seed=seed)
             pipeline.tokenize(
@@ -78,7 +80,6 @@ class Zephon(TextEpochs):
                     mp_context=multiprocessing.get_context("fork"),
                     auto_validation="off",
                     io_options={"parquet": {"rg_cache": {"root": cache} if by_pointers else False}},
-                    **options,
                 )
                 with closing(iter(pipeline)) as batches:
                     for batch in batches:
@@ -95,6 +96,9 @@ class Stock(Zephon):
         super().__init__(*arguments, **options)
         self._saved = tempfile.mkdtemp(dir=scratch())
         self._tokenizers.from_pretrained(GPT2).save_pretrained(self._saved)
+
+    def settings(self):
+        return super().settings()[:3]
 
     def tokenizer(self):
         return self._tokenizers.from_pretrained(self._saved)

@@ -34,7 +34,7 @@ def _loader(server, seed, rank=0, world_size=_RANKS):
 
 
 def _late_place(command):
-    """From a real pass: an epoch's steps, the state at 90% of them, and the next batch's ids."""
+    """From a real pass: an epoch's steps, the state at 90% of them, and the next batch's checksum."""
     with Server(*command) as server, _loader(server, 0) as loader:
         states, sums = [], []
         for batch in loader:
@@ -113,7 +113,7 @@ def _in_step(server, seed, world_size):
 
 def ranks(options):
     cpu, tokens = {1: [], _RANKS: []}, []
-    with serving([shards_in(text_corpus(options)), *PACKED_TOKENS, "--shuffle-mb", 6]) as (server,):
+    with serving([shards_in(text_corpus(options)), *PACKED_TOKENS, "--shuffle-mb", 4]) as (server,):
         with closing(_in_step(server, 0, 1)) as batches:
             sum(1 for _ in islice(batches, 32))  # New workers' first batches cost more, which would flatter the ratio.
         settle(processes := server.family())

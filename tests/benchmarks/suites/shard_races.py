@@ -12,7 +12,7 @@ _TEXT = replace(BATCHWIRE, target="text:Batchwire")
 
 def text_corpus(options):
     """The work grows with the cores and with --seconds."""
-    return corpora.text_shards(4 * CPUS, 0.25 if options.quick else 4 * options.seconds)
+    return corpora.text_shards(4 * CPUS, 0.25 if options.quick else 3 * options.seconds)
 
 
 def _race(result, entrants, options, corpus, rounds=3, **arguments):
@@ -31,7 +31,7 @@ def _against(race, key):
 
 
 def text(options):
-    folders = {"trial": corpora.text_shards(2 * CPUS, 0.25 if options.quick else 1.5), "all": text_corpus(options)}
+    folders = {"trial": corpora.text_shards(2 * CPUS, 0.25 if options.quick else 1), "all": text_corpus(options)}
     named = {name: (str(folder), corpora.documents_in_window(folder)) for name, folder in folders.items()}
     title = f"Parquet text, tokenized by GPT-2 and packed into rows of {ROW:,}, over whole epochs"
     result = Result(title, ["loader", "best setting", "thousand tokens/s"])
