@@ -2,11 +2,15 @@ import re
 import shutil
 import subprocess
 
+from itertools import islice
+from pathlib import Path
 import psutil
+import torch
+from tests.support.apps import iterables
 import pytest
 
 from batchwire import RemoteLoader
-from tests.support import Server, batchwire_command, free_port, get_json, is_gone, wait_until
+from tests.support import Server, assert_same, batchwire_command, free_port, get_json, is_gone, wait_until
 from tests.support.contract import Contract
 from tests.support.ray_cluster import RayCluster
 from tests.support.scaling import APP, NAMES, assert_same_epoch, epoch, server
@@ -28,7 +32,8 @@ def on_ray(cluster, tmp_path_factory):
     shutil.copy(APP, folder / "shipped.py")
     (folder / "guarded.py").write_text(f"data = range(int(open({str(folder / 'size')!r}).read()))")
     (folder / "size").write_text("10")
-    targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data"]
+    (folder / "lanes.py").write_text(f"{Path(iterables.__file__).read_text()}FAULTS = {str(folder)!r}")
+    targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data", "lanes:three", "lanes:noisy"]
     flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10]
     with Server(*targets, *flags, env=cluster.env, cwd=folder) as running:
         (folder / "shipped.py").write_text(APP.read_text() + "raise SystemExit('not the shipped code')")
@@ -46,6 +51,22 @@ def workers(running):
 
 class TestRay(Contract):
     pass
+
+
+@pytest.mark.filterwarnings("ignore:.*worker processes in total")
+def test_lanes_run_on_a_full_cluster_and_are_replaced(on_ray):
+    wait_until(lambda: workers(on_ray) == 2, 120)
+    with RemoteLoader(on_ray.url, "three") as loader:
+        for number in range(2):
+            iterables.three.dataset.set_epoch(number)
+            assert_same(list(loader), list(iterables.three))
+    before = len(on_ray.output)
+    (fault := on_ray.cwd / "kill-5000").touch()
+    with RemoteLoader(on_ray.url, "noisy") as loader:
+        numbers = torch.cat([batch["number"] for batch in islice(loader, 1200)])
+    assert sorted(numbers.tolist()) == list(range(6000))
+    assert not fault.exists()
+    assert "on lane 0 of epoch 0 of 'noisy'" in on_ray.output[before:]
 
 
 def test_losing_a_node_mid_epoch_changes_nothing(cluster, on_ray, plain):

@@ -51,12 +51,13 @@ class InlineLane:
 
     def __init__(self, pipeline, settings):
         self._runner, self._states = Runner({"data": copy.deepcopy(pipeline)}, settings), global_states()
+        self._info = None
 
     def run(self, job, write):
         set_global_states(self._states)
+        swap_worker_info(self._info)
         result = self._runner.run(job, write)
-        self._states = global_states()
-        swap_worker_info(None)
+        self._states, self._info = global_states(), swap_worker_info(None)
         return result
 
 

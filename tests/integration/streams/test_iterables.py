@@ -54,7 +54,6 @@ def test_a_preview_shows_the_batch_of_a_step(server):
 
 
 def test_a_killed_lane_changes_nothing(server, faults):
-    # Its start-up trial is over, and lanes read ahead, so the first run is of the faulty ones.
     (faults / "kill-300").touch()
     with RemoteLoader(server.url, "noisy", seed=1) as loader:
         got = list(islice(loader, 80))

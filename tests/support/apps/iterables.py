@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from batchwire_server import Pipeline
 
+FAULTS = os.environ.get("FAULTS")
+
 
 def lane():
     info = get_worker_info()
@@ -35,6 +37,13 @@ class Uneven(IterableDataset):
                 yield torch.tensor([self.epoch, number, place])
 
 
+def _suffer(number):
+    for name, fault in (("kill", lambda: os.kill(os.getpid(), signal.SIGKILL)), ("hang", lambda: time.sleep(99))):
+        if (file := Path(FAULTS, f"{name}-{number}")).exists():
+            file.unlink()
+            fault()
+
+
 class Noisy(IterableDataset):
     """It has no end. A file named FAULTS/kill-N or FAULTS/hang-N stops the lane that meets sample N, once."""
 
@@ -45,13 +54,8 @@ class Noisy(IterableDataset):
         own, lanes = lane()
         draws = random.SystemRandom() if self.clock else random
         for number in count(own, lanes):
-            for name, fault in (
-                ("kill", lambda: os.kill(os.getpid(), signal.SIGKILL)),
-                ("hang", lambda: time.sleep(99)),
-            ):
-                if number % 100 == 0 and (file := Path(os.environ.get("FAULTS", "/none"), f"{name}-{number}")).exists():
-                    file.unlink()
-                    fault()
+            if number % 100 == 0 and FAULTS:
+                _suffer(number)
             yield {"number": number, "noise": draws.random()}
 
 

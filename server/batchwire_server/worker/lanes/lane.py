@@ -49,7 +49,6 @@ class Lane:
 
     def run(self, job: Replay | ReadLane, write: Write) -> LaneResult:
         result, started = LaneResult(), time.perf_counter()
-        swap_worker_info(self._pass.info)
         try:
             if isinstance(job, Replay):
                 self._shortcut = self._shortcut if job.shortcut is None else self._follow(job.shortcut)

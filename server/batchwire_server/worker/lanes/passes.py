@@ -50,7 +50,10 @@ class Pass:
             and pipeline.transform is None
             and pipeline.collate_fn in (default_collate, default_convert)
         )
-        self.info: Any = None
+        # As under num_workers=0, which matters: Hugging Face shuffles in another way within a worker.
+        self._is_worker = pipeline.lanes is not None or pipeline.defaults.workers > 0
+        self._seeded_epoch: int | None = None
+        self._own_seed = 0
 
     def prepare(self, carries_over: bool) -> Iterator[None]:
         """Brings the dataset to the start of its epoch, and yields after each earlier one, since that may be slow.
@@ -77,7 +80,7 @@ class Pass:
         self.seed_lane(epoch)
         if isinstance(self._pipe, IterDataPipe):
             graph_settings.apply_sharding(self._pipe, self._lanes, self._lane)
-        for hook, dataset in self.pipeline.defaults.init_hooks:
+        for hook, dataset in self.pipeline.defaults.init_hooks if self._is_worker else ():
             with worker_dataset(dataset):
                 self.user.call("worker_init_fn", hook, self._lane)
         self._generators = Generators(self.work)
@@ -85,9 +88,9 @@ class Pass:
     def seed_lane(self, epoch: int) -> None:
         # As in torch, `seed - id` is the same in all lanes. Datasets shuffle their files by it.
         base = derive_key("lanes", self._seed, epoch) >> 33
-        own = base + self._lane
-        self.info = LaneInfo(id=self._lane, num_workers=self._lanes, seed=own, dataset=self.dataset)
-        swap_worker_info(self.info)
+        self._seeded_epoch, self._own_seed = epoch, (own := base + self._lane)
+        info = LaneInfo(id=self._lane, num_workers=self._lanes, seed=own, dataset=self.dataset)
+        swap_worker_info(info if self._is_worker else None)
         drawn = own if self.keyed is None else base  # Every lane must see the same keys.
         random.seed(drawn)
         np.random.seed(derive_key("numpy", drawn) >> 32)
@@ -110,13 +113,13 @@ class Pass:
     def items(self, epoch: int | None = None) -> Iterator[Any]:
         epoch = self._epoch if epoch is None else epoch
         # A `worker_init_fn` that has just run has the last word on the seeds.
-        if self.keyed is not None or self.info.seed != (derive_key("lanes", self._seed, epoch) >> 33) + self._lane:
+        if self.keyed is not None or epoch != self._seeded_epoch:
             self.seed_lane(epoch)
         if self.keyed is not None:
             yield from self.keyed.keys(self._lane, self._lanes)
             return
         if self.pipeline.reseed is not None:
-            self.pipeline.reseed(self.info.seed)
+            self.pipeline.reseed(self._own_seed)
         yield from self.dataset
 
     @contextmanager

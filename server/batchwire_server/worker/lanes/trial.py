@@ -81,7 +81,8 @@ class Trial:
             self._pass.seed_lane(0)
             yield from self._pass.items()
 
-        self._items, self._marks = items(), []
+        # The first is kept, since closing one of Hugging Face's sleeps for seconds.
+        self._earlier, self._items, self._marks = self._items, items(), []
         return self._read(FIRST)
 
     def _read(self, count: int, deadline: float = float("inf")) -> Reading:
