@@ -1,16 +1,16 @@
 import re
 import shutil
 import subprocess
-
 from itertools import islice
 from pathlib import Path
+
 import psutil
-import torch
-from tests.support.apps import iterables
 import pytest
+import torch
 
 from batchwire import RemoteLoader
 from tests.support import Server, assert_same, batchwire_command, free_port, get_json, is_gone, wait_until
+from tests.support.apps import iterables
 from tests.support.contract import Contract
 from tests.support.ray_cluster import RayCluster
 from tests.support.scaling import APP, NAMES, assert_same_epoch, epoch, server

@@ -16,7 +16,6 @@ from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES
 from batchwire_server.pipeline.generators import set_global_states
 from batchwire_server.pipeline.reach import held_by
-from batchwire_server.pipeline.torch_internals import swap_worker_info
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.worker.batches import Write
 from batchwire_server.worker.lanes.marks import mark
