@@ -102,7 +102,7 @@ def test_dcp_finishes_the_epoch_of_a_stream_on_more_ranks(launcher, served, tmp_
 def test_gather_for_metrics_gives_each_sample_once_and_in_order(launcher, served, ranks):
     fixed = [("held_out", {"batch_size": size}) for size in (1, 2, 4, 5, 10, 30)]
     cases = [*fixed, ("two", {}), ("listed", {}), ("held_out", {"max_tokens": 14})]
-    cases += [("streamed_held_out", options) for _, options in fixed]
+    cases += [("batched", {}), *(("streamed_held_out", {"batch_size": size}) for size in (1, 4, 30))]
     for results in launcher.run("gather", ranks, served.url, cases):
         for (dataset, options), (tensors, objects) in zip(cases, results, strict=True):
             assert tensors == objects

@@ -21,6 +21,7 @@ class ScriptedServer:
     down: bool = False
     faults: dict = field(default_factory=dict)  # By step, once each: an error, a frame, or None to cut the stream.
     requests: list = field(default_factory=list)  # Those that asked for batches.
+    adapted: int = 0
     reached: bool = True
 
     def json(self, *_, **__):
@@ -32,6 +33,7 @@ class ScriptedServer:
             raise UnavailableError(f"Cannot reach {self.url}.")
         if body.get("strict", True) and body["cursor"].get("fingerprint", self.fingerprint) != self.fingerprint:
             raise StateError("The fingerprint differs.")
+        self.adapted += "strict" in body
         if body["stop"] != 0:
             self.requests.append(body)
         yield io.BytesIO(b"".join(self._frames(body))).readinto
@@ -42,7 +44,7 @@ class ScriptedServer:
         if cursor.place is None:
             cursor = replace(cursor, step=0, consumed=0, place="0")
         cursor = replace(cursor, fingerprint=self.fingerprint, sampler="sequential", seed=0, draws=None, cut=cut)
-        changes = [] if body.get("strict", True) else ["a shard was added"]
+        changes = ["a shard was added"] * (body["cursor"].get("fingerprint", self.fingerprint) != self.fingerprint)
         yield EpochLayout(cursor, UNKNOWN, UNKNOWN, {}, 1, changes=changes).pack("")
         step, draw = cursor.step, int(cursor.place)
         while body["stop"] is None or step < body["stop"]:

@@ -38,6 +38,7 @@ class AccelerateLoop:
     def __init__(self) -> None:
         self.end_of_dataloader = False
         self.remainder = 0  # The rows that `gather_for_metrics` keeps of the last step. 0 stands for all.
+        self._unrepeated = 0  # Where each rank's batch is one draw: the ranks whose last is no repeat.
         self._processes: int = _accelerator_state().get("num_processes", 1)
         self._gradients = sys.modules["accelerate.state"].GradientState()
         self._gradients._add_dataloader(self)
@@ -58,10 +59,16 @@ class AccelerateLoop:
         ends_epoch = batch.last or batch.step == self._layout.steps - 1
         self._step, self.end_of_dataloader = batch.step, ends_epoch if ends_loop is None else ends_loop
         draws, self._consumed = batch.consumed - self._consumed, batch.consumed
-        cut, self.remainder = self._layout.cursor.cut, 0
+        cut, self.remainder, self._unrepeated = self._layout.cursor.cut, 0, 0
         if ends_epoch and cut is not None and cut.world_size == self._processes and not cut.drop_last:
             # Only the highest ranks repeat samples, so the repeats are the last rows of what is gathered.
             self.remainder = 0 if draws == (cut.batch_size or 0) * cut.world_size else draws
+            self._unrepeated = self.remainder if cut.batch_size == 1 else 0
+
+    def count_rows(self, rows: Callable[[], list[int]]) -> None:
+        """`rows` gives each rank's in what is being gathered. One draw holds many in a dataset of whole batches."""
+        if self._unrepeated:
+            self.remainder = sum(rows()[: self._unrepeated])
 
     def leave(self) -> None:
         if self._gradients.initialized:  # The Trainer resets Accelerate's state whenever it makes its arguments.
@@ -82,7 +89,7 @@ class AccelerateLoop:
 def _wrap_gather() -> None:
     # This name, rather than the method, since the Trainer binds the methods before any loop begins.
     module: Any = sys.modules["accelerate.accelerator"]
-    plain = module.gather
+    plain, plain_object = module.gather, module.gather_object
 
     @functools.wraps(plain)
     def gather(tensor: Any) -> Any:
@@ -90,13 +97,22 @@ def _wrap_gather() -> None:
         if not isinstance(loop, AccelerateLoop):
             return plain(tensor)
         loop.check_all_ranks_are_here()
-        return module.recursively_apply(functools.partial(_gather_rows, plain), tensor, error_on_other_type=True)
+        return module.recursively_apply(functools.partial(_gather_rows, plain, loop), tensor, error_on_other_type=True)
 
-    module.gather = gather
+    @functools.wraps(plain_object)
+    def gather_object(object: Any) -> Any:
+        if isinstance(loop := module.GradientState().active_dataloader, AccelerateLoop):
+            loop.count_rows(lambda: plain_object([len([*object])]))
+        return plain_object(object)
+
+    module.gather, module.gather_object = gather, gather_object
 
 
-def _gather_rows(gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+def _gather_rows(
+    gather: Callable[[torch.Tensor], torch.Tensor], loop: AccelerateLoop, tensor: torch.Tensor
+) -> torch.Tensor:
     if not tensor.ndim:
+        loop.count_rows(lambda: [1] * loop._processes)
         return gather(tensor)
     shapes = gather(torch.tensor([tensor.shape], device=tensor.device)).tolist()
     if any(shape[1:] != shapes[0][1:] for shape in shapes):
@@ -105,6 +121,7 @@ def _gather_rows(gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.T
             "Call accelerator.pad_across_processes(tensor, dim=1) before gathering."
         )
     rows = [shape[0] for shape in shapes]
+    loop.count_rows(lambda: rows)
     if min(rows) == (most := max(rows)):
         return gather(tensor)
     padded = torch.cat([tensor, tensor.new_zeros(most - len(tensor), *tensor.shape[1:])])

@@ -76,7 +76,8 @@ class CountedLoop(EpochLoop):
                 break
             self._check_steps(cursor.epoch, steps)
             # Where the order rests on arithmetic alone, every whole epoch is as long as this one.
-            epochs = 1 if cursor.step or found.order or self._sampling.max_tokens else behind // steps
+            is_typical = self._count.uniform and not (cursor.step or found.order or self._sampling.max_tokens)
+            epochs = behind // steps if is_typical else 1
             cursor, behind = found.at_epoch(cursor.epoch + epochs), cursor.step + behind - epochs * steps
         return cursor, behind
 

@@ -9,6 +9,7 @@ from batchwire.checkpoint import read_state, to_state
 from batchwire.errors import SettingsError, StateError
 from batchwire.progress import Count, Spot
 from batchwire.wire import fingerprints
+from batchwire.wire.messages import EpochLayout
 from batchwire.wire.settings import Cursor
 
 if TYPE_CHECKING:
@@ -39,42 +40,50 @@ def restore(loader: "RemoteLoader", state: Mapping[str, Any], strict: bool) -> N
         changes.append(f"steps_per_epoch: the loader's state has {was}, and now it is {now}")
         if strict:
             raise StateError(f"This state counts its epochs in another way:\n  {changes[0]}\n{_LOOSELY}")
-    fingerprint, content = fingerprints.split(saved.fingerprint)
-    cursor = replace(saved, fingerprint=fingerprint)
     try:
-        layout = remote.layout(loader._ranked(), cursor, afresh=not strict)
-        remote.identity.check_content(layout, content)
+        # Some changes to a stream show only as it is read, so the server must be told to expect them.
+        layout, cursor = _check(loader, saved, strict) if strict or saved.place is None else _adapt(loader, saved)
     except StateError as error:
         if strict:
             raise StateError(str(error) if "strict=False" in str(error) else f"{error}\n{_LOOSELY}") from None
-        cursor, adapted = _adapt(loader, saved, error)
-        changes += adapted
-    else:
-        if saved_count is not None and cursor.cut not in (None, layout.cursor.cut):
-            saved_count.uniform = False
+        if saved.place is not None:
+            raise
+        layout, cursor = _adapt(loader, saved, f" This state needs strict=False, since:\n{error}")
+    changes += layout.changes
     for change in changes:
         logger.warning("%s: going on from a state of other data or settings. %s", remote.dataset, change)
     remote.release_all()
     loader._progress.move_to(cursor, used=False)
     loader._steps = None
     if count is not None:
+        is_recut = saved.cut not in (None, layout.cursor.cut)
         count.move_to(_spot(count, saved_count, saved, cursor), used=False)
-        count.uniform = saved_count is not None and saved_count.uniform and not changes
+        count.uniform = saved_count is not None and saved_count.uniform and not changes and not is_recut
 
 
-def _adapt(loader: "RemoteLoader", saved: Cursor, refusal: StateError) -> tuple[Cursor, list[str]]:
-    """A cursor that goes on in the data now served, and what has changed."""
+def _check(loader: "RemoteLoader", saved: Cursor, strict: bool) -> tuple[EpochLayout, Cursor]:
+    """The server's answer to a cursor that fits as it is, and that cursor."""
+    fingerprint, content = fingerprints.split(saved.fingerprint)
+    cursor = replace(saved, fingerprint=fingerprint)
+    layout = loader._remote.layout(loader._ranked(), cursor, afresh=not strict)
+    loader._remote.identity.check_content(layout, content)
+    return layout, cursor
+
+
+def _adapt(loader: "RemoteLoader", saved: Cursor, need: str = "") -> tuple[EpochLayout, Cursor]:
+    """The server's answer, with what has changed, and a cursor that goes on in the data now served."""
     try:
         layout = loader._remote.adapt(loader._ranked(), saved)
     except SettingsError as error:
-        if "too old for strict" in str(error):
-            raise SettingsError(f"{error} This state needs strict=False, since:\n{refusal}") from None
-        raise
+        raise SettingsError(f"{error}{need * ('too old for strict' in str(error))}") from None
     loader._told.clear()
-    cursor = layout.cursor
-    if layout.streamed and saved.finished:  # A stream's layout never says so.
+    cursor, (fingerprint, content) = layout.cursor, fingerprints.split(saved.fingerprint)
+    if not layout.changes and (fingerprint != cursor.fingerprint or fingerprints.differ(content, layout.content)):
+        served = fingerprints.join(cursor.fingerprint or "", layout.content)
+        layout = layout._replace(changes=[f"fingerprint: it was {saved.fingerprint}, and is {served}"])
+    if layout.streamed and saved.finished:  # A stream's layout need not say so.
         cursor = replace(cursor, draws=cursor.consumed)
-    return cursor, [*layout.changes] or [f"fingerprint: it was {saved.fingerprint}, and is {cursor.fingerprint}"]
+    return layout, cursor
 
 
 def _spot(count: Count, saved_count: Count | None, saved: Cursor, cursor: Cursor) -> Spot:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from batchwire_server import Pipeline, shards
 
@@ -35,6 +35,14 @@ class Varying:
         return iter(range(self.size))
 
 
+class Batched(IterableDataset):
+    """25 points in 5 batches of its own making."""
+
+    def __iter__(self):
+        for start in range(0, 25, 5):
+            yield default_collate([Points(25)[index] for index in range(start, start + 5)])
+
+
 def _stream(size):
     """`Points` from one shard."""
     file = Path(os.environ["LOADS"]).with_name(f"{size}.txt")
@@ -57,4 +65,5 @@ other = DataLoader(Points(102), batch_size=4, shuffle=True)
 held_out = Pipeline(DataLoader(Points(25), batch_size=4), lengths=[1 + index % 7 for index in range(25)])
 two = DataLoader(Points(2), batch_size=4)
 listed = DataLoader(Points(10), batch_sampler=[[0, 1, 2], [3], [4, 5], [6, 7, 8], [9]])
+batched = DataLoader(Batched(), batch_size=None)
 tuples = DataLoader([(torch.zeros(3), 0)] * 8, batch_size=4)

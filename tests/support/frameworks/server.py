@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support import Server
 
-_NAMES = ("points", "other", "held_out", "two", "listed", "tuples", "streamed", "streamed_held_out")
+_NAMES = ("points", "other", "held_out", "two", "listed", "tuples", "batched", "streamed", "streamed_held_out")
 _OWN = [f"tests.support.apps.frameworks:{name}" for name in _NAMES]
 
 

@@ -146,7 +146,7 @@ def test_strict_false_adopts_the_data_now_served(replicas, caplog):
     list(islice(loader, 3))
     state = loader.state_dict()
     loader.load_state_dict(state, strict=False)
-    assert caplog.messages == []
+    assert (caplog.messages, servers[0].adapted) == ([], 1)  # Its replay may yet meet a change.
     for server in servers:
         server.fingerprint, server.draws = "grown", 9
     with pytest.raises(StateError, match="strict=False"):
