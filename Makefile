@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 ECOSYSTEM := .venv-ecosystem
+SEAWEEDFS := .seaweedfs
 
 # Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -66,6 +67,10 @@ $(ECOSYSTEM)/ready: pyproject.toml .ci/constraints-ecosystem.txt
 	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
 	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
 	@touch $@
+
+# The S3 server of tests/integration/sources/test_s3.py, which skips without it. Needs micromamba.
+$(SEAWEEDFS)/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(SEAWEEDFS) --override-channels -c conda-forge seaweedfs=4.18
 
 .venv-bench/ready: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv $(@D)

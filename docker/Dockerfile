@@ -16,7 +16,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN --mount=type=bind,from=wheels,target=/wheels \
     python3 -m venv /opt/batchwire \
     && pip install --no-deps -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
-ARG EXTRAS=server
+ARG EXTRAS=s3
 # What your own dataset code imports, such as "pandas scipy".
 ARG PACKAGES=""
 # With empty packages standing in for the source, so that a change to it leaves this large layer alone.

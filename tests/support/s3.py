@@ -103,7 +103,6 @@ def s3_server():
         }
         command = [weed(), "server", "-s3", *(f"-{flag}={value}" for flag, value in flags.items())]
         own = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        own["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # Writes wait for all volumes, and a young master adds one only.
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(command, cwd=folder, env=own, stdout=log, stderr=log)
         try:
@@ -126,7 +125,8 @@ def _wait(store, process, log):
         with suppress(BotoCoreError, ClientError):
             store.client.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):
-            store.put("ready", b"ready")
+            store.put("ready", b"first")
+            store.put("ready", b"second")  # Once it has a volume, a master takes no write until it is 15 s old.
             return store.delete("ready")
         time.sleep(0.1)
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")

@@ -1,20 +1,34 @@
 """Everything that needs a real S3 server, which starts once for this file."""
 
+import gzip
 import io
+import json
 import multiprocessing
+import os
 import pickle
 import random
+import re
+import runpy
+import shlex
+import subprocess
+import sys
 import threading
 import traceback
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from batchwire import RemoteLoader
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.stores import base
 from batchwire_server.sources.storage.stores.s3 import disconnect
-from tests.support import s3
+from tests.support import ROOT, Server, assert_same, get_json, s3
 
 pytestmark = pytest.mark.skipif(not s3.weed(), reason=s3.MISSING)
 
@@ -88,13 +102,14 @@ def test_a_listing_is_one_request_and_follows_the_rules_of_a_disk(store, proxy, 
     assert list_files(f"{url}/year=2024")[0].read(0, 99) == b"year=2024/a b+c.csv"
 
 
-def test_a_long_listing_goes_on_from_the_page_that_failed(store, proxy):
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda number: store.put(f"many/{number}.txt", b""), range(1010)))
+def test_a_long_listing_goes_on_from_the_page_that_failed(store, proxy, monkeypatch, reconnect):
+    for number in range(12):
+        store.put(f"many/{number}.txt", b"")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"s3_additional_kwargs": {"MaxKeys": 5}})
     proxy.reset([None, 503, "cut"])
 
-    assert names("s3://data/many/*.txt") == [f"{number}.txt" for number in range(1010)]
-    assert len(proxy.requests) == 4
+    assert names("s3://data/many/*.txt") == [f"{number}.txt" for number in range(12)]
+    assert len(proxy.requests) == 5
 
 
 @pytest.mark.parametrize(
@@ -202,8 +217,6 @@ def test_wrong_keys_are_refused_by_the_store_at_once(proxy, monkeypatch, reconne
 
 
 def test_a_file_in_an_archive_in_a_bucket_is_read(store):
-    import zipfile
-
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as writer:
         writer.writestr("inner/a.csv", "text\nhello\n")
     url = store.put("archive.zip", archive.getvalue())
@@ -211,3 +224,116 @@ def test_a_file_in_an_archive_in_a_bucket_is_read(store):
     (file,) = list_files(f"zip://inner/*.csv::{url}")
 
     assert (file.url, file.name, file.read(5, 10)) == (f"zip://inner/a.csv::{url}", "a.csv", b"hello")
+
+
+def parquet(shard, word="word"):
+    """A shard of 0.8 MB whose `text` is a third of it. Another word of four letters gives one of the same size."""
+    draw = random.Random(shard)
+    texts = [f"{word} {shard} {row} " + draw.randbytes(draw.randrange(20, 300)).hex() for row in range(800)]
+    table = pa.table({"text": texts, "unused": [draw.randbytes(640) for _ in texts]})
+    pq.write_table(table, file := io.BytesIO(), row_group_size=200, compression="none")
+    return file.getvalue()
+
+
+def json_lines(shard):
+    draw = random.Random(shard)
+    return "".join(
+        json.dumps({"text": draw.randbytes(draw.randrange(20, 300)).hex()}) + "\n" for _ in range(1200)
+    ).encode()
+
+
+def run_script(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "docs/examples" / name), run_name="__main__")
+
+
+@pytest.fixture(scope="module")
+def corpus(store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for shard in range(6):
+        (folder / f"part-{shard}.parquet").write_bytes(parquet(shard))
+        (folder / f"part-{shard}.jsonl.gz").write_bytes(gzip.compress(json_lines(shard), 1))
+        (folder / f"part-{shard}.jsonl").write_bytes(json_lines(shard))
+        store.put(f"replaced/part-{shard}.parquet", parquet(shard))
+    store.upload(folder, "web")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(store, _proxy, corpus):
+    """It has the datasets of a TOML file, and those of the example's own command."""
+    upload = [sys.executable, ROOT / "docs/examples/upload_shards.py", "s3://corpus/python"]
+    subprocess.run(upload, env=os.environ | store.environment(), check=True)
+    streamed = {"replaced": "s3://data/replaced/*.parquet", "local": f"{corpus}/*.parquet"}
+    streamed |= {ending: f"s3://data/web/*.{ending}" for ending in ("parquet", "jsonl", "gz")}
+    options = 'stream = true\ntext = ["text"]\npack = 512\non_error = "skip"\nshuffle_mb = 2'
+    tables = [f'[datasets.{name}]\nsource = "{source}"\n{options}\n' for name, source in streamed.items()]
+    tables.append('[datasets.converted]\nsource = "s3://data/web/part-0.parquet"\ntext = ["text"]\n')
+    (toml := corpus / "batchwire.toml").write_text("\n".join(tables))
+    command = re.search(r"batchwire serve (.*)", (ROOT / "docs/examples/stream_from_s3.py").read_text())[1]
+    short_stalls = {"FSSPEC_S3": json.dumps({"config_kwargs": {"read_timeout": 2}})}
+    arguments = [toml, *shlex.split(command), "--workers", 2, "--log-level", "debug", "--cache-mb", 0]
+    with Server(*arguments, env=short_stalls) as running:
+        yield running
+
+
+def epoch(server, name, seed):
+    with RemoteLoader(server.url, name, batch_size=64, shuffle=True, seed=seed) as loader:
+        return list(loader)
+
+
+def test_a_stream_through_a_faulty_network_gives_the_batches_of_local_files(server, proxy):
+    proxy.reset(["cut", None, 503, "stall", None, "drop", 503, None, "cut", 500])
+
+    assert_same(epoch(server, "parquet", seed=1), epoch(server, "local", seed=1))
+    assert not proxy.faults
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl", "gz"])
+def test_an_epoch_fetches_little_more_than_it_needs(server, proxy, corpus, ending):
+    def needed(path):
+        if ending != "parquet":
+            return path.stat().st_size
+        footer = pq.read_metadata(path)
+        return sum(footer.row_group(at).column(0).total_compressed_size for at in range(footer.num_row_groups))
+
+    proxy.reset()
+    epoch(server, ending, seed=2)
+
+    print(share := proxy.fetched / sum(map(needed, corpus.glob(f"*.{ending}"))))
+    assert 0.5 < share <= 1.1
+
+
+def test_a_shard_replaced_in_an_epoch_is_an_error_even_when_bad_samples_are_skipped(server, store):
+    with RemoteLoader(server.url, "replaced", batch_size=64) as loader:
+        next(batches := iter(loader))
+        store.put("replaced/part-5.parquet", parquet(5, "ward"))
+
+        with pytest.raises(DataError, match=r"s3://data/replaced/part-5\.parquet: it has changed since it was listed"):
+            # What was read ahead before the change is still served, so the error may wait for the next epoch.
+            for batch in chain(batches, loader):
+                assert b"ward" not in bytes(batch["input_ids"].flatten().tolist())
+
+
+def test_no_key_reaches_the_log_the_api_a_state_or_a_trainers_error(server, proxy):
+    with RemoteLoader(server.url, "converted", batch_size=4) as table, RemoteLoader(server.url, "gz") as stream:
+        assert len(table.dataset) == 800
+        next(iter(stream))
+        said = [table.state_dict(), stream.state_dict()]
+        said += [get_json(server.url, f"/v1/{route}") for route in ("datasets", "datasets/gz", "sessions")]
+    proxy.reset([403] * 1000)
+    with pytest.raises(DataError, match="403 SignatureDoesNotMatch") as raised:
+        epoch(server, "jsonl", seed=3)
+
+    text = repr(said) + str(raised.value) + server.output
+    assert s3.KEY not in text and s3.SECRET not in text
+    assert "more than --cache-mb 0" in server.output
+
+
+def test_the_example_learns_from_the_store(server, capsys):
+    run_script("stream_from_s3.py", server.url)
+
+    losses = [float(loss) for loss in re.findall(r"loss over 20 steps: (.*)", capsys.readouterr().out)]
+    assert len(losses) == 3
+    assert losses[-1] < min(0.8 * losses[0], 2.8)  # Byte frequencies alone give 3.1.

@@ -1,7 +1,11 @@
 """A file as it was listed, and the reading of its bytes."""
 
+import hashlib
 import io
 import os
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -54,6 +58,16 @@ class StoredFile:
     def open(self) -> BinaryIO:
         """A seekable file that reads ahead, for going through all of it. It raises as `read` does."""
         return io.BufferedReader(_Blocks(self), _FIRST_BLOCK)
+
+
+def versions_of(files: Sequence[StoredFile]) -> dict[str, str]:
+    """A digest of the files' versions, under the name of the place within which all listings must agree on it."""
+    digests: defaultdict[str, Any] = defaultdict(hashlib.sha256)
+    here = f"on {socket.gethostname()}"  # Another machine may have copies, with times of their own.
+    for file in files:
+        if not file.url.startswith("memory://"):  # Each process writes its own.
+            digests[here if file.is_local else "in the store"].update(f"{file.version}\n".encode())
+    return {place: digest.hexdigest()[:16] for place, digest in digests.items()}
 
 
 class _Blocks(io.RawIOBase):
