@@ -7,7 +7,7 @@ x-ray: &ray
     context: ..
     dockerfile: docker/Dockerfile
     args:
-      EXTRAS: ray
+      EXTRAS: ray,s3
       PACKAGES: ${BATCHWIRE_PACKAGES:-}
   shm_size: 2gb  # For Ray's object store. batchwire itself needs none.
 

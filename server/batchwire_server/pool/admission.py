@@ -11,6 +11,7 @@ from batchwire.wire.fingerprints import differ
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description
 from batchwire_server.pool.backend import Backend, Worker
+from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts
 
 logger = logging.getLogger("batchwire")
 
@@ -64,6 +65,12 @@ class Admission:
                         f"A new worker ({worker.name}) has other data for {name!r}: its {what} is {its}, and the "
                         f"server began with {first}. Restore the data and the code, or restart the server."
                     )
+            began = _versions(known)
+            if any(began.get(place, version) != version for place, version in _versions(found).items()):
+                raise SettingsError(
+                    f"A new worker ({worker.name}) finds that a shard of {name!r} has changed since it was listed. "
+                    "Put it back, or restart the server to serve the files as they are now."
+                )
             if found is known:
                 for note in found.notes:
                     logger.info("%s: %s", name, note)
@@ -81,6 +88,12 @@ class Admission:
             raise SettingsError(f"Cannot serve {name!r}: {result}")
         assert isinstance(result, Description)
         return result
+
+
+def _versions(dataset: Description) -> dict[str, str]:
+    """A worker that lists the shards itself would take one that was replaced at the same size for the original."""
+    parts = dataset.stream.parts.values() if isinstance(dataset.stream, MixFacts) else [dataset.stream]
+    return dict(part.versions for part in parts if isinstance(part, ShardFacts))
 
 
 class _Died(Exception):

@@ -48,6 +48,7 @@ class PackedShards(Sharded):
         inner: Sharded = pipeline.dataset
         self.documents, self.transform, self.packer = inner, pipeline.transform, packer
         self.shards, self.window_bytes, self.is_builtin = inner.shards, inner.window_bytes, inner.is_builtin
+        self.versions = inner.versions
         self.group_weight = max(inner.group_weight or 0, _TOKEN_WEIGHT * _group_tokens(packer))
         self.recipe = f"{inner.recipe} packed({packer.row_length}, {packer.pad_value}, {packer.separator})"
         self.recipe += "".join(f" without {name}" for name in packer.unused)

@@ -1,8 +1,11 @@
 """URLs as sources that are not streamed, and on the command line."""
 
+import asyncio
 import gc
 import io
 import logging
+import os
+import shutil
 
 import fsspec
 import pytest
@@ -10,11 +13,15 @@ from PIL import Image
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.logs import _JsonFormatter, _PlainFormatter
+from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import parse_targets
+from batchwire_server.pool.admission import Admission
 from batchwire_server.sources.storage.cache_folder import trim
+from batchwire_server.worker.runner import Runner
 from batchwire_server.worker.targets import load_targets
 from tests.support import assert_same, web
 from tests.support.files import names, texts, write
+from tests.support.inline_server import InlineBackend, InlineWorker
 
 
 @pytest.fixture
@@ -156,3 +163,21 @@ def test_errors_and_logs_name_the_url_without_its_secrets(site, load, tmp_path, 
     assert f"Bad rows skipped: 1. {site.url}/bad.jsonl, line 2" in caplog.text
     assert not [secret for secret in web.SECRETS if secret in "".join(said) + caplog.text]
     assert not [path for path in (tmp_path / "cache").rglob("*") if any(map(path.name.__contains__, web.SECRETS))]
+
+
+def test_a_worker_that_lists_a_replaced_shard_is_refused_and_one_with_copies_is_not(load, tmp_path, monkeypatch):
+    for number in range(3):
+        write(tmp_path, f"shards/{number}.txt", "some words\n" * 200)
+    monkeypatch.setattr(InlineWorker, "load", None)  # As with spawn and on Ray, where each loads for itself.
+    admission = Admission(backend := InlineBackend(None), ["data"], 60)
+
+    def admit(folder):
+        backend.runner = Runner({"data": load(folder, stream=True, pack=16)}, ServerSettings())
+        asyncio.run(admission.new_worker())
+
+    admit(tmp_path / "shards")
+    admit(shutil.copytree(tmp_path / "shards", tmp_path / "copies", copy_function=shutil.copy))
+    os.utime(write(tmp_path, "shards/2.txt", "more words\n" * 200), (0, 0))
+
+    with pytest.raises(SettingsError, match="a shard of 'data' has changed since it was listed"):
+        admit(tmp_path / "shards")

@@ -47,6 +47,7 @@ class Sharded(IterableDataset[Any], ABC):
 
     shards: Sequence[Shard]
     recipe: str = ""  # Names whatever decides the rows besides the shards' bytes. It goes into the fingerprint.
+    versions = ("", "")  # As in `ShardFacts`.
     window_bytes: int = int(WINDOW_MB * 2**20)
     group_weight: int | None = None  # Set where `prepare` does anything.
     is_builtin: bool = False  # `read` runs no user code: threads may share it, and its records' bytes never vary.
@@ -68,6 +69,7 @@ class Sharded(IterableDataset[Any], ABC):
             window_bytes=self.window_bytes,
             group_weight=self.group_weight,
             recipe=digest(self.recipe.encode(errors="replace")),
+            versions=self.versions,
         )
 
     def __iter__(self) -> Iterator[Any]:

@@ -21,7 +21,7 @@ from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.sources.options import COMPRESSED_ENDING
 from batchwire_server.sources.shards.numbering import numbered
 from batchwire_server.sources.storage.listing import list_files
-from batchwire_server.sources.storage.stored import StoredFile
+from batchwire_server.sources.storage.stored import StoredFile, versions_of
 
 Location = str | os.PathLike[str]
 
@@ -54,6 +54,7 @@ class CustomShards(Sharded):
 
     def __init__(self, files: list[StoredFile], read: Callable[[Any], Iterable[Any]], window_bytes: int) -> None:
         self._files, self._read, self.window_bytes = files, read, window_bytes
+        self.versions = versions_of(files)
         self.shards = [Shard(file.name, file.size, False) for file in files]
 
     def read(self, shard: int, start: int, stop: int) -> Iterator[Record]:

@@ -14,7 +14,7 @@ from batchwire_server.sources.images.decoder import ImageDecoder
 from batchwire_server.sources.shards.rows import RowCodec
 from batchwire_server.sources.shards.shard_bytes import reading
 from batchwire_server.sources.shards.survey import Survey
-from batchwire_server.sources.storage.stored import StoredFile
+from batchwire_server.sources.storage.stored import StoredFile, versions_of
 from batchwire_server.sources.tables.row_parser import RowParser
 from batchwire_server.sources.tables.table import BadRow, Table, listed
 from batchwire_server.sources.tables.values import unexpected
@@ -32,6 +32,7 @@ class TableShards(Sharded):
         self._files, self._format, self._codec = files, found.format, codec
         self._roles, self._parser, self._saved_names = found.roles, found.parser, found.saved_names
         self._columns = found.roles.columns
+        self.versions = versions_of(files)
         self.shards = [Shard(file.name, file.size, found.format.splits(file.name)) for file in files]
 
     def read(self, shard: int, start: int, stop: int) -> Iterator[Record | BadRecord]:

@@ -4,7 +4,6 @@ import hashlib
 import io
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -60,14 +59,14 @@ class StoredFile:
         return io.BufferedReader(_Blocks(self), _FIRST_BLOCK)
 
 
-def versions_of(files: Sequence[StoredFile]) -> dict[str, str]:
-    """A digest of the files' versions, under the name of the place within which all listings must agree on it."""
-    digests: defaultdict[str, Any] = defaultdict(hashlib.sha256)
-    here = f"on {socket.gethostname()}"  # Another machine may have copies, with times of their own.
+def versions_of(files: Sequence[StoredFile]) -> tuple[str, str]:
+    """Digests of where the files are, and of their versions. Copies elsewhere have versions of their own."""
+    places, versions, host = hashlib.sha256(), hashlib.sha256(), socket.gethostname()
     for file in files:
         if not file.url.startswith("memory://"):  # Each process writes its own.
-            digests[here if file.is_local else "in the store"].update(f"{file.version}\n".encode())
-    return {place: digest.hexdigest()[:16] for place, digest in digests.items()}
+            places.update(os.fsencode(host + os.path.abspath(file.url) if file.is_local else file.url))
+            versions.update(f"{file.version}\n".encode(errors="replace"))
+    return places.hexdigest()[:16], versions.hexdigest()[:16]
 
 
 class _Blocks(io.RawIOBase):
