@@ -169,7 +169,8 @@ def test_a_worker_that_lists_a_replaced_shard_is_refused_and_one_with_copies_is_
     for number in range(3):
         write(tmp_path, f"shards/{number}.txt", "some words\n" * 200)
     monkeypatch.setattr(InlineWorker, "load", None)  # As with spawn and on Ray, where each loads for itself.
-    admission = Admission(backend := InlineBackend(None), ["data"], 60)
+    backend = InlineBackend(load(tmp_path / "shards", stream=True), ServerSettings(), probe=True)
+    admission = Admission(backend, ["data"], 60)
 
     def admit(folder):
         backend.runner = Runner({"data": load(folder, stream=True, pack=16)}, ServerSettings())
