@@ -51,6 +51,7 @@ class Store:
     def __init__(self, port):
         import botocore.session
         from botocore.config import Config
+        from botocore.handlers import add_expect_header
 
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = botocore.session.Session().create_client(
@@ -61,6 +62,8 @@ class Store:
             aws_secret_access_key=SECRET,
             config=Config(retries={"total_max_attempts": 1}, defaults_mode="legacy"),
         )
+        # After an empty body with this header, botocore misreads the connection's next response.
+        self.client.meta.events.unregister("before-call.s3", add_expect_header)
 
     def environment(self, url=None):
         return environment(url or self.url)

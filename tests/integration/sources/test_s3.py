@@ -301,8 +301,7 @@ def test_an_epoch_fetches_little_more_than_it_needs(server, proxy, corpus, endin
     proxy.reset()
     epoch(server, ending, seed=2)
 
-    print(share := proxy.fetched / sum(map(needed, corpus.glob(f"*.{ending}"))))
-    assert 0.5 < share <= 1.1
+    assert 0.5 < proxy.fetched / sum(map(needed, corpus.glob(f"*.{ending}"))) <= 1.1
 
 
 def test_a_shard_replaced_in_an_epoch_is_an_error_even_when_bad_samples_are_skipped(server, store):

@@ -7,7 +7,6 @@ import logging
 import os
 import shutil
 
-import fsspec
 import pytest
 from PIL import Image
 
@@ -17,6 +16,8 @@ from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.pool.admission import Admission
 from batchwire_server.sources.storage.cache_folder import trim
+from batchwire_server.sources.storage.fetched import Fetched
+from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.worker.runner import Runner
 from batchwire_server.worker.targets import load_targets
 from tests.support import assert_same, web
@@ -125,12 +126,10 @@ def test_an_image_folder_is_the_same_behind_a_url_and_stays_while_it_is_served(s
     assert not list(tmp_path.glob("cache/fetched/*"))
 
 
-def test_a_key_cannot_put_a_copy_outside_the_cache(load, tmp_path):
-    fsspec.filesystem("memory").pipe("/climbing/cat/1.png", picture(1))
-    fsspec.filesystem("memory").pipe("/climbing/cat//2.png", picture(1))
-
+@pytest.mark.parametrize("name", ["../../1.png", "/1.png", "cat//1.png"])
+def test_a_key_cannot_put_a_copy_outside_the_cache(tmp_path, name):
     with pytest.raises(SettingsError, match="has a name that no file on a disk can have"):
-        load("memory://climbing")
+        Fetched("s3://bucket", [StoredFile(f"s3://bucket/{name}", name, 1)], tmp_path)
 
 
 def test_errors_and_logs_name_the_url_without_its_secrets(site, load, tmp_path, caplog):
