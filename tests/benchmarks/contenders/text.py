@@ -58,6 +58,7 @@ class Datasets(TextEpochs):
     def __init__(self, *arguments, **options):
         os.environ.update(HF_DATASETS_CACHE=str(scratch() / "datasets"), HF_HUB_OFFLINE="1")
         self._datasets = peer("datasets")
+        self._datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Or each epoch ends in a sleep of 5 s.
         super().__init__(*arguments, **options)
 
     def settings(self):
