@@ -65,6 +65,11 @@ def test_webdatasets_default_shuffle_is_served_with_a_warning_and_cannot_resume(
         list(loader)
 
 
+def test_a_streaming_shuffle_with_no_seed_brings_a_warning(server):
+    assert "made with no seed" in examine("data", Pipeline(app.bare().shuffle(buffer_size=4))).warnings[0]
+    assert "made with no seed" not in server.output
+
+
 def test_one_ranks_share_is_refused(server):
     from datasets.distributed import split_dataset_by_node
 

@@ -85,6 +85,14 @@ def set_global_states(states: list[Any]) -> None:
         _set_state(generator, state)
 
 
+def is_unseeded(value: Any) -> bool:
+    """Whether it is a generator of NumPy's that took its seed from the system. Python's and torch's do not tell."""
+    if not is_a(value, np.random.Generator):
+        return False
+    entropy = getattr(getattr(value.bit_generator, "_seed_seq", None), "entropy", None)
+    return type(entropy) is int and entropy.bit_length() > 96
+
+
 def owned_states(roots: Mapping[str, Any]) -> dict[Any, str]:
     """The generators that some objects can reach, each with a digest of its state."""
     return {place.value: _state_digest(place.value) for place in walk(roots) if _is_owned(place.value)}

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchwire import RemoteLoader
-from batchwire.errors import SettingsError, StateError
+from batchwire.errors import DataError, SettingsError, StateError
 from tests.support import Server, assert_same, get_json, wait_until
 from tests.support.apps import iterables as app
 
@@ -60,6 +60,15 @@ def test_a_killed_lane_changes_nothing(server, faults):
     assert "on lane 0 of epoch 0 of 'noisy'" in server.output
     with RemoteLoader(server.url, "noisy", seed=1, world_size=2, rank=0, drop_last=True) as loader:
         assert_same(list(islice(loader, 40)), got[::2])
+
+
+def test_a_sample_that_always_kills_its_lane_is_an_error_after_the_batches_before_it(server, faults):
+    (fault := faults / "kill-200").write_text("always")
+    got = []
+    with RemoteLoader(server.url, "noisy", seed=4) as loader, pytest.raises(DataError, match="lost on lane 0"):
+        got.extend(loader)
+    fault.unlink()
+    assert len(got) == 40
 
 
 def test_a_dataset_that_does_not_repeat_needs_leave_for_a_fresh_pass(server, faults):

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import time
 import warnings
 from itertools import count
 from pathlib import Path
@@ -37,15 +36,8 @@ class Uneven(IterableDataset):
                 yield torch.tensor([self.epoch, number, place])
 
 
-def _suffer(number):
-    for name, fault in (("kill", lambda: os.kill(os.getpid(), signal.SIGKILL)), ("hang", lambda: time.sleep(99))):
-        if (file := Path(FAULTS, f"{name}-{number}")).exists():
-            file.unlink()
-            fault()
-
-
 class Noisy(IterableDataset):
-    """It has no end. A file named FAULTS/kill-N or FAULTS/hang-N stops the lane that meets sample N, once."""
+    """It has no end. A file FAULTS/kill-N kills the lane that meets sample N: once, if it is empty."""
 
     def __init__(self, clock=False):
         self.clock = clock
@@ -54,8 +46,10 @@ class Noisy(IterableDataset):
         own, lanes = lane()
         draws = random.SystemRandom() if self.clock else random
         for number in count(own, lanes):
-            if number % 100 == 0 and FAULTS:
-                _suffer(number)
+            if number % 100 == 0 and FAULTS and (fault := Path(FAULTS, f"kill-{number}")).exists():
+                if not fault.read_text():
+                    fault.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
             yield {"number": number, "noise": draws.random()}
 
 

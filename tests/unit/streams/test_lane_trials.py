@@ -4,6 +4,7 @@ import os
 import random
 from itertools import count, repeat
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -120,6 +121,14 @@ def test_what_cannot_be_carried_over_brings_a_warning():
     once = Of(lambda self: self.left, left=iter(range(20)))
     assert "one-shot iterator" in examine("data", Pipeline(once)).warnings[0]
     assert numbers(once, 1)[0] == list(range(20))
+
+
+def test_a_generator_with_no_seed_brings_a_warning():
+    def found(seed):
+        return examine("data", Pipeline(Of(lambda self: self.rng.permutation(9), rng=np.random.default_rng(seed))))
+
+    assert "made with no seed, Of.rng" in found(None).warnings[0]
+    assert (found(2**63).warnings, found(2**63).is_lasting, found(None).is_lasting) == ([], True, False)
 
 
 def test_one_ranks_share_is_refused_and_a_launchers_variables_are_hidden(monkeypatch):

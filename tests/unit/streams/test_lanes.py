@@ -19,11 +19,12 @@ from batchwire.wire.messages import Notice
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server import Pipeline, mix
 from batchwire_server.ipc.lane_jobs import OpenLane
+from batchwire_server.sessions.streams.lanes import hub
 from batchwire_server.sessions.streams.lanes.streamer import LaneStreamer
 from batchwire_server.worker.lanes import shortcuts
 from tests.support import ROOT, assert_same
 from tests.support.apps.iterables import Noisy, Uneven, jitter
-from tests.support.inline_server import on_server
+from tests.support.inline_server import InlineWorker, on_server
 
 CALLS = []
 
@@ -162,6 +163,22 @@ def test_a_replay_collates_nothing_and_leaves_all_draws_as_they_were():
         CALLS.clear()
         assert_same(batches(read(target, batch_size=3, stop=40, **place)), batches(whole)[36:])
         assert len(CALLS) < 12
+
+
+def test_a_hung_lane_is_replaced_and_its_replay_shows_progress(monkeypatch):
+    expected, receive, calls = batches(read(Noisy(), batch_size=3, stop=400)), InlineWorker.receive, count()
+
+    async def hanging(worker):
+        reply = await receive(worker)
+        if getattr(reply.result, "made", None) and next(calls) == 1:
+            await asyncio.Event().wait()
+        return reply
+
+    monkeypatch.setattr(InlineWorker, "receive", hanging)
+    monkeypatch.setattr(hub, "_PROGRESS_SECONDS", 0)
+    reading = read(Noisy(), batch_size=3, stop=400, server={"batch_timeout": 1})
+    assert_same(batches(reading), expected)
+    assert any("3 samples are left to replay" in notice.message for notice in reading.told)
 
 
 class Warming:

@@ -16,6 +16,7 @@ from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.exposure import exposed
 from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.pipeline.generators import is_unseeded
 from batchwire_server.pipeline.reach import held_by, namespace
 from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.streams.mixed import MixedStream
@@ -41,6 +42,7 @@ class Findings(NamedTuple):
     notes: list[str]
     fields: dict[str, dict[str, Any]]
     probe: dict[str, str]
+    is_lasting: bool = True  # The next start of a server will find the same samples.
 
 
 def describe_lanes(fetcher: Fetcher, probe: bool) -> Description:
@@ -51,7 +53,7 @@ def describe_lanes(fetcher: Fetcher, probe: bool) -> Description:
         name=fetcher.name,
         # The samples are in the content alone, which says nothing where they do not repeat.
         fingerprint=given or f"0-{digest(b'lanes')}",
-        content=content if given else found.facts.content,
+        content=content if given else found.facts.content * found.is_lasting,
         defaults=pipeline.defaults.as_data(0),
         fields=found.fields,
         probe=found.probe,
@@ -87,8 +89,22 @@ def examine(name: str, pipeline: Pipeline, probe: bool = True) -> Findings:
         check_subclass(Fetcher(name, Pipeline(range(1))), loader)
     facts = LaneFacts(lanes=pipeline.lanes or max(pipeline.defaults.workers, 1), exact=pipeline.exact)
     if pipeline.fingerprint and not pipeline.exact:  # For a source that a trial would use up.
-        facts, probe = replace(facts, repeats=False), False
-    found = _try(name, pipeline, facts) if probe else Findings(facts, [], [], {}, {})
+        lanes = 1 if isinstance(pipeline.dataset, Keyed) else facts.lanes
+        found = Findings(replace(facts, lanes=lanes, repeats=False), [], [], {}, {})
+    elif probe:
+        found = _try(name, pipeline, facts)
+    else:
+        untried = "its first samples took longer than batch_timeout, so nothing shows that it repeats itself."
+        found = Findings(replace(facts, may_overlap=facts.lanes > 1), [untried], [], {}, {})
+    source = pipeline.dataset.sampler if isinstance(pipeline.dataset, Keyed) else pipeline.dataset
+    unseeded = [place.path for place in held_by(source) if is_unseeded(place.value)]
+    if unseeded and found.facts.repeats and pipeline.reseed is None:
+        found = found._replace(probe={}, is_lasting=False)
+        found.warnings.append(
+            f"it holds a generator that was made with no seed, {type(source).__name__}{unseeded[0]}. Each start of a "
+            "server gives it other draws, so a state from mid-epoch cannot go on exactly after a restart. Give it a "
+            "seed, as in .shuffle(seed=0)."
+        )
     found.notes.append(f"it is read in {found.facts.lanes} lane{'s' * (found.facts.lanes > 1)}, whatever --workers is")
     return found._replace(warnings=[f"{name}: {warning}" for warning in found.warnings])
 

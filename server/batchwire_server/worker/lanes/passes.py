@@ -7,7 +7,7 @@ What is done with them afterwards draws from others, seeded for each batch, so t
 import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -43,7 +43,6 @@ class Pass:
         if self.keyed is not None:
             self.work["dataset"] = self.dataset
         self._targets = find_targets({**self.source, **self.work})
-        self._names = names_used(self._targets)
         self._generators = Generators({})
         self._is_plain = (
             self.keyed is None
@@ -61,20 +60,21 @@ class Pass:
         Where a pass leaves something behind, as by `self.epoch += 1`, each earlier one is begun.
         """
         _as_only_rank()
-        epochs = range(0 if self._epoch <= MAX_REPLAYED else self._epoch, self._epoch + 1)
-        for epoch in epochs:
-            self.set_epoch(epoch)
-            if epoch == (epochs[0] if carries_over else self._epoch):
-                self._start_worker(epoch)
-            if carries_over and epoch < self._epoch:
-                self._taste(epoch)
-            yield
+        has_history = (self._targets or carries_over) and self._epoch <= MAX_REPLAYED
+        epochs = range(0 if has_history else self._epoch, self._epoch + 1)
+        with unshared(self._targets, names_used(self._targets)):
+            for epoch in epochs:
+                self.set_epoch(epoch)
+                if epoch == (epochs[0] if carries_over else self._epoch):
+                    self._start_worker(epoch)
+                if carries_over and epoch < self._epoch:
+                    self._taste(epoch)
+                yield
 
     def set_epoch(self, epoch: int) -> None:
         seed_generators("set_epoch", 0, epoch, 0)
-        with unshared(self._targets, self._names) if self._targets else nullcontext():
-            for path, target in self._targets.items():
-                self.user.call(f"{path}.set_epoch", target.set_epoch, epoch)
+        for path, target in self._targets.items():
+            self.user.call(f"{path}.set_epoch", target.set_epoch, epoch)
 
     def _start_worker(self, epoch: int) -> None:
         self.seed_lane(epoch)

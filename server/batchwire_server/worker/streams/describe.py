@@ -29,7 +29,9 @@ def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Desc
     facts = _facts(pipeline, {name: found.facts for name, found in lanes.items()})
     fetcher.seeded(0, 0, 0, fetcher.call, "Reading the first samples", len, fetcher.dataset)
     small, order = describe(fetcher, probe), order_digest(facts)
-    if not all(found.facts.repeats for found in lanes.values()):  # Another worker would find other first samples.
+    if not all(
+        found.facts.repeats and found.is_lasting for found in lanes.values()
+    ):  # Another worker would find other first samples.
         named = small.fingerprint if pipeline.fingerprint else ""
         small = replace(small, fingerprint=named, content="", probe={}, slow_epochs=True)
     own = "stream-" + digest(f"{small.fingerprint}{order}".encode())

@@ -37,6 +37,7 @@ class Hubs:
         if hub is None:
             self._make_room(spec)
             is_late = bool(same) and (ranks, rank) not in same[0].ranks and ranks in dict(same[0].ranks)
+            is_late |= spec.part is not None and any(one.seats for one in same)  # A feed does not know its rank.
             is_return = spec.preview is None and (was_left or is_late or skip > 0)
             self._hubs.insert(0, hub := Hub(self._workers, self._settings, spec, place, is_return))
         if timer := self._timers.pop(hub, None):
