@@ -17,14 +17,17 @@ import traceback
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from batchwire import RemoteLoader
 from batchwire.errors import DataError, SettingsError
+from batchwire_server.sources.storage.cache_folder import trim
 from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.stores import base
 from batchwire_server.sources.storage.stores.s3 import disconnect
@@ -270,6 +273,10 @@ def server(store, _proxy, corpus):
     options = 'stream = true\ntext = ["text"]\npack = 512\non_error = "skip"\nshuffle_mb = 2'
     tables = [f'[datasets.{name}]\nsource = "{source}"\n{options}\n' for name, source in streamed.items()]
     tables.append('[datasets.converted]\nsource = "s3://data/web/part-0.parquet"\ntext = ["text"]\n')
+    tables.append('[datasets.photos]\nsource = "s3://data/photos"\n')
+    for shade, name in enumerate(["cat/1.png", "dog/2.png"]):
+        Image.new("RGB", (2, 2), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+        store.put(f"photos/{name}", file.getvalue())
     (toml := corpus / "batchwire.toml").write_text("\n".join(tables))
     command = re.search(r"batchwire serve (.*)", (ROOT / "docs/examples/stream_from_s3.py").read_text())[1]
     short_stalls = {"FSSPEC_S3": json.dumps({"config_kwargs": {"read_timeout": 2}})}
@@ -328,6 +335,14 @@ def test_no_key_reaches_the_log_the_api_a_state_or_a_trainers_error(server, prox
     text = repr(said) + str(raised.value) + server.output
     assert s3.KEY not in text and s3.SECRET not in text
     assert "more than --cache-mb 0" in server.output
+
+
+def test_fetched_images_outlast_another_servers_bound(server):
+    trim(Path(os.environ["XDG_CACHE_HOME"], "batchwire"), 0)
+
+    with RemoteLoader(server.url, "photos", batch_size=2) as loader:
+        (batch,) = loader
+    assert batch["pixel_values"][:, 0, 0, 0].tolist() == batch["labels"].tolist() == [0, 1]
 
 
 def test_the_example_learns_from_the_store(server, capsys):
