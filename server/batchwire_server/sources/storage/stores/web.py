@@ -1,5 +1,6 @@
 """Files behind http:// and https://."""
 
+import atexit
 import html
 import logging
 import os
@@ -112,7 +113,9 @@ class WebStore(Store):
 def _client(process: int) -> httpx.Client:
     """One for each process. A parent's stays in the cache, since collecting it would close its connections."""
     logging.getLogger("httpx").addFilter(_is_not_ours)
-    return httpx.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})
+    client = httpx.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})
+    atexit.register(client.close)
+    return client
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
