@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH
 
 @pytest.fixture(scope="module")
 def server():
-    names = "words augmented pictures odd marked skipping failing slow empty"
+    names = "words augmented pictures odd marked skipping failing slow empty streamed"
     with serve_inspected(names, "--token", TOKEN, "--root-path", "/data", "--share-mb", 8) as server:
         yield server
 
@@ -101,7 +101,7 @@ def test_it_asks_for_the_token_until_it_is_right_and_then_remembers_it(visit):
     expect(page.get_by_role("alert")).to_contain_text("not this server's token")
     expect(page.locator("main")).to_be_hidden()
     log_in(page, TOKEN)
-    expect(page.locator("#datasets a")).to_have_count(9)
+    expect(page.locator("#datasets a")).to_have_count(10)
     page.reload()
     expect(page.locator("#datasets a").first).to_be_visible()
     assert TOKEN not in page.url + page.content()
@@ -118,6 +118,16 @@ def test_a_dataset_shows_its_balance_lengths_and_padded_tokens(visit):
     expect(page.locator(".grid td.pad").first).to_have_css("background-image", re.compile("gradient"))
     page.get_by_role("button", name="text").click()
     expect(page.locator(".grid td").last).to_have_text("the cat sat on a mats")
+
+
+def test_a_stream_shows_its_batches_and_no_size(visit):
+    page = visit()
+    page.get_by_role("link", name="streamed").click()
+    expect(page.locator("#outline")).to_contain_text("streamed samples")
+    shows_indices(page, range(32))
+    page.get_by_label("Next step").click()
+    shows_indices(page, range(32, 64))
+    expect(page.locator("#batch-facts span").first).to_have_text("step 1")
 
 
 def test_any_batch_can_be_chosen_and_its_link_shared(server, visit):

@@ -9,7 +9,17 @@ import pytest
 import torch
 
 from batchwire import RemoteLoader
-from tests.support import Server, assert_same, batchwire_command, free_port, get_json, is_gone, wait_until
+from tests.support import (
+    Server,
+    assert_same,
+    batchwire_command,
+    free_port,
+    get_json,
+    is_gone,
+    recording,
+    recording_streams,
+    wait_until,
+)
 from tests.support.apps import iterables
 from tests.support.contract import Contract
 from tests.support.ray_cluster import RayCluster
@@ -34,6 +44,7 @@ def on_ray(cluster, tmp_path_factory):
     (folder / "size").write_text("10")
     (folder / "lanes.py").write_text(f"{Path(iterables.__file__).read_text()}FAULTS = {str(folder)!r}")
     targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data", "lanes:three", "lanes:noisy"]
+    targets.append(recording.FOLDER / "streams.toml")
     flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10]
     with Server(*targets, *flags, env=cluster.env, cwd=folder) as running:
         (folder / "shipped.py").write_text(APP.read_text() + "raise SystemExit('not the shipped code')")
@@ -67,6 +78,13 @@ def test_lanes_run_on_a_full_cluster_and_are_replaced(on_ray):
     assert sorted(numbers.tolist()) == list(range(6000))
     assert not fault.exists()
     assert "on lane 0 of epoch 0 of 'noisy'" in on_ray.output[before:]
+
+
+@pytest.mark.parametrize("title", ["packed rows", "max_tokens", "new weights and added shards"])
+def test_shards_give_their_recorded_orders_and_states(url, title):
+    case = recording.read("golden_streams.json")[title]
+    assert recording_streams.begun(url, case)[0] == case["first"]
+    assert recording_streams.continued(url, case) == case["rest"]
 
 
 def test_losing_a_node_mid_epoch_changes_nothing(cluster, on_ray, plain):

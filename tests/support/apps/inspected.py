@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from batchwire_server import PadCollate, Pipeline, SimpleDataset, pad_collate
+from batchwire_server import PadCollate, Pipeline, SimpleDataset, pad_collate, shards
 
 WORDS = ["[PAD]", "the", "cat", "sat", "on", "a", "mat", "##s"]
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b id=injected>[bold red]b[/]</b> :smile:"
@@ -92,3 +92,10 @@ empty = SimpleDataset([])
 def given():
     cycle = np.arange(3_000_000) % 4
     return Pipeline(Made(len(cycle), sentence), collate_fn=pad_collate, labels=cycle, lengths=cycle + 1)
+
+
+def streamed():
+    """The lines of this file, as bytes."""
+    return Pipeline(
+        shards(__file__, lambda file: ({"input_ids": list(line)} for line in file)), collate_fn=PadCollate()
+    )
