@@ -1,5 +1,6 @@
 """The promises of a sharded dataset, through the real service, planner and worker code."""
 
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 
 from batchwire import DataError, SettingsError, StateError
 from batchwire.wire.settings import Cursor
+from batchwire_server import shards
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
+from batchwire_server.sampling.streams.places import Mark, Place
 from batchwire_server.sessions.streams import blocks
 from tests.support.inline_server import on_server
 from tests.support.numbered_shards import Numbers, length_of, numbered, taken
@@ -131,6 +134,15 @@ def test_ranks_share_each_read_and_a_resume_reads_nothing_before_its_window():
     assert prepared <= 120 + 17
 
 
+def test_the_first_batch_waits_for_a_quarter_of_a_window():
+    async def first(server):
+        step = (await server.read(batch_size=2, shuffle=True, stop=1)).steps[0]
+        return Mark.read(Place.read(step.cursor.place).at[""].mark).rows
+
+    assert on_server(numbered(Numbers([100] * 4, window=64)), first) == 16
+    assert on_server(numbered(Numbers([16] * 4, window=64)), first) == 64
+
+
 def test_a_start_past_the_cursor_skips_to_it():
     async def read(server):
         options = {"batch_size": 3, "shuffle": True}
@@ -154,6 +166,22 @@ def test_bad_data_is_named_or_skipped_and_counted():
     assert [skip.reason for skip in reading.told] == ["Shard 1 is cut short.", "Record 2011 is bad."]
 
 
+def test_shards_that_all_seem_damaged_are_refused_at_start_up():
+    with pytest.raises(SettingsError, match="20 of the first shards cannot be read"):
+        on_server(numbered(Numbers([5] * 30, damaged=range(30)), on_error="skip"), lambda server: server.read())
+
+
+def test_a_read_function_that_does_not_repeat_itself_brings_a_warning(tmp_path):
+    async def warnings(server):
+        return server.dataset.warnings
+
+    (tmp_path / "data").write_bytes(bytes(range(100)))
+    unseeded = shards(tmp_path / "data", lambda file: random.SystemRandom().sample(list(file.read()), 100))
+    seeded = shards(tmp_path / "data", lambda file: random.sample(list(file.read()), 100))
+    assert "reading the first shard twice under one seed gave other samples" in on_server(unseeded, warnings)[0]
+    assert on_server(seeded, warnings) == []
+
+
 def test_a_batch_whose_samples_all_fail_keeps_its_step():
     pipeline = numbered(Numbers([12]), transform=lambda number: None if 3 <= number < 8 else number, on_error="skip")
     steps = on_server(pipeline, lambda server: server.read(batch_size=4)).steps
@@ -168,8 +196,8 @@ def test_a_stream_in_which_nothing_loads_any_more_is_an_error():
 
 
 def test_a_window_that_holds_other_samples_than_before_is_refused():
-    before = on_server(numbered(Numbers([40, 40], window=40)), lambda server: server.read(batch_size=5))
-    changed = numbered(Numbers([40, 40], window=40, bad={1030}), on_error="skip")
+    before = on_server(numbered(Numbers([40, 40], window=80)), lambda server: server.read(batch_size=5))
+    changed = numbered(Numbers([40, 40], window=80, bad={1030}), on_error="skip")
     with pytest.raises(StateError, match="its current window holds other samples"):
         on_server(changed, lambda server: server.read(before.steps[9].cursor, batch_size=5))
 

@@ -5,13 +5,14 @@ So seeding, skipping, collation, fingerprints and previews treat a stream as the
 
 import copy
 import pickle
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, zip_longest
 from typing import Any
 
+from batchwire.errors import DataError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.streams.sharded import DamagedShard, Record, Sharded
@@ -19,6 +20,7 @@ from batchwire_server.sampling.streams.facts import CHUNKS_IN_WINDOW
 from batchwire_server.sampling.streams.rows import Row
 
 _FIRST_ROWS = 8  # Of each part.
+_MOST_DAMAGED = 20  # Shards before those rows. More means that the reading is wrong, and not the data.
 
 LaneRows = Iterable[tuple[str, list[bytes]]]  # The first rows of each iterable part, which only lanes may read.
 
@@ -75,10 +77,18 @@ def first_rows(dataset: Sharded, skips: bool) -> list[bytes]:
     return [row for row in (dataset.prepare(first) if first else ()) if isinstance(row, bytes)][:_FIRST_ROWS]
 
 
-def _records(dataset: Sharded, skips: bool) -> Any:
+def _records(dataset: Sharded, skips: bool) -> Generator[bytes]:
+    damaged = 0
     for number, (_, size, splittable) in enumerate(dataset.shards):
         step = max(2**16, dataset.window_bytes // CHUNKS_IN_WINDOW if splittable else size)
-        with suppress(*[DamagedShard] * skips):
+        try:
             for start in range(0, max(size, 1), step):
                 records = dataset.read(number, start, min(start + step, size))
                 yield from (record.data for record in records if isinstance(record, Record))
+        except DamagedShard as error:
+            if not skips:
+                raise
+            if (damaged := damaged + 1) == _MOST_DAMAGED:
+                raise DataError(
+                    f"{damaged} of the first shards cannot be read, which is too many to skip. {error}"
+                ) from None

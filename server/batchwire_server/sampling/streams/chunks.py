@@ -22,6 +22,7 @@ from batchwire_server.sampling.permutation import Permutation
 from batchwire_server.sampling.streams.facts import CHUNKS_IN_WINDOW, Shard, ShardFacts
 
 BEFORE_ALL = -1.0  # Less than every key.
+_FIRST_WINDOW_PARTS = 4  # The first window is this much smaller than the others.
 _SIZE_BITS = 16  # Of a shard's id. The others come from its name.
 
 Keys = NDArray[np.float64]
@@ -59,6 +60,7 @@ class Roster:
 
     ids: Words
     chunk_bytes: int
+    first_bytes: int  # Of the epoch's first window, which a trainer waits for.
     recipe: str
     salt: str  # The part's first name in its mix, so that like parts differ in order.
     # Each is a number, a lap and a key: the shards from that number on first come in that lap, after that key.
@@ -66,7 +68,12 @@ class Roster:
 
     @classmethod
     def of(cls, facts: ShardFacts, ids: Words, name: str) -> Self:
-        return cls(ids, max(1, facts.window_bytes // CHUNKS_IN_WINDOW), facts.recipe, name)
+        # Data that fits one window is shuffled whole, and files that are read whole are few enough in a window already.
+        is_large = sum(shard.size for shard in facts.shards) > facts.window_bytes
+        parts = _FIRST_WINDOW_PARTS if is_large and all(shard.splittable for shard in facts.shards) else 1
+        return cls(
+            ids, max(1, facts.window_bytes // CHUNKS_IN_WINDOW), max(1, facts.window_bytes // parts), facts.recipe, name
+        )
 
     def joined_by(self, ids: Words, lap: int, key: float) -> Self:
         """With these shards spread over what is left of a lap that has come as far as `key`."""
@@ -79,9 +86,10 @@ class Roster:
     def from_json(cls, values: dict[str, Any]) -> Self:
         ids = np.frombuffer(base64.b64decode(values["ids"], validate=True), "<u8")
         joins = tuple((int(first), int(lap), float(key)) for first, lap, key in values["joins"])
-        if (chunk_bytes := int(values["chunk_bytes"])) < 1 or not all(0 <= key < 2**53 for *_, key in joins):
+        chunk_bytes, first_bytes = int(values["chunk_bytes"]), int(values["first_bytes"])
+        if min(chunk_bytes, first_bytes) < 1 or not all(0 <= key < 2**53 for *_, key in joins):
             raise ValueError("the roster is out of range")
-        return cls(ids, chunk_bytes, str(values["recipe"]), str(values["salt"]), joins)
+        return cls(ids, chunk_bytes, first_bytes, str(values["recipe"]), str(values["salt"]), joins)
 
 
 class Listing:
@@ -102,6 +110,7 @@ class Lap:
     def __init__(self, listing: Listing, seed: int, epoch: int, lap: int, shuffle: bool) -> None:
         self._listing, self._shuffle, roster = listing, shuffle, listing.roster
         self.key = derive_key(f"lap {roster.salt!a}", seed, epoch, lap)
+        self._is_first = not lap
         self._shard_keys = hash_words(self.key, listing.ids)
         self._starts: Keys = np.zeros(len(listing.ids)) if shuffle else listing.numbers.astype(np.float64)
         self._counts = listing.chunks.copy()
@@ -116,7 +125,8 @@ class Lap:
 
     def window_end(self, after: float) -> float | None:
         """The last key of the window that follows a key, or `None` at the end of the lap."""
-        listing, wanted = self._listing, self._listing.facts.window_bytes
+        listing = self._listing
+        wanted = listing.roster.first_bytes if self._is_first and after == BEFORE_ALL else listing.facts.window_bytes
         reach = self._end * min(1.0, 1.5 * wanted / max(1, int(listing.sizes.sum())))
         while True:
             until = max(after, 0) + reach
