@@ -24,7 +24,7 @@ class Read(NamedTuple):
     sizes: Indices  # Of each record or row, in the payload.
     skips: list[str]
     weight: int = 0
-    check: int = 0  # Of the records' bytes, where those never vary.
+    check: int = 0  # Of the records or the rows.
 
 
 @dataclass(frozen=True)

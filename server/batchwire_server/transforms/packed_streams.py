@@ -48,7 +48,7 @@ class PackedShards(Sharded):
         inner: Sharded = pipeline.dataset
         self.documents, self.transform, self.packer = inner, pipeline.transform, packer
         self.shards, self.window_bytes, self.is_builtin = inner.shards, inner.window_bytes, inner.is_builtin
-        self.versions = inner.versions
+        self.versions, self.unit_bytes = inner.versions, inner.unit_bytes
         self.group_weight = max(inner.group_weight or 0, _TOKEN_WEIGHT * _group_tokens(packer))
         self.recipe = f"{inner.recipe} packed({packer.row_length}, {packer.pad_value}, {packer.separator})"
         self.recipe += "".join(f" without {name}" for name in packer.unused)
@@ -70,6 +70,9 @@ class PackedShards(Sharded):
         ]
         bad = [one for one in read if isinstance(one, BadRecord)]
         return [*bad, *self.packer.pack([one for one in read if not isinstance(one, BadRecord)])]
+
+    def peek(self, record: bytes) -> Any:
+        return self.documents.peek(record)
 
     def _sample(self, row: bytes) -> Any:
         return apply_transform(self.transform, self.documents.load(row))

@@ -1,13 +1,15 @@
 """Mixes of streams, and going on with `strict=False` after weights, parts or shards have changed."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import DataError, StateError
-from batchwire_server import mix
+from batchwire.wire.settings import Cursor
+from batchwire_server import Pipeline, mix, packed
 from tests.support.inline_server import on_server
 from tests.support.numbered_shards import Numbers, numbered, taken
 
@@ -66,7 +68,7 @@ def test_new_weights_and_a_new_part_repeat_nothing_before_a_lap_ends():
     with pytest.raises(StateError):
         run(mixed({"a": 1, "b": 3}), 1, cursor)
     second, cursor, changes = run(mixed({"c": 1, "b": 2, "a": 1}), 10, cursor, ranks=2, strict=False)
-    assert "the weights were {'a': 3.0, 'b': 1.0}" in changes[0]
+    assert "the weights were {'a': 3.0, 'b': 1.0}" in changes[1]
     assert [len(of_part(second, one)) for one in (0, 100, 200)] == [20, 40, 20]
     third, cursor, _ = run(mixed({"b": 1}), 5, cursor, strict=False)
     fourth, *_ = run(mixed({"a": 1, "b": 1, "c": 1}), 150, cursor, strict=False)
@@ -108,6 +110,60 @@ def test_a_dataset_keeps_its_place_when_it_becomes_a_part_of_a_mix():
     rest, _, changes = run(mixed({"a": 1, "b": 1}), 26, cursor, strict=False)
     assert "'a' goes on from the place of 'the dataset'" in changes
     assert sorted(first + of_part(rest, 0)) == part(0).numbers
+
+
+def test_a_map_style_part_that_grows_repeats_nothing():
+    def with_list(size):
+        return mix({"a": numbered(part(100)), "list": numbered(list(range(size)))}, {"a": 1, "list": 9})
+
+    numbers, cursor, _ = run(with_list(1200), 5, batch_size=50)
+    for size, steps in ((1210, 5), (1600, 30)):
+        more, cursor, _ = run(with_list(size), steps, cursor, strict=False, batch_size=50)
+        numbers += more
+    assert sorted(of_part(numbers, 0)[:1600]) == list(range(1600))
+
+
+def test_a_new_part_does_not_take_the_place_of_one_with_like_shards():
+    first, cursor, _ = run(mixed({"a": 1, "b": 1}), 10)
+    second, cursor, changes = run(mixed({"a": 1, "c": 1}, c=part(100)), 50, cursor, strict=False)
+    assert "parts that are new, and begin their first lap: ['c']" in changes
+    assert sorted(of_part(second, 100)) == part(100).numbers
+    third, *_ = run(mixed({"b": 1}), 20, cursor, strict=False)
+    assert sorted(of_part(first, 100) + third) == part(100).numbers
+
+
+def test_shards_that_are_divided_otherwise_than_before_are_refused():
+    _, cursor, _ = run(numbered(part(0)), 3)
+    with pytest.raises(StateError, match="4 shards were read whole and are now read in ranges, or the reverse"):
+        run(numbered(part(0, splittable=False)), 1, cursor, strict=False)
+
+
+def test_another_transform_before_packing_repeats_no_document():
+    def rows(odd):
+        """Both give as many tokens and rows, and lay them out differently."""
+        documents = Pipeline(
+            Numbers([200], window=400), transform=lambda one: [one + 1] + [0] * (one % 7 + (one + odd) % 2)
+        )
+        return packed(documents, 64)
+
+    def documents(steps):
+        return [token for step in steps for token in step.batch["input_ids"].flatten().tolist() if token]
+
+    async def rest(server):
+        return await server.read((await server.adapt(first[-1].cursor))[0])
+
+    first = on_server(rows(0), lambda server: server.read(stop=3)).steps
+    reading = on_server(rows(1), rest)
+    assert not set(documents(first)) & set(documents(reading.steps))
+    assert "its current group of samples gives other rows" in reading.told[0].message
+
+
+def test_a_map_style_state_goes_on_in_a_stream_only_between_epochs():
+    state = Cursor(epoch=2, step=5, consumed=20, draws=20, fingerprint="old", sampler="mix(...)", seed=0)
+    cursor, changes = on_server(mixed({"a": 1, "b": 1}), lambda server: server.adapt(state))
+    assert (cursor.epoch, cursor.step, "may repeat" in changes[0]) == (3, 0, True)
+    with pytest.raises(StateError, match="saved between two epochs"):
+        run(mixed({"a": 1, "b": 1}), 0, replace(state, draws=40), strict=False)
 
 
 def test_other_options_leave_the_current_window_and_say_so():

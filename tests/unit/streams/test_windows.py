@@ -182,6 +182,28 @@ def test_a_read_function_that_does_not_repeat_itself_brings_a_warning(tmp_path):
     assert on_server(seeded, warnings) == []
 
 
+def test_a_file_that_is_rewritten_to_its_size_is_noticed_in_the_current_window(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(bytes(range(50)))
+    cursor = (
+        on_server(shards(tmp_path, lambda file: list(file.read())), lambda server: server.read(stop=9)).steps[-1].cursor
+    )
+    (tmp_path / "b").write_bytes(bytes(range(50))[::-1])
+    with pytest.raises(StateError, match="its current window holds other samples"):
+        on_server(shards(tmp_path, lambda file: list(file.read())), lambda server: server.read(cursor))
+
+
+@pytest.mark.parametrize(("splittable", "unit", "what"), [(False, 0, "shards of about"), (True, 900, "row groups of")])
+def test_pieces_that_are_large_for_the_window_bring_a_note(splittable, unit, what):
+    async def notes(server):
+        return server.dataset.notes
+
+    (dataset := Numbers([90] * 8, window=100, splittable=splittable)).unit_bytes = unit
+    assert what in on_server(numbered(dataset), notes)[0]
+    dataset.window_bytes *= 4
+    assert on_server(numbered(dataset), notes) == []
+
+
 def test_a_batch_whose_samples_all_fail_keeps_its_step():
     pipeline = numbered(Numbers([12]), transform=lambda number: None if 3 <= number < 8 else number, on_error="skip")
     steps = on_server(pipeline, lambda server: server.read(batch_size=4)).steps

@@ -4,7 +4,8 @@ A chunk is a range of a shard's bytes. `read` turns a chunk into records, which 
 chunks of a window. `prepare` turns a group of records into rows, as tokenizing and packing do. `load` turns a row into
 a sample, in the worker that makes its batch. Records and rows are bytes, since they pass through the HTTP process.
 
-Checkpoints count records and rows, so the same chunk must give the same ones, of the same weights, in every release.
+Checkpoints count records and rows, and hold checksums of them, so the same chunk must give the same bytes, of the same
+weights, in every release.
 """
 
 import pickle
@@ -50,6 +51,7 @@ class Sharded(IterableDataset[Any], ABC):
     versions = ("", "")  # As in `ShardFacts`.
     window_bytes: int = int(WINDOW_MB * 2**20)
     group_weight: int | None = None  # Set where `prepare` does anything.
+    unit_bytes: int = 0  # The usual size of what cannot be split within a splittable shard, such as a row group.
     is_builtin: bool = False  # `read` runs no user code: threads may share it, and its records' bytes never vary.
 
     @abstractmethod
@@ -62,6 +64,10 @@ class Sharded(IterableDataset[Any], ABC):
 
     def load(self, row: bytes) -> Any:
         return pickle.loads(row)
+
+    def peek(self, record: bytes) -> Any:
+        """Where `read` is the user's: the sample that it yielded."""
+        return self.load(record)
 
     def facts(self) -> ShardFacts:
         return ShardFacts(

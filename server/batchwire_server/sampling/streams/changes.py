@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwire.errors import StateError
 from batchwire.wire.settings import Cursor
-from batchwire_server.sampling.streams.chunks import Roster, count_resized, shard_ids
+from batchwire_server.sampling.streams.chunks import Listing, Pieces, Roster, count_recut, count_resized
 from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts, order_digest, parts_of
 from batchwire_server.sampling.streams.lane_places import loosened
 from batchwire_server.sampling.streams.places import LOOSE, Mark, Place, Position, Rosters
@@ -19,29 +19,43 @@ class Served:
     def __init__(self, facts: ShardFacts | MixFacts) -> None:
         self.parts, self.digest = parts_of(facts), order_digest(facts)
         self.sharded = {name: part for name, part in self.parts.items() if isinstance(part, ShardFacts)}
-        self.ids = {name: shard_ids(part.shards) for name, part in self.sharded.items()}
+        self._pieces = {name: Pieces(part) for name, part in self.sharded.items()}
         self.weights: Any = None
         if isinstance(facts, MixFacts):
             self.weights = [[draw, dict(zip(facts.parts, weights, strict=True))] for draw, weights in facts.schedule]
-        self.rosters = {name: Roster.of(part, self.ids[name], name) for name, part in self.sharded.items()}
+        self.rosters = {name: Roster.of(part, self._pieces[name].ids, name) for name, part in self.sharded.items()}
         self.roster = Rosters(self.digest, self.rosters, self.weights).text()
 
-    def is_covered_by(self, rosters: Rosters) -> bool:
-        return all(
-            name in rosters.parts and np.isin(ids, rosters.parts[name].ids).all() for name, ids in self.ids.items()
-        )
+    def pieces(self, name: str, roster: Roster) -> Pieces:
+        return Pieces(self.sharded[name], roster.totals) if len(roster.totals) > 1 else self._pieces[name]
+
+    def listings(self, rosters: Rosters) -> dict[str, Listing] | None:
+        """`None` where the rosters are of other shards, options or weights."""
+        if rosters.digest != self.digest or self.sharded.keys() - rosters.parts.keys():
+            return None
+        pieces = {name: self.pieces(name, rosters.parts[name]) for name in self.sharded}
+        if not all(np.isin(one.ids, rosters.parts[name].ids).all() for name, one in pieces.items()):
+            return None
+        return {name: Listing(self.sharded[name], one, rosters.parts[name]) for name, one in pieces.items()}
 
 
 def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
     if cursor.place is None:
         if cursor.step and not cursor.finished:
-            raise StateError("This state is of a dataset that is read by index, and has no place in a stream.")
-        return cursor.at_epoch(cursor.epoch + cursor.finished), []
+            raise StateError(
+                "This state is of a dataset that is read by index, and has no place in a stream. Go on from a state "
+                "that was saved between two epochs."
+            )
+        begun = cursor.epoch + cursor.finished
+        changes = ["the data is streamed, so each part begins a new lap, and its samples may repeat"]
+        return Cursor(epoch=begun, seed=cursor.seed), changes * (cursor.fingerprint is not None)
     was, place = Rosters.read(cursor.roster), Place.read(cursor.place)
-    changes: list[str] = []
+    changes = []
     names = _renamed(served, was, changes)
     rosters = {names.get(name, name): roster for name, roster in was.parts.items()}
     at = {names.get(name, name): position for name, position in place.at.items()}
+    if new := sorted(served.sharded.keys() - rosters.keys()):
+        changes.append(f"parts that are new, and begin their first lap: {new}")
     if was.weights != served.weights:
         changes.append(f"the weights were {_weights(was.weights)}, and are {_weights(served.weights)}")
     block = place.block
@@ -52,8 +66,7 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
     redone = {name for name, part in served.sharded.items() if name in rosters and part.recipe != rosters[name].recipe}
     if block is not None:
         counts = {names.get(name, name): count for name, count in block.counts.items()}
-        # Its rows lie in the order of the parts' names.
-        if counts.keys() - (served.parts.keys() - redone) or (names and len(counts) > 1):
+        if counts.keys() - (served.parts.keys() - redone):
             left, at, block = block.first + sum(counts.values()) - cursor.consumed, dict(ends), None
             changes.append(f"{left:,} samples that were sorted by length under the former settings are left out")
         else:
@@ -76,21 +89,23 @@ def adapted(served: Served, cursor: Cursor) -> tuple[Cursor, list[str]]:
 
 
 def _renamed(served: Served, was: Rosters, changes: list[str]) -> dict[str, str]:
-    """The new name of each part whose shards are found under another, as when a dataset becomes a part of a mix."""
-    names: dict[str, str] = {}
-    for old in sorted(was.parts.keys() - served.parts.keys()):
-        heirs = [
-            new for new, ids in served.ids.items() if new not in was.parts and np.isin(ids, was.parts[old].ids).any()
-        ]
-        if len(heirs) > 1 or set(heirs) & set(names.values()):
-            raise StateError(
-                f"The shards that {old or 'the dataset'!r} had have the names and sizes of those of {heirs}, so it is "
-                "not known which part goes on from its place. Keep the part's name."
-            )
-        if heirs:
-            names[old] = heirs[0]
-            changes.append(f"{heirs[0] or 'the dataset'!r} goes on from the place of {old or 'the dataset'!r}")
-    return names
+    """The name of a dataset that has become a part of a mix, or the reverse, by its shards.
+
+    Parts with two names are never matched, since unlike data may have shards of one name and size.
+    """
+    pairs = [
+        (old, new)
+        for old in sorted(was.parts.keys() - served.parts.keys())
+        for new in served.sharded.keys() - was.parts.keys()
+        if "" in (old, new) and np.isin(served.rosters[new].ids, was.parts[old].ids).any()
+    ]
+    if len(pairs) > 1:
+        raise StateError(
+            f"The parts {sorted(old or new for old, new in pairs)} have shards of the same names and sizes, so it is "
+            "not known which of them is the dataset. Add or remove one part at a time."
+        )
+    changes += [f"{new or 'the dataset'!r} goes on from the place of {old or 'the dataset'!r}" for old, new in pairs]
+    return dict(pairs)
 
 
 def _loosened(position: Position, is_sharded: bool = True) -> Position:
@@ -106,9 +121,15 @@ def _within(name: str) -> str:
 
 def _brought_up_to_date(served: Served, name: str, roster: Roster, position: Position, changes: list[str]) -> Roster:
     """`position` is the furthest that has been read. New shards come after its window."""
-    ids = served.ids[name]
+    roster = replace(roster, totals=tuple(dict.fromkeys(roster.totals + served.rosters[name].totals)))
+    ids = served.pieces(name, roster).ids
     mark = None if position.mark is None else Mark.read(position.mark)
     added, removed = ids[~np.isin(ids, roster.ids)], roster.ids[~np.isin(roster.ids, ids)]
+    if recut := count_recut(removed, added):
+        raise StateError(
+            f"{recut:,} shards{_within(name)} were read whole and are now read in ranges, or the reverse, so their "
+            "samples would repeat. The first shard's format and encoding decide that: give a new one a later name."
+        )
     resized = count_resized(removed, added)
     for count, what in (
         (len(added) - resized, "added, and spread over the rest of this lap"),

@@ -9,8 +9,10 @@ a random one of the shard's ranges. So every shard is spread evenly over the lap
 
 import base64
 import hashlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,6 +26,7 @@ from batchwire_server.sampling.streams.facts import CHUNKS_IN_WINDOW, Shard, Sha
 BEFORE_ALL = -1.0  # Less than every key.
 _FIRST_WINDOW_PARTS = 4  # The first window is this much smaller than the others.
 _SIZE_BITS = 16  # Of a shard's id. The others come from its name.
+_SIZE_PRIME = 32_749  # Below 2**15.
 
 Keys = NDArray[np.float64]
 
@@ -37,16 +40,39 @@ class Chunk(NamedTuple):
     seed: int  # For whatever draws random numbers while it is read.
 
 
-def shard_ids(shards: Sequence[Shard]) -> Words:
-    """A distinct number for each shard, from its name and size."""
+class Pieces:
+    """A part's shards as a roster knows them, each with an id.
+
+    They are the shards themselves, except in a map-style dataset that has grown. There the block in which it once ended
+    is cut at that place, so that its old samples stay one piece, with the id that they had.
+    """
+
+    def __init__(self, facts: ShardFacts, totals: Sequence[int] = ()) -> None:
+        self.shards = list(facts.shards)
+        self.origins = [(number, 0) for number in range(len(self.shards))]  # The shard of each, and its start there.
+        if facts.is_indexed:
+            firsts = [0, *accumulate(shard.size for shard in facts.shards)]
+            cuts = sorted({*firsts, *(total for total in totals if 0 < total < firsts[-1])})
+            self.shards = [Shard(f"samples from {start}", stop - start, False) for start, stop in pairwise(cuts)]
+            self.origins = [(number := bisect_right(firsts, start) - 1, start - firsts[number]) for start in cuts[:-1]]
+        self.ids = _ids(self.shards)
+
+
+def _ids(shards: Sequence[Shard]) -> Words:
+    """A distinct number for each shard: from its name, then its size, and in the last bit whether it is split."""
     ids: dict[int, None] = {}
-    for name, size, _ in shards:
+    for name, size, splittable in shards:
         named = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=6).digest()
-        one = int.from_bytes(named, "little") << _SIZE_BITS | size % (2**_SIZE_BITS - 15)  # A prime.
+        one = int.from_bytes(named, "little") << _SIZE_BITS | size % _SIZE_PRIME << 1 | splittable
         while one in ids:  # A file that is listed twice.
             one = derive_key("shard", one)
         ids[one] = None
     return np.array(list(ids), np.uint64)
+
+
+def count_recut(removed: Words, added: Words) -> int:
+    """The shards that are among both, once as a whole and once as ranges."""
+    return int(np.isin(added ^ np.uint64(1), removed).sum())
 
 
 def count_resized(removed: Words, added: Words) -> int:
@@ -65,14 +91,21 @@ class Roster:
     salt: str  # The part's first name in its mix, so that like parts differ in order.
     # Each is a number, a lap and a key: the shards from that number on first come in that lap, after that key.
     joins: tuple[tuple[int, int, float], ...] = ()
+    totals: tuple[int, ...] = ()  # Of a map-style dataset: each size that it has had.
 
     @classmethod
     def of(cls, facts: ShardFacts, ids: Words, name: str) -> Self:
         # Data that fits one window is shuffled whole, and files that are read whole are few enough in a window already.
-        is_large = sum(shard.size for shard in facts.shards) > facts.window_bytes
+        total = sum(shard.size for shard in facts.shards)
+        is_large = total > facts.window_bytes
         parts = _FIRST_WINDOW_PARTS if is_large and all(shard.splittable for shard in facts.shards) else 1
         return cls(
-            ids, max(1, facts.window_bytes // CHUNKS_IN_WINDOW), max(1, facts.window_bytes // parts), facts.recipe, name
+            ids,
+            max(1, facts.window_bytes // CHUNKS_IN_WINDOW),
+            max(1, facts.window_bytes // parts),
+            facts.recipe,
+            name,
+            totals=(total,) * facts.is_indexed,
         )
 
     def joined_by(self, ids: Words, lap: int, key: float) -> Self:
@@ -89,18 +122,26 @@ class Roster:
         chunk_bytes, first_bytes = int(values["chunk_bytes"]), int(values["first_bytes"])
         if min(chunk_bytes, first_bytes) < 1 or not all(0 <= key < 2**53 for *_, key in joins):
             raise ValueError("the roster is out of range")
-        return cls(ids, chunk_bytes, first_bytes, str(values["recipe"]), str(values["salt"]), joins)
+        return cls(
+            ids,
+            chunk_bytes,
+            first_bytes,
+            str(values["recipe"]),
+            str(values["salt"]),
+            joins,
+            tuple(map(int, values["totals"])),
+        )
 
 
 class Listing:
     """Today's shards as arrays, each with its number in a roster that holds them all."""
 
-    def __init__(self, facts: ShardFacts, ids: Words, roster: Roster) -> None:
-        self.facts, self.ids, self.roster = facts, ids, roster
+    def __init__(self, facts: ShardFacts, pieces: Pieces, roster: Roster) -> None:
+        self.facts, self.ids, self.origins, self.roster = facts, pieces.ids, pieces.origins, roster
         by_id = np.argsort(roster.ids)
-        self.numbers = by_id[np.searchsorted(roster.ids[by_id], ids)]
-        self.sizes = np.array([shard.size for shard in facts.shards], np.int64)
-        splittable = np.array([shard.splittable for shard in facts.shards], bool)
+        self.numbers = by_id[np.searchsorted(roster.ids[by_id], self.ids)]
+        self.sizes = np.array([shard.size for shard in pieces.shards], np.int64)
+        splittable = np.array([shard.splittable for shard in pieces.shards], bool)
         self.chunks = np.where(splittable, np.maximum(1, -(-self.sizes // roster.chunk_bytes)), 1)
 
 
@@ -148,7 +189,10 @@ class Lap:
         size, count, key = (int(one[shard]) for one in (self._listing.sizes, self._listing.chunks, self._shard_keys))
         if self._shuffle and count > 1:
             place = int(Permutation(count, derive_key("ranges", key)).at(np.array([place]))[0])
-        return Chunk(shard, size * place // count, size * (place + 1) // count, derive_key("chunk", key, place))
+        shard, start = self._listing.origins[shard]
+        return Chunk(
+            shard, start + size * place // count, start + size * (place + 1) // count, derive_key("chunk", key, place)
+        )
 
     def _between(self, after: float, until: float) -> tuple[Keys, Indices, Indices]:
         """The chunks with `after < key <= until`, in order: their keys, their shards, and their places in those."""

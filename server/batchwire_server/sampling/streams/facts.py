@@ -27,6 +27,7 @@ class ShardFacts:
     window_bytes: int  # As stored, of the chunks whose samples are shuffled together.
     group_weight: int | None  # Of the records that one job prepares. `None` where records are rows as they are.
     recipe: str = ""  # A digest of the options that decide the rows.
+    is_indexed: bool = False  # The shards are consecutive blocks of a map-style dataset's indices, a "byte" each.
     versions: tuple[str, str] = ("", "")  # Digests of the shards' places, and of their versions. No state holds them.
 
 

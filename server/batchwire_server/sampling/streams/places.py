@@ -27,11 +27,14 @@ class Mark(NamedTuple):
     check: str  # A digest of what was read from them.
     group: int
     rows: int  # In the group.
+    content: int  # A checksum of those rows, where they were prepared.
 
     @classmethod
     def read(cls, values: Any) -> Self:
         with readable():
-            mark = cls(*(kind(value) for kind, value in zip((int, float, float, str, int, int), values, strict=True)))
+            mark = cls(
+                *(kind(value) for kind, value in zip((int, float, float, str, int, int, int), values, strict=True))
+            )
             if not (-1 <= mark.after <= mark.until < 2**53 and mark.lap >= 0 and mark.group >= 0):
                 raise ValueError("a mark is out of range")
             return mark

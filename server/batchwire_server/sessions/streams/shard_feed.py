@@ -9,9 +9,8 @@ from batchwire.errors import DataError, StateError
 from batchwire.wire.messages import Notice
 from batchwire_server.sampling.streams.chunks import BEFORE_ALL, Chunk, Lap, Listing
 from batchwire_server.sampling.streams.places import LOOSE, Mark
-from batchwire_server.sampling.streams.rows import RowSource
 from batchwire_server.sessions.streams.flow import Feed, Group, Skip
-from batchwire_server.sessions.streams.windows import Reading, Window, Windows
+from batchwire_server.sessions.streams.windows import Prepared, Reading, Window, Windows
 
 _WINDOWS = 2  # That one feed holds: the one that it gives from, and the next.
 
@@ -31,7 +30,7 @@ class _Due(NamedTuple):
     span: _Span
     window: asyncio.Task[Window]
     group: int
-    rows: asyncio.Task[tuple[RowSource, list[str]]]
+    rows: asyncio.Task[Prepared]
 
 
 class ShardFeed:
@@ -57,14 +56,14 @@ class ShardFeed:
                     yield due
                     continue
                 span, window = due.span, due.window.result()
-                rows, skips = await asyncio.shield(due.rows)
+                rows, skips, content = await asyncio.shield(due.rows)
                 if span.lap > latest + 1:
                     raise DataError(f"A mix cannot draw from {self._name}, which gave no sample in a whole pass.")
                 latest = span.lap if len(rows) else latest
-                mark = Mark(*span[:3], window.check, due.group, len(rows))
+                mark = Mark(*span[:3], window.check, due.group, len(rows), content)
                 if (was := self._mark) and (was[:3], was.group) == (mark[:3], mark.group):
-                    if was.rows != mark.rows:
-                        yield self._changed(was, f"a group has {mark.rows:,} rows, against {was.rows:,}")
+                    if (was.rows, was.content) != (mark.rows, mark.content):
+                        yield self._changed(was, "its current group of samples gives other rows")
                     else:
                         yield Group(mark, rows)  # Its skips have been counted.
                 else:

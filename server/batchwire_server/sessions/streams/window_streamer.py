@@ -66,13 +66,12 @@ class WindowStreamer:
         """Its work is the pool's."""
 
     def _list(self, name: str, roster: str | None) -> dict[str, Listing]:
-        served, rosters = self._served(name), Rosters.read(roster)
-        if rosters.digest != served.digest or not served.is_covered_by(rosters):
+        if (listings := self._served(name).listings(Rosters.read(roster))) is None:
             raise StateError(
                 f"The shards of {name!r}, their options or their weights are not those that this epoch began with. "
                 "To go on with today's, load the state with strict=False."
             )
-        return {part: Listing(facts, served.ids[part], rosters.parts[part]) for part, facts in served.sharded.items()}
+        return listings
 
     def _blocks(
         self,

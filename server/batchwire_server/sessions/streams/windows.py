@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -42,6 +42,14 @@ class Reading:
     seed: int
     epoch: int
     shuffle: bool
+
+
+class Prepared(NamedTuple):
+    """A group's rows, what was skipped in preparing them, and a checksum."""
+
+    rows: RowSource
+    skips: Sequence[str] = ()
+    check: int = 0
 
 
 class Window:
@@ -79,15 +87,14 @@ class Window:
     def size(self) -> int:
         return self._record_bytes + sum(self._row_bytes.values())
 
-    def rows(self, group: int) -> asyncio.Task[tuple[RowSource, list[str]]]:
-        """A group's rows, and what was skipped in preparing them."""
+    def rows(self, group: int) -> asyncio.Task[Prepared]:
         return started(self._rows, group, partial(self._prepare, group))
 
-    async def _prepare(self, group: int) -> tuple[RowSource, list[str]]:
+    async def _prepare(self, group: int) -> Prepared:
         count, reading = len(self._order), self._reading
         numbers = self._order[count * group // self.groups : count * (group + 1) // self.groups]
         if not (self._prepares and len(numbers)):
-            return Chosen(self._records, numbers), []
+            return Prepared(Chosen(self._records, numbers))
         key = derive_key("group", self._key, group)
         job = PrepareGroup(reading.dataset, reading.part, reading.epoch, key, self._records.take(numbers), self._names)
         read, data = await self._pool.run(job)
@@ -95,7 +102,8 @@ class Window:
         if len(self._row_bytes) == self.groups:
             self._records, self._record_bytes = Joined([]), 0
         # Packing sorts by length, so the rows are shuffled once more.
-        return Chosen(Rows(data, bounds_of(read.sizes)), self._shuffled(len(read.sizes), key)), read.skips
+        rows = Chosen(Rows(data, bounds_of(read.sizes)), self._shuffled(len(read.sizes), key))
+        return Prepared(rows, read.skips, read.check)
 
     def _shuffled(self, count: int, key: int) -> Indices:
         return Permutation(count, key).at(np.arange(count)) if self._reading.shuffle else np.arange(count)

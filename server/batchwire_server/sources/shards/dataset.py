@@ -11,6 +11,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.pipeline.streams.sharded import GROUP_WEIGHT, BadRecord, Record, Sharded
 from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.sources.images.decoder import ImageDecoder
+from batchwire_server.sources.shards.formats import Parquet
 from batchwire_server.sources.shards.rows import RowCodec
 from batchwire_server.sources.shards.shard_bytes import reading
 from batchwire_server.sources.shards.survey import Survey
@@ -33,6 +34,7 @@ class TableShards(Sharded):
         self._roles, self._parser, self._saved_names = found.roles, found.parser, found.saved_names
         self._columns = found.roles.columns
         self.versions = versions_of(files)
+        self.unit_bytes = found.format.group_bytes if isinstance(found.format, Parquet) else 0
         self.shards = [Shard(file.name, file.size, found.format.splits(file.name)) for file in files]
 
     def read(self, shard: int, start: int, stop: int) -> Iterator[Record | BadRecord]:

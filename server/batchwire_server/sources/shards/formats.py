@@ -74,6 +74,7 @@ class Parquet(Whole):
     """Parquet, whatever its name: `.parquet.gz` mostly means gzip inside."""
 
     footer_size: int
+    group_bytes: int  # Of a row group in the first shard, on average.
 
     def splits(self, name: str) -> bool:
         return named_format(PurePosixPath(name)) in ("parquet", None)
@@ -107,7 +108,8 @@ def first_look(data: ShardBytes, options: TableOptions, note: Note) -> tuple[Who
     if stored_head.startswith(MAGIC + b"\x15") and options.format in (None, "parquet"):
         footer = Footer(data, (listing := object(), data.stored), 0)
         groups = RowGroups(data, footer.metadata(), footer.groups_in(0, data.size) or [], glance=True)
-        return Parquet(options, len(footer.stored()) * 17 // 16, listing=listing), groups
+        group_bytes = data.size // max(1, footer.metadata().num_row_groups)
+        return Parquet(options, len(footer.stored()) * 17 // 16, group_bytes, listing=listing), groups
     with open_bytes(data) as (stream, _):
         head = stream.read(BLOCK)
     if options.format is None and (is_header(head) or TAR_ENDING.search(data.name)):

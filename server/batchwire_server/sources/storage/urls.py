@@ -8,7 +8,9 @@ from urllib.parse import unquote
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+"
 _URL = re.compile(rf"(?:{_SCHEME}::)*{_SCHEME}://")
 # The second form is a password with a slash in it, as AWS keys have. What follows a colon is otherwise a port.
-_USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:@\[]*:(?!:|\d*(?:/|$))[^@]*@)")
+# Object stores have no ports, so there it is a password whatever it begins with.
+_PORTLESS = "|".join(f"(?<={scheme}://)" for scheme in ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "r2"))
+_USER = re.compile(rf"(?<=://)(?:[^/]*@|[^/:@\[]*:(?!:|\d+(?:/|$))[^@]*@)|(?:{_PORTLESS})[^/:@]*:[^@]*@")
 # Outside HTTP, a question mark that no `name=` follows is a wildcard.
 _QUERY = re.compile(r"(?i)(https?://[^?#]*)[?#].*|\?[\w.-]+=.*", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"""[A-Za-z0-9]{2,20}://[^\s"<>]*[^\s"<>'.,:;)]""")

@@ -1,6 +1,6 @@
 """The description of a sharded dataset, or of a mix with a streamed part: that of its first samples, and its facts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,12 +11,12 @@ from batchwire_server.pipeline.streams.at_hand import first_rows
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.sampling.keys import digest
-from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest, parts_of
+from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest
 from batchwire_server.worker.describe import describe
 from batchwire_server.worker.digests import Digester, Digests
 from batchwire_server.worker.lanes.describe import examine_parts
 
-_FEW_IN_WINDOW = 4  # Shards. With fewer, a batch shows the order of the files.
+_FEW_IN_WINDOW = 4  # Shards or row groups. With fewer, a batch shows the order of the files.
 
 
 def is_windowed(pipeline: Pipeline) -> bool:
@@ -43,7 +43,7 @@ def describe_windowed(fetcher: Fetcher, pipeline: Pipeline, probe: bool) -> Desc
         aliases=(),
         probe={**small.probe, "shards, their options and their weights": order},
         defaults=replace(small.defaults, size=0),
-        notes=[*small.notes, *_notes(facts)],
+        notes=[*small.notes, *_notes(fetcher.dataset.parts)],
         warnings=[*small.warnings, *unsteady, *(warning for found in lanes.values() for warning in found.warnings)],
     )
 
@@ -77,14 +77,14 @@ def _facts(pipeline: Pipeline, lanes: dict[str, LaneFacts]) -> ShardFacts | MixF
     return MixFacts(parts=parts, schedule=dataset.schedule)
 
 
-def _notes(facts: ShardFacts | MixFacts) -> Iterator[str]:
-    for name, part in parts_of(facts).items():
-        whole = [one.size for one in part.shards if not one.splittable] if isinstance(part, ShardFacts) else []
-        if isinstance(part, ShardFacts) and len(whole) > 1:
-            wanted = sum(whole) * min(len(whole), _FEW_IN_WINDOW) // len(whole)
-            if wanted > part.window_bytes:
-                yield (
-                    f"{f'in {name!r}, ' * bool(name)}shards are read whole, and a window holds fewer than "
-                    f"{min(len(whole), _FEW_IN_WINDOW)}: for a better shuffle, set shuffle_mb to "
-                    f"{-(-wanted // 2**20):,}"
-                )
+def _notes(parts: Mapping[str, object]) -> Iterator[str]:
+    for name, part in parts.items():
+        if not isinstance(part, Sharded) or not (total := sum(shard.size for shard in part.shards)):
+            continue
+        whole = [shard.size for shard in part.shards if not shard.splittable]
+        unit, what = (sum(whole) // len(whole), "shards") if whole else (part.unit_bytes, "row groups")
+        if unit < total and (wanted := min(total, unit * _FEW_IN_WINDOW)) > part.window_bytes:
+            yield (
+                f"{f'in {name!r}, ' * bool(name)}{what} of about {unit / 2**20:,.1f} MB are read whole, so a window "
+                f"holds few: for a better shuffle and steadier memory, set shuffle_mb to {-(-wanted // 2**20):,}"
+            )

@@ -14,6 +14,7 @@ from batchwire_server.pipeline.streams.sharded import BadRecord, DamagedShard, S
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.streams.chunks import Chunk
 from batchwire_server.worker.batches import Write
+from batchwire_server.worker.digests import Digester
 
 _THREADS = 8  # An object store answers each request after tens of milliseconds, and many at once.
 _TO_SKIP = 'To leave out what is bad, set on_error="skip" (--on-error skip).'
@@ -51,7 +52,14 @@ def _read(fetcher: Fetcher, dataset: Sharded, chunk: Chunk) -> tuple[list[bytes]
         raise
     except USER_FAILURES as error:
         raise fetcher.failure(f"Reading {dataset.shards[chunk.shard].name}", error) from None
-    return records, Read(_sizes(records), skips, weight, check if dataset.is_builtin else 0)
+    return records, Read(_sizes(records), skips, weight, check if dataset.is_builtin else _content(dataset, records))
+
+
+def _content(dataset: Sharded, records: list[bytes]) -> int:
+    """A checksum of a few of a user's samples, whose pickles may differ between processes."""
+    some = [records[(len(records) - 1) * number // 2] for number in range(3)] if records else []
+    found = [Digester()(dataset.peek(record)) for record in some]
+    return zlib.crc32(repr([(key, one[key]) for one in found for key in sorted(one) if key.kind == "field"]).encode())
 
 
 def prepare_group(fetcher: Fetcher, job: PrepareGroup, write: Write) -> Read:
@@ -65,7 +73,7 @@ def prepare_group(fetcher: Fetcher, job: PrepareGroup, write: Write) -> Read:
         raise fetcher.failure(f"Preparing samples from {job.names}", error) from None
     skips = [_skipped(fetcher, row.message) for row in made if isinstance(row, BadRecord)]
     write(rows := [row for row in made if not isinstance(row, BadRecord)])
-    return Read(_sizes(rows), skips)
+    return Read(_sizes(rows), skips, check=zlib.crc32(b"".join(rows)))
 
 
 def _skipped(fetcher: Fetcher, message: str) -> str:
