@@ -98,6 +98,17 @@ def owned_states(roots: Mapping[str, Any]) -> dict[Any, str]:
     return {place.value: _state_digest(place.value) for place in walk(roots) if _is_owned(place.value)}
 
 
+@contextmanager
+def put_back(roots: Mapping[str, Any]) -> Iterator[None]:
+    """Undoes what the block draws from the generators that some objects can reach."""
+    saved = [(place.value, _get_state(place.value)) for place in walk(roots) if _is_owned(place.value)]
+    try:
+        yield
+    finally:
+        for generator, state in saved:
+            _set_state(generator, state)
+
+
 class Generators:
     """The generators that some objects can reach. Each draws a stream of its own, named by its path.
 

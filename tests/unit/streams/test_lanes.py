@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from batchwire.errors import DataError, StateError, UnavailableError
+from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import Notice
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server import Pipeline, mix
@@ -131,13 +132,44 @@ def test_a_stalled_rank_holds_nobody_up_and_goes_on_afterwards():
     assert (got, len(got)) == (expected, 400)
 
 
-def test_a_late_rank_never_gets_another_pass_of_a_dataset_that_does_not_repeat():
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("before", ["nothing", "peek", "look", "own look", "expiry"])
+def test_a_late_rank_never_gets_another_pass_of_a_dataset_that_does_not_repeat(before, exact):
     async def work(server):
+        for rank in {"peek": (0, 1), "look": (0, 1), "own look": (1,)}.get(before, ()):
+            await server.read(world_size=2, rank=rank, stop=1 if before == "peek" else 2)
         await server.read(world_size=2, stop=200)
-        await server.read(world_size=2, rank=1, stop=1)
+        if before == "expiry":
+            await asyncio.sleep(0.05)
+        with pytest.raises(StateError, match="behind the others"):
+            await server.read(world_size=2, rank=1, stop=5)
+        return await server.ranks(2, stop=5)  # As a run that is started again.
 
-    with pytest.raises(StateError, match="no longer holds"):
-        on_server(Noisy(clock=True), work, read_ahead_mb=0.01)
+    room = {"idle_timeout": 0.01, "session_timeout": 0.01} if before == "expiry" else {"read_ahead_mb": 0.01}
+    again = on_server(Pipeline(Noisy(clock=True), exact=exact), work, **room)
+    assert [len(one.steps) for one in again] == [5, 5]
+
+
+def test_a_stalled_rank_gets_no_fresh_pass_of_its_own():
+    async def work(server):
+        resolved = await server.service.resolve(server.dataset, Sampling(batch_size=1, world_size=2, rank=1), Cursor())
+        flow = await server.service.streamers.open(server.dataset, resolved, Cursor())
+        async with aclosing(flow.results(0, 400, ENCODINGS)) as stalled:
+            await anext(stalled)
+            await server.read(batch_size=1, world_size=2, stop=400)
+            return [sent async for sent in stalled]
+
+    with pytest.raises(StateError, match="behind the others"):
+        on_server(Pipeline(Noisy(clock=True), exact=False), work, read_ahead_mb=0.01)
+
+
+def test_strict_false_goes_on_in_a_dataset_that_does_not_repeat():
+    async def lenient(server):
+        return await server.read((await server.adapt(cursor))[0], stop=6)
+
+    cursor = read(Noisy(clock=True), stop=4).steps[-1].cursor
+    rest = on_server(Noisy(clock=True), lenient)
+    assert (len(rest.steps), "strict=False" in rest.told[0].message) == (2, True)
 
 
 def test_lanes_are_bounded():
@@ -256,6 +288,7 @@ class Resumable(IterableDataset):
 
 @pytest.mark.parametrize("buffer", [0, 5])
 def test_its_own_state_is_a_shortcut_only_where_the_same_samples_follow(buffer, tmp_path, monkeypatch):
+    monkeypatch.setattr(shortcuts, "FIRST_SECONDS", 0)
     monkeypatch.setattr(shortcuts, "EVERY_SECONDS", 0)
     monkeypatch.setattr(shortcuts, "_COST_SHARE", float("inf"))
     server = {"cache_dir": str(tmp_path)}
@@ -264,6 +297,16 @@ def test_its_own_state_is_a_shortcut_only_where_the_same_samples_follow(buffer, 
     rest = read(Resumable(buffer), whole.steps[-2].cursor, batch_size=50, stop=60, server=server)
     assert_same(batches(rest), batches(whole)[-1:])
     assert (0 in CALLS, CALLS[0] > 0) == (buffer > 0, True)
+    assert any(one.warning and "own state_dict" in one.message for one in rest.told) == (buffer == 0)
+
+
+def test_a_short_replay_takes_no_shortcut(tmp_path, monkeypatch):
+    monkeypatch.setattr(shortcuts, "EVERY_SECONDS", 0)
+    server = {"cache_dir": str(tmp_path)}
+    whole = read(Resumable(), batch_size=50, stop=20, server=server)
+    CALLS.clear()
+    read(Resumable(), whole.steps[-2].cursor, batch_size=50, stop=20, server=server)
+    assert CALLS[0] == 0
 
 
 class Cuts:

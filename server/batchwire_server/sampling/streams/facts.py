@@ -39,6 +39,7 @@ class LaneFacts:
     exact: bool = True  # Or else a fresh pass may stand in for a replay.
     repeats: bool = True  # The same seed gave the same samples at start-up, so a replay is worth trying.
     carries_over: bool = False  # A pass leaves something behind for the next, such as a count of epochs.
+    forgets: bool = False  # It does, but a lane cannot keep that without the position of the pass.
     replays_work: bool = False  # The transform or the collate function keeps state, so a replay must run them.
     may_overlap: bool = False  # Start-up has not shown that the lanes divide the samples among them.
     content: str = ""  # Of the first samples, as the second part of a fingerprint.

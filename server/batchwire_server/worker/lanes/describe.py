@@ -140,8 +140,10 @@ def _try(name: str, pipeline: Pipeline, facts: LaneFacts) -> Findings:
                 "a second pass goes on where the first stopped, as a one-shot iterator does. Each epoch runs a fresh "
                 "copy, and so begins with the same samples. If it should not, start from set_epoch(epoch)."
             )
-        else:
+        elif _can_undo(name, pipeline, first):
             facts = replace(facts, carries_over=True)
+        else:
+            facts = replace(facts, forgets=True)
     if len(readings) > 3:
         warnings += _check_lanes(pipeline, facts.lanes, whole, *readings[3:])
         is_asked = any(one.was_asked for one in readings[3:])
@@ -158,6 +160,14 @@ def _try(name: str, pipeline: Pipeline, facts: LaneFacts) -> Findings:
         facts = replace(facts, replays_work=True)
         notes.append("the work on its samples keeps state between batches, so a replay does all of it again")
     return Findings(facts, warnings, notes, works[0].fields, probe)
+
+
+def _can_undo(name: str, pipeline: Pipeline, first: Reading) -> bool:
+    """Whether a pass that was begun can be taken back, so that the next misses no sample."""
+    with closing(Forked(partial(Trial, name, pipeline))) as trial:
+        trial.call("undone")
+        undone = trial.answer()
+    return undone is not None and undone.marks == first.marks
 
 
 def _read_on(trials: list[Forked], readings: list[Reading], chosen: list[int], count: int, seconds: float) -> None:

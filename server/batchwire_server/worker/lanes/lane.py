@@ -15,7 +15,6 @@ from batchwire_server.ipc.lane_jobs import LaneResult, Made, PassSpec, ReadLane,
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES
 from batchwire_server.pipeline.generators import set_global_states
-from batchwire_server.pipeline.reach import held_by
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.worker.batches import Write
 from batchwire_server.worker.lanes.marks import mark
@@ -40,8 +39,7 @@ class Lane:
         self._items = self._pass.items()
         self._marks: deque[str] = deque(maxlen=_MARKED)
         self._taken = self._bad_run = 0
-        self._ended = False
-        self._counters: dict[str, int] = {}
+        self._ended, self._is_forgetting = False, spec.facts.forgets
         can_skip = spec.facts.repeats and not spec.facts.replays_work and self._pass.keyed is None
         self._recorder = Recorder(self._pass.dataset if can_skip else None)
         self._shortcut: Iterator[None] = iter(())
@@ -67,7 +65,9 @@ class Lane:
         if self._preparation is not None:
             if any(time.perf_counter() > deadline for _ in self._preparation):
                 return False
-            self._preparation, self._counters = None, self._epoch_counters()
+            self._preparation = None
+            if self._pass.needs_history:
+                self._pass.leftovers.watch()
         if any(time.perf_counter() > deadline for _ in self._shortcut):
             return False
         while self._taken < count and not self._ended:
@@ -109,19 +109,16 @@ class Lane:
                 result.made.append(Made(self._taken, self._digest(), len(items), tuple(skipped), written))
             if written > _JOB_BYTES or time.perf_counter() > deadline:
                 break
-        if self._ended and (moved := self._epoch_counters().items() - self._counters.items()):
+        leftovers = self._pass.leftovers
+        lost = leftovers.lost(self._spec.facts.carries_over) if self._ended else []
+        if self._pass.needs_history:
+            lost += [*leftovers.dropped, *["the dataset"] * self._is_forgetting]
+        if lost:
+            leftovers.dropped, self._is_forgetting = set(), False
             result.warnings.append(
-                f"{self._spec.name}: a pass changes {min(moved)[0]}, but each epoch runs a fresh copy, so every epoch "
+                f"{self._spec.name}: a pass changes {min(lost)}, but each epoch runs a fresh copy, so every epoch "
                 "may get the same order. Take the epoch from a set_epoch(epoch) method."
             )
-
-    def _epoch_counters(self) -> dict[str, int]:
-        """Those that a local loader would carry from one epoch to the next, and a lane does not."""
-        (name, source), *_ = self._pass.source.items()
-        is_kept = self._pass.keyed is not None or self._pass.pipeline.defaults.keeps_dataset
-        if not is_kept or self._spec.facts.carries_over or hasattr(source, "set_epoch"):
-            return {}
-        return {name + one.path: one.value for one in held_by(source) if type(one.value) is int and one.key == "epoch"}
 
     def _take(self, count: int, is_marked: bool = True) -> list[Any]:
         items: list[Any] = []

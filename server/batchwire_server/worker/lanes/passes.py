@@ -6,9 +6,8 @@ What is done with them afterwards draws from others, seeded for each batch, so t
 
 import os
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,13 @@ from batchwire_server.faults import CollationError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.epochs import MAX_REPLAYED, find_targets, names_used
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
-from batchwire_server.pipeline.generators import Generators, owned_states, reseed, seed_generators
+from batchwire_server.pipeline.generators import Generators, seed_generators
 from batchwire_server.pipeline.snapshots import unshared
 from batchwire_server.pipeline.streams.keyed import Keyed
 from batchwire_server.pipeline.torch_internals import LaneInfo, swap_worker_info, worker_dataset
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.transforms.packed_streams import PackedIterable
-
-_TASTED = 16  # Samples of the epoch before, which show the generators that a pass keeps drawing from.
+from batchwire_server.worker.lanes.leftovers import Leftovers
 
 
 class Pass:
@@ -53,6 +51,10 @@ class Pass:
         self._is_worker = pipeline.lanes is not None or pipeline.defaults.workers > 0
         self._seeded_epoch: int | None = None
         self._own_seed = 0
+        self.leftovers = Leftovers(self.source, is_alike=lanes == 1 or self.keyed is not None)
+        # Where a local loader would keep what a pass changes, and nothing else tells the epoch.
+        is_kept = self.keyed is not None or pipeline.defaults.keeps_dataset
+        self.needs_history = is_kept and not find_targets(self.source) and not isinstance(self._pipe, IterDataPipe)
 
     def prepare(self, carries_over: bool) -> Iterator[None]:
         """Brings the dataset to the start of its epoch, and yields after each earlier one, since that may be slow.
@@ -68,7 +70,7 @@ class Pass:
                 if epoch == (epochs[0] if carries_over else self._epoch):
                     self._start_worker(epoch)
                 if carries_over and epoch < self._epoch:
-                    self._taste(epoch)
+                    self.leftovers.taste(self.items(epoch), epoch, epoch in (0, self._epoch - 1))
                 yield
 
     def set_epoch(self, epoch: int) -> None:
@@ -98,25 +100,15 @@ class Pass:
         if isinstance(self._pipe, IterDataPipe):
             graph_settings.apply_random_seed(self._pipe, torch.Generator().manual_seed(base))
 
-    def _taste(self, epoch: int) -> None:
-        items = self.items(epoch)
-        with suppress(*USER_FAILURES):  # A fault in another epoch is not this one's.
-            next(items)
-            if epoch == self._epoch - 1:
-                before = owned_states(self.source)
-                list(islice(items, _TASTED))
-                # Left as they are, they would repeat the first epoch's draws a few samples later.
-                for generator, state in owned_states(self.source).items():
-                    if before.get(generator) != state:
-                        reseed(generator, derive_key(state, epoch))
-
-    def items(self, epoch: int | None = None) -> Iterator[Any]:
+    def items(self, epoch: int | None = None) -> Generator[Any]:
+        """Of an earlier epoch, a sampler gives all its keys, so that every lane leaves it in the same state."""
+        share = (self._lane, self._lanes) if epoch is None else (0, 1)
         epoch = self._epoch if epoch is None else epoch
         # A `worker_init_fn` that has just run has the last word on the seeds.
         if self.keyed is not None or epoch != self._seeded_epoch:
             self.seed_lane(epoch)
         if self.keyed is not None:
-            yield from self.keyed.keys(self._lane, self._lanes)
+            yield from self.keyed.keys(*share)
             return
         if self.pipeline.reseed is not None:
             self.pipeline.reseed(self._own_seed)

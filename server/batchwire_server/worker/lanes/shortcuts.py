@@ -1,7 +1,8 @@
 """A shortcut through a replay: the dataset's own `state_dict`, with a record of the samples that followed it.
 
 Many a `state_dict` loses something, as Hugging Face's does its shuffle buffer. So a lane that has loaded one goes on
-from it only if those same samples follow again.
+from it only if those same samples follow again. That proves no state complete, so the first waits until it would save
+a long replay, and the trainer is warned of each that is taken.
 """
 
 import pickle
@@ -14,7 +15,8 @@ from batchwire_server.pipeline.generators import global_states
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.lanes.marks import mark
 
-EVERY_SECONDS = 5.0  # Of the dataset's own work, which is what a replay costs.
+FIRST_SECONDS = 60.0  # Of the dataset's own work, which is what a replay costs.
+EVERY_SECONDS = 5.0
 TRAIL = 256  # Samples.
 _MOST_BYTES = 2**22
 _COST_SHARE = 0.01
@@ -43,7 +45,7 @@ class Recorder:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         can_save = all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict"))
-        self._due = EVERY_SECONDS if can_save else float("inf")
+        self._due = FIRST_SECONDS if can_save else float("inf")
         self._draft: Recorded | None = None
 
     def after(self, samples: list[Any], taken: int, seconds: float) -> Shortcut | None:

@@ -12,12 +12,13 @@ from batchwire.wire.codec.fields import flatten, outline
 from batchwire_server.forking import Forked
 from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.fetcher import USER_FAILURES
-from batchwire_server.pipeline.generators import owned_states
+from batchwire_server.pipeline.generators import owned_states, put_back
 from batchwire_server.pipeline.snapshots import Snapshot
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.torch_internals import LaneInfo
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.digests import Digester
+from batchwire_server.worker.lanes.leftovers import TASTED, undo
 from batchwire_server.worker.lanes.marks import mark
 from batchwire_server.worker.lanes.passes import Pass
 
@@ -84,6 +85,14 @@ class Trial:
         # The first is kept, since closing one of Hugging Face's sleeps for seconds.
         self._earlier, self._items, self._marks = self._items, items(), []
         return self._read(FIRST)
+
+    def undone(self) -> Reading | None:
+        """The start of a pass after another was begun and taken back. `None` if that cannot be done."""
+        list(self._pass.prepare(carries_over=False))
+        snapshot = Snapshot(self._pass.source)
+        with put_back(self._pass.source), suppress(*USER_FAILURES), closing(self._pass.items()) as items:
+            list(islice(items, TASTED + 1))
+        return self.again() if undo(snapshot.changes()) else None
 
     def _read(self, count: int, deadline: float = float("inf")) -> Reading:
         ended, failure = False, None

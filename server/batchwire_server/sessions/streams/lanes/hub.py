@@ -50,6 +50,7 @@ class Seat:
     at: int  # The first batch of its next step.
     stop: int  # It will look at none from here on.
     ranks: int
+    rank: int
     warned: int = 0
 
 
@@ -57,9 +58,16 @@ class Hub:
     """The batches of a pass from `origin` on, taken from the lanes in turn as torch takes them from its workers."""
 
     def __init__(
-        self, workers: LaneWorkers, settings: ServerSettings, spec: PassSpec, origin: Place, is_return: bool
+        self,
+        workers: LaneWorkers,
+        settings: ServerSettings,
+        spec: PassSpec,
+        origin: Place,
+        is_return: bool,
+        is_alone: bool,
     ) -> None:
-        """`is_return` says that some of this pass has been read before, even if `origin` is its start."""
+        """`is_return` says that some of this pass has been read before, and `is_alone` that other ranks went on."""
+        self.token, self._is_alone = object(), is_alone
         self.spec, self.origin, self._place, self._settings = spec, origin, origin, settings
         self._lanes = [Lane(workers, settings, self, number) for number in range(spec.facts.lanes)]
         self._digests = [0] * len(self._lanes)  # As of `_place`.
@@ -69,7 +77,6 @@ class Hub:
         self.base = self.bytes = 0
         self.most_bytes = float("inf")  # Its part of what all hubs may hold.
         self.seats: set[Seat] = set()
-        self.ranks: set[tuple[int, int]] = set()  # Each world size and rank that has read from it.
         self.left_over: list[tuple[int, str]] = []  # Skipped samples that no batch has followed yet.
         self.ended = False
         self.error: BatchwireError | None = None  # In place of the batch at `head`.
@@ -100,12 +107,12 @@ class Hub:
         """Whether these batches can still be read."""
         return first >= self.base and all(self[number].data for number in range(first, min(first + count, self.head)))
 
-    def seat(self, place: Place, skip: int, count: int, ranks: int) -> Seat:
+    def seat(self, place: Place, skip: int, count: int, ranks: int, rank: int) -> Seat:
         number = self.find(place)
         assert number is not None
         if len(self._anchors) < _ANCHORS:
             self._anchors[place] = number
-        self.seats.add(seat := Seat(self, number + skip, number + skip + count, ranks))
+        self.seats.add(seat := Seat(self, number + skip, number + skip + count, ranks, rank))
         self._width = max(self._width, ranks)
         self._wake_lanes()
         return seat
@@ -183,8 +190,20 @@ class Hub:
                 f"{len(self._lanes)} times. Divide them by get_worker_info(), or serve Pipeline(loader, lanes=1)."
             )
 
+    def took_shortcut(self) -> None:
+        self._warn(
+            f"Epoch {self.spec.epoch} of {self.spec.name!r} goes on from the dataset's own state_dict, to save a long "
+            "replay. If that state is incomplete, later samples differ from an unbroken run's. To replay in full, "
+            "remove the folder `lanes` from the server's cache_dir."
+        )
+
     def cannot_replay(self, reason: str) -> None:
         where = f"epoch {self.spec.epoch} of {self.spec.name!r}"
+        if self._is_alone and not self._is_ready:
+            raise StateError(
+                f"{reason}. This rank is behind the others in {where}, and a fresh pass would give it other samples "
+                "and another number of steps. Seed the dataset, keep the ranks in step, or raise read_ahead_mb."
+            )
         if self.spec.facts.exact:
             raise StateError(
                 f"{reason}, so {where} cannot go on without missing or repeating samples. Either the data or the code "
@@ -257,15 +276,19 @@ class Hub:
 
     async def _find_origin(self, is_return: bool) -> None:
         origin = self.origin
-        if self.spec.facts.repeats or not is_return:
+        facts, is_lenient = self.spec.facts, origin.is_lenient
+        # With exact=False, a replay that cannot succeed might use up a live source.
+        if facts.repeats or not is_return or (is_lenient and facts.exact and not self._is_alone):
             lanes = self._lanes
-            for may_skip in (not origin.is_lenient, False):
+            for may_skip in (not is_lenient, False):
                 skipped = await _together(lane.seek(origin.taken[lane.number], may_skip) for lane in lanes)
                 if (found := reduce(xor, (lane.digest for lane in self._lanes))) == origin.digest:
+                    if any(skipped):
+                        self.took_shortcut()
                     return
                 lanes = list(compress(lanes, skipped))
             reason = f"A replay of {sum(origin.taken):,} samples ends in others than were recorded"
-            if origin.is_lenient:
+            if is_lenient:
                 self._warn(
                     f"{reason}. Epoch {self.spec.epoch} of {self.spec.name!r} goes on from there (strict=False)."
                 )

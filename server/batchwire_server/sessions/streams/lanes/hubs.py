@@ -4,18 +4,21 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from batchwire.errors import UnavailableError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.pool.scheduler import Pool
-from batchwire_server.sampling.streams.lane_places import Place
+from batchwire_server.sampling.streams.lane_places import Dealing, Place
 from batchwire_server.sessions.streams.lanes.hub import Hub, Seat
+from batchwire_server.sessions.streams.lanes.readers import Readers
 from batchwire_server.sessions.streams.lanes.workers import LaneWorkers
 
 _NEAR_STEPS = 64  # A reader that skips further past a hub's other readers would leave them behind.
 _IDLE_RUNNING = 4  # Hubs of one dataset and seed that keep their lanes with no reader.
 _IDLE_HUBS = 256
+_RECORDS = 1024
 
 
 class Hubs:
@@ -25,6 +28,7 @@ class Hubs:
         self._workers, self._settings = LaneWorkers(pool, settings), settings
         self._hubs: list[Hub] = []  # The newest first.
         self._timers: dict[Hub, asyncio.TimerHandle] = {}
+        self._readers: dict[tuple[PassSpec, int], Readers] = {}  # By world size too. The last used comes last.
         self._closing: set[asyncio.Task[None]] = set()
 
     @contextmanager
@@ -33,22 +37,37 @@ class Hubs:
     ) -> Iterator[Seat]:
         """For `count` batches, from `skip` after the place. `was_left` says that another hub has left it behind."""
         same = [hub for hub in self._hubs if hub.spec == spec]
-        hub = next((hub for hub in same if _suits(hub, place, skip, ranks)), None)
+        readers, is_start = self._readers_of(spec, ranks), not place.draws and not was_left
+        is_peek = not place.draws and count <= Dealing(ranks, spec.drop_last).sight
+        for one in same:
+            for other in one.seats:
+                if other.ranks == ranks and other.rank in readers.steps:
+                    readers.reach(one.token, other.rank, other.at // ranks)
+        oldest = max((one.base // ranks for one in same if one.token is readers.hub), default=0)
+        is_late = readers.is_late(rank, is_start, oldest)
+        allowed = (hub for hub in same if not is_late or hub.token is readers.hub)
+        hub = next((hub for hub in allowed if _suits(hub, place, skip, ranks)), None)
+        is_alone = False
         if hub is None:
             self._make_room(spec)
-            is_late = bool(same) and (ranks, rank) not in same[0].ranks and ranks in dict(same[0].ranks)
+            is_alone = ranks > 1 and spec.preview is None and (was_left or is_late)
             is_late |= spec.part is not None and any(one.seats for one in same)  # A feed does not know its rank.
             is_return = spec.preview is None and (was_left or is_late or skip > 0)
-            self._hubs.insert(0, hub := Hub(self._workers, self._settings, spec, place, is_return))
+            self._hubs.insert(0, hub := Hub(self._workers, self._settings, spec, place, is_return, is_alone))
+        if is_alone and not is_peek:
+            readers.refuse(rank)
+        elif not is_peek and not hub.error:
+            readers.join(hub.token, rank, is_start)
         if timer := self._timers.pop(hub, None):
             timer.cancel()
-        hub.ranks.add((ranks, rank))
-        seat = hub.seat(place, skip, count, ranks)
+        seat = hub.seat(place, skip, count, ranks, rank)
         self._tidy()
         try:
             yield seat
         finally:
             hub.leave(seat)
+            if not is_peek:
+                readers.reach(hub.token, rank, seat.at // ranks)
             if not hub.seats and hub in self._hubs:
                 self._timers[hub] = asyncio.get_running_loop().call_later(self._lifetime(hub), self._drop, hub)
                 self._tidy()
@@ -58,6 +77,16 @@ class Hubs:
             self._drop(hub)
         await asyncio.gather(*self._closing, return_exceptions=True)
         await self._workers.close()
+
+    def _readers_of(self, spec: PassSpec, ranks: int) -> Readers:
+        """Nothing is kept where a rank can be given the same pass again, or has no other to agree with."""
+        key = replace(spec, encodings=()), ranks  # Ranks with other encodings cannot share a hub, and must be refused.
+        readers = self._readers.pop(key, None) or Readers()
+        if ranks > 1 and not spec.facts.repeats and spec.preview is None:
+            self._readers[key] = readers
+            if len(self._readers) > _RECORDS:
+                del self._readers[next(iter(self._readers))]
+        return readers
 
     def _lifetime(self, hub: Hub) -> float:
         """With no reader. A pass that has run for long, or cannot be replayed, outlasts a trainer's validation."""

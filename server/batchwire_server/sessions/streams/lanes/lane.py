@@ -33,6 +33,8 @@ class Owner(Protocol):
 
     def watch(self, lane: int, marks: list[str]) -> None: ...
 
+    def took_shortcut(self) -> None: ...
+
     def cannot_replay(self, reason: str) -> None:
         """Raises `StateError`, unless a fresh pass is allowed."""
 
@@ -146,8 +148,11 @@ class Lane:
     async def _recover(self) -> None:
         self._careful, (taken, digest) = _JOB_BATCHES, (self.taken, self.digest)
         if self._owner.spec.facts.repeats or not taken:
-            if await self.seek(taken, may_skip=True) and self.digest != digest:
-                await self.seek(taken)
+            if await self.seek(taken, may_skip=True):
+                if self.digest == digest:
+                    self._owner.took_shortcut()
+                else:
+                    await self.seek(taken)
             if self.digest == digest:
                 return
         self._owner.cannot_replay(f"Lane {self.number} was lost after {taken:,} samples, and does not repeat them")
