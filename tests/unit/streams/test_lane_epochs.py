@@ -4,7 +4,7 @@ import random
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from batchwire.wire.settings import Cursor
 from tests.support.inline_server import on_server
@@ -104,3 +104,17 @@ def test_every_epoch_has_every_sample_once_in_an_order_of_its_own(walk, kind):
 def test_a_change_that_the_next_epoch_does_not_get_brings_a_warning(walk, path):
     _, warnings = epochs(DataLoader(Source(walk), batch_size=10))
     assert any(f"a pass changes {path}," in warning for warning in warnings)
+
+
+class Counting:
+    def __init__(self):
+        self.batches = 0
+
+    def __call__(self, samples):
+        self.batches += 1
+        return default_collate(samples)
+
+
+def test_a_collate_function_whose_state_begins_anew_brings_a_warning():
+    _, warnings = epochs(DataLoader(Source(used_up), batch_size=10, collate_fn=Counting()))
+    assert any("keeps state between batches" in warning for warning in warnings)

@@ -109,6 +109,11 @@ class Lane:
                 result.made.append(Made(self._taken, self._digest(), len(items), tuple(skipped), written))
             if written > _JOB_BYTES or time.perf_counter() > deadline:
                 break
+        if self._ended and self._spec.facts.replays_work and self._pass.forgets_work:
+            result.warnings.append(
+                f"{self._spec.name}: the work on its samples keeps state between batches, which a local loader carries "
+                "into the next epoch. Here each epoch runs a fresh copy. Take the epoch from a set_epoch(epoch) method."
+            )
         leftovers = self._pass.leftovers
         lost = leftovers.lost(self._spec.facts.carries_over) if self._ended else []
         if self._pass.needs_history:

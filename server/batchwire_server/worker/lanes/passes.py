@@ -55,6 +55,7 @@ class Pass:
         # Where a local loader would keep what a pass changes, and nothing else tells the epoch.
         is_kept = self.keyed is not None or pipeline.defaults.keeps_dataset
         self.needs_history = is_kept and not find_targets(self.source) and not isinstance(self._pipe, IterDataPipe)
+        self.forgets_work = pipeline.defaults.keeps_dataset and not find_targets(self.work)
 
     def prepare(self, carries_over: bool) -> Iterator[None]:
         """Brings the dataset to the start of its epoch, and yields after each earlier one, since that may be slow.
