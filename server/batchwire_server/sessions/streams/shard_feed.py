@@ -12,6 +12,7 @@ from batchwire_server.sampling.streams.places import LOOSE, Mark
 from batchwire_server.sessions.streams.flow import Feed, Group, Skip
 from batchwire_server.sessions.streams.windows import Prepared, Reading, Window, Windows
 
+_HEAD_START_SECONDS = 0.002  # For the first batch to be asked for, before more groups are.
 _WINDOWS = 2  # That one feed holds: the one that it gives from, and the next.
 
 
@@ -43,6 +44,7 @@ class ShardFeed:
         self._endless = endless
         self._name = f"{reading.part!r} of {reading.dataset!r}" if reading.part else repr(reading.dataset)
         self._due: asyncio.Queue[_Due | Notice | Exception | None] = asyncio.Queue(ahead)
+        self._ahead, self._has_begun = ahead, asyncio.Event()
         self._room = asyncio.Semaphore(_WINDOWS)
 
     async def groups(self) -> Feed:
@@ -57,6 +59,8 @@ class ShardFeed:
                     continue
                 span, window = due.span, due.window.result()
                 rows, skips, content = await asyncio.shield(due.rows)
+                if not self._has_begun.is_set():
+                    asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, self._has_begun.set)
                 if span.lap > latest + 1:
                     raise DataError(f"A mix cannot draw from {self._name}, which gave no sample in a whole pass.")
                 latest = span.lap if len(rows) else latest
@@ -75,7 +79,7 @@ class ShardFeed:
 
     async def _run_ahead(self) -> None:
         try:
-            spans, mark = self._spans(), self._mark
+            spans, mark, started = self._spans(), self._mark, count(1)
             following = await self._begin(spans)
             while following is not None:
                 span, task = following
@@ -87,6 +91,8 @@ class ShardFeed:
                         self._room.release()
                         first = window.groups
                 for group in range(first, window.groups):
+                    if next(started) > self._ahead:  # A worker must be free for the first batch.
+                        await self._has_begun.wait()
                     await self._due.put(_Due(span, task, group, window.rows(group)))
                     # Not sooner, so as to hold up no first batch, and to hold two whole windows only briefly.
                     if not asked and 2 * (group + 1) >= first + window.groups and not self._room.locked():
