@@ -95,8 +95,11 @@ class ShardFeed:
                         await self._has_begun.wait()
                     await self._due.put(_Due(span, task, group, window.rows(group)))
                     # Not sooner, so as to hold up no first batch, and to hold two whole windows only briefly.
-                    if not asked and 2 * (group + 1) >= first + window.groups and not self._room.locked():
+                    is_time = self._has_begun.is_set() and 2 * (group + 1) >= first + window.groups
+                    if is_time and not asked and not self._room.locked():
                         following, asked = await self._begin(spans), True
+                if first < window.groups:
+                    await self._has_begun.wait()
                 following, mark = following if asked else await self._begin(spans), None
             await self._due.put(None)
         except Exception as error:
