@@ -16,17 +16,24 @@ from itertools import islice
 from pathlib import PurePath
 from threading import Thread
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+Item = TypeVar("Item")
+
+
+class Inert(tuple[Item, ...]):
+    """Items that hold no user code, such as a list of files. A walk passes them by, however many they are."""
+
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 PLAIN = (type(None), int, float, complex, str, bytes, np.generic, PurePath, range)
 ABSENT: Any = object()
 
 _CONTAINERS = (dict, list, tuple, deque)
-_ENDS = (*PLAIN, *GENERATORS, np.ndarray, torch.Tensor, ModuleType, logging.Logger, Thread)
+_ENDS = (*PLAIN, *GENERATORS, np.ndarray, torch.Tensor, ModuleType, logging.Logger, Thread, Inert)
 _FEW = 64  # Items. A container with no more is read whole.
 _MANY = 1024  # The same for one that holds objects, such as transforms or datasets.
 _SAMPLED = 16  # Items that stand for a larger one.

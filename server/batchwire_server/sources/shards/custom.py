@@ -16,6 +16,7 @@ import torch
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
+from batchwire_server.pipeline.reach import Inert
 from batchwire_server.pipeline.streams.sharded import WINDOW_MB, DamagedShard, Record, Sharded
 from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.sources.options import COMPRESSED_ENDING
@@ -53,9 +54,9 @@ class CustomShards(Sharded):
     recipe = "shards"
 
     def __init__(self, files: list[StoredFile], read: Callable[[Any], Iterable[Any]], window_bytes: int) -> None:
-        self._files, self._read, self.window_bytes = files, read, window_bytes
+        self._files, self._read, self.window_bytes = Inert(files), read, window_bytes
         self.versions = versions_of(files)
-        self.shards = [Shard(file.name, file.size, False) for file in files]
+        self.shards = Inert(Shard(file.name, file.size, False) for file in files)
 
     def read(self, shard: int, start: int, stop: int) -> Iterator[Record]:
         stored = self._files[shard]

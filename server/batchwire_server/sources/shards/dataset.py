@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 
 from batchwire.errors import SettingsError
+from batchwire_server.pipeline.reach import Inert
 from batchwire_server.pipeline.streams.sharded import GROUP_WEIGHT, BadRecord, Record, Sharded
 from batchwire_server.sampling.streams.facts import Shard
 from batchwire_server.sources.images.decoder import ImageDecoder
@@ -30,12 +31,12 @@ class TableShards(Sharded):
     group_weight: int | None = GROUP_WEIGHT
 
     def __init__(self, files: Sequence[StoredFile], found: Survey, codec: RowCodec) -> None:
-        self._files, self._format, self._codec = files, found.format, codec
+        self._files, self._format, self._codec = Inert(files), found.format, codec
         self._roles, self._parser, self._saved_names = found.roles, found.parser, found.saved_names
         self._columns = found.roles.columns
         self.versions = versions_of(files)
         self.unit_bytes = found.format.group_bytes if isinstance(found.format, Parquet) else 0
-        self.shards = [Shard(file.name, file.size, found.format.splits(file.name)) for file in files]
+        self.shards = Inert(Shard(file.name, file.size, found.format.splits(file.name)) for file in files)
 
     def read(self, shard: int, start: int, stop: int) -> Iterator[Record | BadRecord]:
         file = self._files[shard]
