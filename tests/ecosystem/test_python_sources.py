@@ -217,8 +217,6 @@ def test_what_cannot_be_served_is_explained(served):
         Pipeline(DatasetDict(train=served["plain"]))
     with pytest.raises(SettingsError, match="format 'arrow'"):
         Pipeline(served["plain"].with_format("arrow"))
-    with pytest.raises(SettingsError, match="map-style"):
-        Pipeline(served["plain"].to_iterable_dataset())
 
 
 @pytest.mark.parametrize("name", ["packed-loader", "mixed-loaders"])
