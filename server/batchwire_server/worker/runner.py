@@ -45,9 +45,8 @@ class Runner:
         try:
             fetcher = self._fetcher(job.dataset)
             if isinstance(job, jobs.MakeBatches | jobs.ReadLengths) and job.rows is not None:
-                fetcher.begin(
-                    job.epoch if isinstance(job, jobs.MakeBatches) else 0
-                )  # Its warm-up takes the first rows.
+                # Before the job's rows are held, since its warm-up takes the stream's first.
+                fetcher.begin(job.epoch if isinstance(job, jobs.MakeBatches) else 0)
                 with fetcher.dataset.holding(job.rows):
                     return self._run(fetcher, job, write, reserve)
             return self._run(fetcher, job, write, reserve)

@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 
 from batchwire import RemoteLoader
+from batchwire.checkpoint import from_state
 from tests.support import get_json, http, recording, running
 from tests.support import recording_streams as streams
 from tests.support.commands import invoke, run
@@ -61,6 +62,19 @@ def test_the_routes_say_what_a_stream_lacks(url):
             assert (answer.status_code, reason in answer.text) == (404, True)
         answer = client.post("/v1/sessions", json={"dataset": "lines"}, headers={"accept": "application/msgpack"})
         assert b"Upgrade batchwire on the trainer" in answer.content
+
+
+def test_a_step_before_the_cursor_is_refused(url):
+    body = {"dataset": "lines", "batch_size": 16, "encodings": ["places"]}
+    cursor = from_state(CASES["JSON Lines in order"]["state"]).to_dict()
+    with http(url) as client:
+        streamed = client.post(
+            "/v1/sessions", json={**body, "cursor": cursor, "start": 1}, headers={"accept": "application/msgpack"}
+        )
+        session = client.post("/v1/sessions", json={**body, "cursor": cursor}).json()["id"]
+        shown = client.get(f"/v1/datasets/lines/batches/1?session={session}")
+    for answer in (streamed, shown):
+        assert b"There is no step 1: a stream goes on from its cursor, at step 3." in answer.content
 
 
 def test_peek_and_bench_take_a_stream(url):

@@ -58,13 +58,17 @@ def check_reader(dataset: Description, encodings: Sequence[str]) -> None:
         )
 
 
+def _check_start(flow: Flow, step: int) -> None:
+    if step < flow.cursor.step:
+        raise NotFoundError(f"There is no step {step}: a stream goes on from its cursor, at step {flow.cursor.step}.")
+
+
 async def frames(
     flow: Flow, session: Session, start: int, stop: int, encodings: Sequence[str]
 ) -> AsyncGenerator[bytes | memoryview]:
     """All that follows the `start` frame."""
     name, step, has_warned = session.dataset.name, start, False
-    if start < flow.cursor.step:
-        raise NotFoundError(f"There is no step {start}: a stream goes on from its cursor, at step {flow.cursor.step}.")
+    _check_start(flow, start)
     async with aclosing(flow.results(start, stop, encodings)) as items:
         async for item in items:
             if isinstance(item, Sent):
@@ -90,8 +94,7 @@ async def frames(
 
 
 async def one_batch(flow: Flow, step: int, preview: Preview | None) -> bytes:
-    if step < flow.cursor.step:
-        raise NotFoundError(f"There is no step {step}: this stream goes on from step {flow.cursor.step}.")
+    _check_start(flow, step)
     async with aclosing(flow.results(step, step + 1, (), preview)) as items:
         async for item in items:
             if isinstance(item, Sent):

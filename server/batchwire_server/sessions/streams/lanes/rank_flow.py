@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from batchwire.errors import NotFoundError
 from batchwire.wire.frames import HEAD, pack_header
 from batchwire.wire.messages import Notice, Places, batch_entries
 from batchwire.wire.settings import Cursor
@@ -35,8 +34,6 @@ class LaneFlow:
     async def results(
         self, start: int, stop: int, encodings: Sequence[str], preview: Preview | None = None
     ) -> AsyncGenerator[Sent | Notice | Skip]:
-        if start < self.cursor.step:
-            raise NotFoundError(f"There is no step {start}: a stream goes on from its cursor's, {self.cursor.step}.")
         if self.cursor.finished:
             self.end = self.cursor
         spec = replace(self._spec, encodings=tuple(sorted(encodings)), preview=preview)
