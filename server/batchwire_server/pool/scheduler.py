@@ -175,7 +175,9 @@ class Pool:
                 continue
             if not live.running:
                 return live
-            if request.affinity is not None and len(live.running) == 1 and live.running[0].affinity is request.affinity:
+            first, *others = live.running
+            # A suspect runs alone. On Ray, its reply may be lost when the job behind it kills the worker.
+            if request.affinity is not None and first.affinity is request.affinity and not (others or first.deaths):
                 behind = live if behind is None or live.since < behind.since else behind
         return behind
 

@@ -37,6 +37,16 @@ async def test_a_job_waits_in_a_busy_worker_only_behind_one_of_its_own_stream():
 
 
 @in_a_loop
+async def test_a_job_whose_reply_was_lost_with_its_worker_is_not_blamed_twice_for_the_one_behind_it():
+    async with scripted_pool(1) as (pool, backend):
+        healthy, fatal = (pool.submit(job(number), affinity="a") for number in range(2))
+        while not fatal.done():
+            await (backend.workers[0].die() if 1 in held(backend)[0] else backend.workers[0].finish("made"))
+        assert healthy.result().result == "made"
+        assert "sample 1" in str(fatal.exception())
+
+
+@in_a_loop
 async def test_a_cancelled_job_is_never_sent_or_else_its_reply_is_released():
     async with scripted_pool(1) as (pool, backend):
         running, queued, _ = (pool.submit(job(number)) for number in range(3))
