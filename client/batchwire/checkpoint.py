@@ -5,14 +5,19 @@ reads only format 1. So a state has format 1, and exactly its keys, unless the c
 hold. Format 2 adds one key, `more`, with all such fields as JSON. A streamed dataset's states all have it.
 
 With `steps_per_epoch`, `epoch` and `step` are the loop's, as `set_epoch` counts, and `more` has the data's in `loop`.
+
+Parameters are JSON at the end of `fingerprint`. So `set_params` changes no key, and a release that knows no parameters
+refuses the state.
 """
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from batchwire.errors import StateError
 from batchwire.progress import Count
+from batchwire.wire.params import Params
 from batchwire.wire.settings import Cursor, check_int
 
 VERSION = 2
@@ -20,6 +25,35 @@ VERSION = 2
 _KEYS = ("epoch", "step", "consumed", "draws", "fingerprint", "sampler", "seed", "order", "cut_step", "cut_draw")
 _BATCHING_KEYS = ("batch_size", "max_tokens", "bucket", "drop_last", "world_size")
 _PREFIXES = {"cut": "", "origin": "first_"}  # Of the keys of each `Batching` in a cursor.
+_PARAMS_MARK = " params="
+
+
+class SavedParams(NamedTuple):
+    """The parameters in a state."""
+
+    served: Params  # Those that decide its batches.
+    changed: Params  # By `set_params`.
+    pending: Params
+
+
+def with_params(cursor: Cursor, params: SavedParams) -> Cursor:
+    if not any(params):
+        return cursor
+    parts = {name: dict(sorted(part.items())) for name, part in params._asdict().items() if part}
+    return replace(cursor, fingerprint=f"{cursor.fingerprint}{_PARAMS_MARK}{json.dumps(parts)}")
+
+
+def without_params(cursor: Cursor) -> tuple[Cursor, SavedParams]:
+    fingerprint, mark, text = str(cursor.fingerprint).partition(_PARAMS_MARK + '{"')
+    if not mark:
+        return cursor, SavedParams({}, {}, {})
+    try:
+        parts = json.loads('{"' + text)
+        return replace(cursor, fingerprint=fingerprint), SavedParams(
+            *({**parts.get(n, {})} for n in SavedParams._fields)
+        )
+    except (ValueError, TypeError) as error:
+        raise StateError(f"This state's parameters are damaged: {error}") from None
 
 
 def to_state(cursor: Cursor, streamed: bool = False, count: Count | None = None) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError
 from batchwire.integrations.dataloader import DataLoaderAttributes
 from batchwire.integrations.lightning import FitLoop, without_fetching_ahead
+from batchwire.loops import variants
 from batchwire.loops.counted import CountedLoop
 from batchwire.loops.epoch import EpochLoop
 from batchwire.loops.states import restore, save
-from batchwire.progress import Count, Progress
+from batchwire.progress import Count, Parameters, Progress
 from batchwire.ranks import find_ranks
 from batchwire.stats import Meter, Stats
 from batchwire.streams.session import Session
@@ -24,6 +25,7 @@ from batchwire.transport.connection import connect
 from batchwire.wire.batching import rank_draws
 from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.messages import EpochLayout
+from batchwire.wire.params import pack_params, to_text
 from batchwire.wire.samplers import generator_seed
 from batchwire.wire.settings import MAX_WORLD_SIZE, Cursor, Sampling, check_int
 
@@ -36,6 +38,7 @@ class RemoteLoader(DataLoaderAttributes):
     Args:
         url: The server, such as "http://cpu-box:8470", or a list of identical servers to draw on at once.
         dataset: The name that it is served under.
+        params: Arguments for the served function, as plain data. The server opens each with `--param`.
         batch_size: Samples per batch on each rank.
         shuffle: Shuffle anew each epoch.
         sampler: One of torch's `SequentialSampler`, `RandomSampler`, `SubsetRandomSampler` and
@@ -59,12 +62,15 @@ class RemoteLoader(DataLoaderAttributes):
     """
 
     _count: Count | None = None
+    _params = Parameters()
+    _has_moved = False  # To another variant, since len() was last asked.
 
     def __init__(
         self,
         url: str | Sequence[str],
         dataset: str,
         *,
+        params: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         shuffle: bool | None = None,
         sampler: Any = None,
@@ -104,7 +110,9 @@ class RemoteLoader(DataLoaderAttributes):
             even_batches=even_batches,
         )
         self._device, self._pin_memory = parse_device(device), pin_memory
-        self._remote = Session(connect(url, token=token, ca=ca, timeout=timeout), dataset, retry_for, prefetch)
+        self._params = Parameters(pack_params({} if params is None else params))
+        connections = connect(url, token=token, ca=ca, timeout=timeout)
+        self._remote = Session(connections, dataset, retry_for, prefetch, to_text(self._params.given))
         self._progress = Progress(Cursor(seed=generator_seed(sampler) if seed is None else None))
         self._count = None if steps_per_epoch is None else Count(steps_per_epoch)
         self._delivery: Delivery | None = None
@@ -137,6 +145,10 @@ class RemoteLoader(DataLoaderAttributes):
         check_int("epoch", epoch := integer(epoch), 0)
         (self._count or self._progress).named = epoch
 
+    def set_params(self, /, **changes: Any) -> None:
+        """Changes arguments of the served function, from the next loop on. States keep the change."""
+        variants.set_params(self, changes)
+
     def state_dict(self) -> dict[str, Any]:
         """What the loop has received so far. It is the same on every rank, and holds only primitive values."""
         return save(self)
@@ -151,6 +163,7 @@ class RemoteLoader(DataLoaderAttributes):
     def peek(self, step: int = 0) -> Any:
         """One batch of the running epoch, or else of the next. It moves no cursor."""
         check_int("step", step := integer(step), 0)
+        variants.follow_params(self)
         delivery, message = self._deliver(), (EpochLoop if self._count is None else CountedLoop)(self).peek(step)
         return build_batch(message, delivery.claim(delivery.stage(message)))
 
@@ -163,13 +176,13 @@ class RemoteLoader(DataLoaderAttributes):
         """The most samples in a batch, or `None` where a token budget or a batch sampler decides."""
         if self._sampling.batch_size is not None or self._sampling.max_tokens is not None:
             return self._sampling.batch_size
-        served: int | None = self._remote.info()["defaults"]["batch_size"]
+        served: int | None = self._info()["defaults"]["batch_size"]
         return served
 
     @property
     def label_names(self) -> list[str] | None:
         """The name of each label id, where the server knows them."""
-        names: list[str] | None = self._remote.info().get("label_names")
+        names: list[str] | None = self._info().get("label_names")
         return names
 
     def close(self) -> None:
@@ -194,7 +207,12 @@ class RemoteLoader(DataLoaderAttributes):
         rank, world_size = find_ranks(self._rank, self._world_size)
         return replace(self._sampling, rank=rank, world_size=world_size)
 
+    def _info(self) -> dict[str, Any]:
+        variants.follow_params(self)
+        return self._remote.info()
+
     def _upcoming(self) -> EpochLayout:
+        variants.follow_params(self)
         return self._remote.layout(self._ranked(), self._progress.upcoming())
 
     def _length(self) -> int | None:
@@ -204,6 +222,8 @@ class RemoteLoader(DataLoaderAttributes):
             return self._steps
         if self._remote.identity.streamed or (layout := self._upcoming()).streamed:
             return None
+        if self._has_moved:
+            self._told, self._has_moved = {}, False
         if not layout.cursor.cut_step:
             self._told.setdefault(self._ranked().world_size, layout.steps)
         return layout.steps
@@ -215,11 +235,12 @@ class RemoteLoader(DataLoaderAttributes):
     def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
         fit.restore_loaders()
         self.set_epoch(epoch)
+        variants.begin_loop(self)
         if self._count is None and fit.take_length(self._upcoming()):
             self._told.clear()
 
     def _size(self) -> int:
-        size: int | None = self._remote.info()["size"]
+        size: int | None = self._info()["size"]
         return self._unsized("loader.dataset") if size is None else size
 
     def _samples(self) -> int:
@@ -242,4 +263,5 @@ class RemoteLoader(DataLoaderAttributes):
 
     def _loop_from(self, step: int | None) -> Generator[Any]:
         """`step` is a count of batches to skip. It counts from the epoch's start, so it adds nothing to a state's."""
+        variants.begin_loop(self)
         yield from (EpochLoop if self._count is None else CountedLoop)(self).batches(step)

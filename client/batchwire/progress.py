@@ -1,8 +1,9 @@
 """A loader's progress: which epoch the next loop takes, and how far the last one came. No I/O."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from batchwire.errors import StateError
+from batchwire.wire.params import Params
 from batchwire.wire.settings import Cursor
 
 
@@ -36,6 +37,31 @@ class Progress:
         self.base, self.step, self.consumed, self.used = cursor, cursor.step, cursor.consumed, used
         self.named = None if used or self.named != cursor.epoch else self.named
         self.place, self.last = None, False
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A loader's parameters: those that it was made with, and the changes of `set_params`."""
+
+    given: Params = field(default_factory=dict)
+    changed: Params = field(default_factory=dict)
+    pending: Params = field(default_factory=dict)  # For the next loop.
+    waits: bool = False  # They were pending in a restored state, so they are for the loop after the restored one.
+
+    @property
+    def wanted(self) -> Params:
+        return self.given | self.changed | self.pending
+
+    def with_pending(self, changes: Params) -> "Parameters":
+        """An attribute of a namespace may go by its own name, as `size` for `args.size`."""
+        known, pending = self.wanted, dict(self.pending)
+        for name, value in changes.items():
+            within = [path for path in known if path.partition(".")[2] == name]
+            pending[within[0] if len(within) == 1 and name not in known else name] = value
+        return replace(self, pending=pending)
+
+    def applied(self) -> "Parameters":
+        return Parameters(self.given, self.changed | self.pending)
 
 
 @dataclass(frozen=True)

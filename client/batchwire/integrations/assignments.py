@@ -7,16 +7,17 @@ from batchwire.errors import SettingsError
 
 _ARGUMENTS = ("batch_size", "drop_last", "sampler")  # Which `RemoteLoader` takes too.
 _SERVED = ("dataset", "batch_sampler", "collate_fn", "generator", "num_workers", "worker_init_fn", "mixup_enabled")
+_PARAMS = "Make it an argument of the served function, and open that with --param NAME."
 
 
 class _ReadOnly(SettingsError, AttributeError):
     """Also an `AttributeError`, which is what code that tries an assignment is ready for."""
 
 
-def refuse_change(path: str, advice: str = "Change it on the server, or serve another pipeline.") -> NoReturn:
+def refuse_change(path: str, advice: str = _PARAMS) -> NoReturn:
     raise _ReadOnly(
-        f"{path} cannot be set: the server makes the batches, and would never see the change. set_params is the way "
-        f"to change a served pipeline from the trainer, and this version of batchwire has none yet. {advice}"
+        f"{path} cannot be set: the server makes the batches, and would never see the change. "
+        f"A trainer changes a served pipeline with loader.set_params. {advice}"
     )
 
 

@@ -39,7 +39,7 @@ class _DropLast:
         sampling = loader._sampling
         if sampling.drop_last is not None:
             return sampling.drop_last
-        served = loader._remote.info()["defaults"]["drop_last"]
+        served = loader._info()["defaults"]["drop_last"]
         if served and isinstance(sampling.sampler, str):  # It may be a batch sampler, which the default is not for.
             return loader._remote.layout(sampling, Cursor()).cursor.cut.drop_last
         return served

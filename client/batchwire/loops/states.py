@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from batchwire.checkpoint import read_state, to_state
+from batchwire.checkpoint import SavedParams, read_state, to_state, with_params, without_params
 from batchwire.errors import SettingsError, StateError
-from batchwire.progress import Count, Spot
+from batchwire.progress import Count, Parameters, Spot
 from batchwire.wire import fingerprints
 from batchwire.wire.messages import EpochLayout
+from batchwire.wire.params import Variant, differences, from_text, to_text
 from batchwire.wire.settings import Cursor
 
 if TYPE_CHECKING:
@@ -30,16 +31,41 @@ def save(loader: "RemoteLoader") -> dict[str, Any]:
         cursor = remote.layout(loader._ranked(), cursor).cursor.at_epoch(cursor.epoch)
     assert cursor.fingerprint is not None
     cursor = replace(cursor, fingerprint=fingerprints.join(cursor.fingerprint, remote.identity.content))
-    return to_state(cursor, remote.identity.streamed, count)
+    params = SavedParams(from_text(remote.identity.params), loader._params.changed, loader._params.pending)
+    return to_state(with_params(cursor, params), remote.identity.streamed, count)
 
 
 def restore(loader: "RemoteLoader", state: Mapping[str, Any], strict: bool) -> None:
+    """Changes nothing unless it succeeds."""
     saved, saved_count = read_state(state)
+    saved, saved_params = without_params(saved)
+    old, params = loader._remote, loader._params
+    # A loader that has looped goes back to the state's parameters. A new one keeps what it has been told.
+    kept = {} if loader.last is not None else params.changed | params.pending
+    params = Parameters(params.given, kept | saved_params.changed, saved_params.pending, bool(saved_params.pending))
+    if (variant := Variant(to_text(params.given | params.changed))) != old.variant:
+        loader._remote = old.successor(variant)
+    try:
+        _restore(loader, saved, saved_count, saved_params, strict)
+    except BaseException:
+        loader._remote = old
+        raise
+    old.release_all()
+    loader._params = params
+
+
+def _restore(
+    loader: "RemoteLoader", saved: Cursor, saved_count: Count | None, saved_params: SavedParams, strict: bool
+) -> None:
     count, remote, changes = loader._count, loader._remote, []
+    if remote.params or saved_params.served:
+        served = from_text(remote.build(remote.variant).params) if remote.params else {}
+        if (changes := differences(saved_params.served, served)) and strict:
+            raise StateError("\n  ".join(["This state is of other parameters:", *changes]) + f"\n{_LOOSELY}")
     if (was := saved_count and saved_count.steps) != (now := count and count.steps):
         changes.append(f"steps_per_epoch: the loader's state has {was}, and now it is {now}")
         if strict:
-            raise StateError(f"This state counts its epochs in another way:\n  {changes[0]}\n{_LOOSELY}")
+            raise StateError(f"This state counts its epochs in another way:\n  {changes[-1]}\n{_LOOSELY}")
     try:
         # Some changes to a stream show only as it is read, so the server must be told to expect them.
         layout, cursor = _check(loader, saved, strict) if strict or saved.place is None else _adapt(loader, saved)
@@ -52,7 +78,6 @@ def restore(loader: "RemoteLoader", state: Mapping[str, Any], strict: bool) -> N
     changes += layout.changes
     for change in changes:
         logger.warning("%s: going on from a state of other data or settings. %s", remote.dataset, change)
-    remote.release_all()
     loader._progress.move_to(cursor, used=False)
     loader._steps = None
     if count is not None:

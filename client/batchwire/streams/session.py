@@ -3,9 +3,10 @@
 import os
 import secrets
 import weakref
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from batchwire.errors import BatchwireError, UnavailableError
@@ -14,24 +15,31 @@ from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.replicas.striping import Striped
 from batchwire.streams.retry import Retry
 from batchwire.streams.stream import Identity, Request, Stream
+from batchwire.streams.variants import build
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.messages import Batch, EpochLayout
+from batchwire.wire.messages import Batch, Built, EpochLayout
+from batchwire.wire.params import Variant
 from batchwire.wire.reader import Allocate
 from batchwire.wire.settings import Cursor, Sampling
 
 SPECULATIVE_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
 _OPTIONAL_SECONDS = 2.0  # For requests whose failure does not matter.
+_PICKLED = ("content", "streamed", "params", "code", "served_seed")  # Of the identity.
+
+Answer = TypeVar("Answer")
 
 
 class Session:
-    """The streams that one loader has open, and its speculative prefetch of the next epoch.
+    """The streams that one loader has open on one variant, and its speculative prefetch of the next epoch.
 
     A copy, pickled or not, starts with no session on the server and no stream.
     """
 
-    def __init__(self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None) -> None:
-        self.connections, self.dataset = connections, dataset
+    def __init__(
+        self, connections: list[Connection], dataset: str, retry_for: float, prefetch: int | None, params: str = ""
+    ) -> None:
+        self.connections, self.dataset, self.params = connections, dataset, params
         self._replicas = [Replica(connection) for connection in connections]
         self.identity = Identity(replicas=len(connections) > 1)
         self._retry_for, self._prefetch = retry_for, prefetch
@@ -45,14 +53,24 @@ class Session:
         weakref.finalize(self, _close_all, self._open, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            Session,
-            (self.connections, self.dataset, self._retry_for, self._prefetch),
-            {"content": self.identity.content, "streamed": self.identity.streamed},
-        )
+        arguments = self.connections, self.dataset, self._retry_for, self._prefetch, *filter(None, [self.params])
+        return Session, arguments, {name: getattr(self.identity, name) for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.identity.content, self.identity.streamed = state["content"], state.get("streamed", False)
+        vars(self.identity).update(state)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.params, self.identity.code)
+
+    def successor(self, variant: Variant) -> "Session":
+        """The same session on the server, for another variant."""
+        other = Session(self.connections, self.dataset, self._retry_for, self._prefetch, variant.params)
+        other._name, other._has_session, other.identity.code = self._name, self._has_session, variant.code
+        return other
+
+    def _request(self, sampling: Sampling, cursor: Cursor, session: str | None = None) -> Request:
+        return Request(self.dataset, sampling, cursor, session, variant=self.variant)
 
     @property
     def url(self) -> str | list[str]:
@@ -74,39 +92,49 @@ class Session:
         return self._info
 
     def ask(self, path: str, purpose: str) -> dict[str, Any]:
-        """The answer of a route under the dataset's, from the first server that gives one."""
+        """The answer of a route under the dataset's."""
+        query = {name: value for name, value in self.variant._asdict().items() if value}
+        if query:  # That route would be silent while it builds.
+            query["params"] = self.build(self.variant).params
+        route = f"/v1/datasets/{quote(self.dataset, safe='')}{path}"
+        answer: dict[str, Any] = self._ask_any(lambda one: one.json("GET", route, query or None), purpose)
+        return answer
+
+    def build(self, variant: Variant, **options: Any) -> Built:
+        body = {"name": self.dataset, **variant.entries(), **options}
+        return self._ask_any(lambda one: build(one, body), f"build {self.dataset!r}")
+
+    def _ask_any(self, ask: Callable[[Connection], Answer], purpose: str) -> Answer:
+        """From the first server that answers."""
         retry = Retry(self._retry_for, Interrupt())
         while True:
             for connection in self.connections:
                 try:
-                    answer: dict[str, Any] = connection.json(
-                        "GET", f"/v1/datasets/{quote(self.dataset, safe='')}{path}"
-                    )
-                    return answer
+                    return ask(connection)
                 except UnavailableError as error:
                     if connection is self.connections[-1]:
                         retry.wait(error, any(one.reached for one in self.connections), purpose)
 
     def layout(self, sampling: Sampling, cursor: Cursor, *, afresh: bool = False) -> EpochLayout:
         """How the server would cut the epoch from this cursor. It loads no batch."""
-        request = Request(self.dataset, sampling, cursor)
+        request = self._request(sampling, cursor)
         if afresh or self._layout is None or request not in self._layout[0]:
             (layout,) = self._stream(request).read(stop=0)
             assert isinstance(layout, EpochLayout)
-            self._layout = [request, replace(request, cursor=layout.cursor)], layout
+            self._layout = [self._request(sampling, one) for one in (cursor, layout.cursor)], layout
         return self._layout[1]
 
     def adapt(self, sampling: Sampling, cursor: Cursor) -> EpochLayout:
         """The layout from a cursor that the server has adapted. Its data is this session's from here on."""
         identity = Identity(replicas=len(self._replicas) > 1)
-        (layout,) = self._stream(Request(self.dataset, sampling, cursor, strict=False), identity).read(stop=0)
+        (layout,) = self._stream(replace(self._request(sampling, cursor), strict=False), identity).read(stop=0)
         assert isinstance(layout, EpochLayout)
         self.identity, self._layout, self._info = identity, None, None
         return layout
 
     def one_batch(self, sampling: Sampling, cursor: Cursor, step: int, allocate: Allocate) -> Batch | int:
         """The batch, or the number of steps where the epoch ends before it."""
-        stream = self._stream(Request(self.dataset, sampling, cursor), allocate=allocate, step=step)
+        stream = self._stream(self._request(sampling, cursor), allocate=allocate, step=step)
         with closing(stream.read(stop=step + 1)) as items:
             layout, batch = next(items), next(items, None)
         assert isinstance(layout, EpochLayout)
@@ -116,7 +144,7 @@ class Session:
 
     def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate, step: int | None = None) -> Prefetcher:
         """Its layout comes first, and then the batches from `step`, or else from the cursor's."""
-        request = Request(self.dataset, sampling, cursor, self._id)
+        request = self._request(sampling, cursor, self._id)
         self._has_session = True
         parked, self._parked = self._parked, None
         if parked is not None and parked[0] == request and step is None:
@@ -137,12 +165,12 @@ class Session:
         if self._parked is not None:
             self.release(self._parked[1])
         source.put_back(layout)
-        self._parked = Request(self.dataset, sampling, layout.cursor, self._id), source
+        self._parked = self._request(sampling, layout.cursor, self._id), source
 
     def speculate(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> None:
         """Reads the first steps of an epoch that will probably be opened next."""
         if self._speculation is None:
-            request = Request(self.dataset, sampling, cursor, self._id)
+            request = self._request(sampling, cursor, self._id)
             source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, SPECULATIVE_STEPS)
             self._open.add(source)
             self._speculation = request, source
@@ -150,6 +178,12 @@ class Session:
     def release(self, source: Prefetcher) -> None:
         self._open.discard(source)
         source.close()
+
+    def release_spare(self) -> None:
+        """Ends the streams that no loop is reading."""
+        for _, source in filter(None, (self._speculation, self._parked)):
+            self.release(source)
+        self._speculation = self._parked = None
 
     def release_all(self) -> None:
         self._speculation = self._parked = None

@@ -14,6 +14,7 @@ from batchwire.transport.socket import Interrupt
 from batchwire.wire import fingerprints
 from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.messages import Batch, End, EpochLayout, Notice, Places, parse
+from batchwire.wire.params import Variant
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
 from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
 
@@ -29,16 +30,17 @@ class Request:
     cursor: Cursor
     session: str | None = None
     strict: bool = True  # Otherwise the server adapts the cursor to the data that it has.
+    variant: Variant = Variant()  # noqa: RUF009
 
     def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
         options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": ENCODINGS}
-        options |= {} if self.strict else {"strict": False}
+        options |= self.variant.entries() | ({} if self.strict else {"strict": False})
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
 
 
 def check_same(first: EpochLayout, other: EpochLayout) -> None:
     """Refuses a server that would send other batches for the same request."""
-    _compare(first, other, lambda one: {**vars(one.cursor), "steps": (one.steps, one.epoch_steps)})
+    _compare(first, other, lambda one: {**vars(one.cursor), "steps": (one.steps, one.epoch_steps), "code": one.code})
 
 
 class Identity:
@@ -49,6 +51,7 @@ class Identity:
         self._first: EpochLayout | None = None
         self.content = ""  # The fingerprint's second part, from the first server or state that had one.
         self.streamed = False
+        self.params, self.code, self.served_seed = "", "", 0  # As in a layout.
 
     @property
     def known(self) -> bool:
@@ -58,7 +61,8 @@ class Identity:
         self._first = self._first or layout
         _compare(self._first, layout, self._lasting)
         self.check_content(layout, self.content)
-        self.streamed = layout.streamed
+        self.streamed, self.params, self.served_seed = layout.streamed, layout.params, layout.served_seed
+        self.code = layout.code
 
     def check_content(self, layout: EpochLayout, content: str) -> None:
         """Keeps the first content that it meets, since a server of the first release gives none."""
@@ -211,7 +215,8 @@ class Stream:
         """From here on, the server checks every request against this data and this order."""
         if self.step is None and layout.streamed and layout.cursor.step < self.request.cursor.step:
             self.step = self.request.cursor.step
-        self.layout, self.request = layout, replace(self.request, cursor=layout.cursor)
+        variant = self.request.variant._replace(code=layout.code)
+        self.layout, self.request = layout, replace(self.request, cursor=layout.cursor, variant=variant)
 
     def _count(self, batch: Batch) -> None:
         self.step = batch.step + 1

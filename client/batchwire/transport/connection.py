@@ -58,13 +58,15 @@ class Connection:
             raise UnavailableError(f"The answer from {self.url} was cut, or is not JSON.") from None
 
     @contextmanager
-    def stream(self, body: dict[str, Any], interrupt: Interrupt) -> Iterator[Callable[[memoryview], int]]:
-        """Opens a session and its stream, and yields the stream's `readinto`."""
+    def stream(
+        self, body: dict[str, Any], interrupt: Interrupt, path: str = "/v1/sessions"
+    ) -> Iterator[Callable[[memoryview], int]]:
+        """Opens a stream of frames, and yields its `readinto`."""
         options = {
             "json": {**body, "heartbeat": min(max(self.timeout / 4, 0.05), 5)},
             "extensions": {"interrupt": interrupt},
         }
-        with self._request("POST", "/v1/sessions", MEDIA_TYPE, self.timeout, **options) as response:
+        with self._request("POST", path, MEDIA_TYPE, self.timeout, **options) as response:
             yield response.extensions["readinto"]
 
     @contextmanager

@@ -25,6 +25,9 @@ class EpochLayout(NamedTuple):
     warnings: Sequence[str] = ()  # About the dataset.
     slow_epochs: bool = False  # Beginning an epoch costs so much that none should be asked for on speculation.
     changes: Sequence[str] = ()  # What differs from the cursor that was sent with `strict` off.
+    params: str = ""  # Those that decide these batches: not a default, nor one that the served function never read.
+    code: str = ""  # Its version, on a server that reloads it.
+    served_seed: int = 0  # The default, where another variant may have another.
 
     @property
     def streamed(self) -> bool:
@@ -89,6 +92,18 @@ class End(NamedTuple):
         return pack_header({"type": "end", "step": self.step, **ending})
 
 
+class Built(NamedTuple):
+    """The `variant` frame, which comes once a variant has been built."""
+
+    params: str  # As in a layout.
+    code: str
+    shape: Any = None  # What the target returned, with names in the place of its loaders.
+    overridden: Sequence[str] = ()  # Parameters that were asked for, and which the server fixes at other values.
+
+    def pack(self) -> bytes:
+        return pack_header({"type": "variant", **self._asdict()})
+
+
 def batch_entries(
     step: int, consumed: int, indices: list[int], skipped: Sequence[int], repeated: int
 ) -> dict[str, Any]:
@@ -111,7 +126,7 @@ def parse_batch(frame: Frame) -> Batch:
     return Batch(step, consumed, indices, skipped, repeated, header["tree"], header["arrays"], payloads, size)
 
 
-def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End | None:
+def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End | Built | None:
     """`None` for a heartbeat, or a frame of a later release. Raises the error that an `error` frame holds."""
     get = frame.header.get
     if (kind := get("type")) == "batch":
@@ -126,6 +141,9 @@ def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End
             if type(step) is not int or type(places) is not list or any(type(one) is not str for one in places):
                 raise TypeError("It needs a step, and a list of text.")
             return Places(step, places, bool(get("last")))
+        if kind == "variant":
+            overridden = [quoted(name) for name in get("overridden", ())]
+            return Built(quoted(frame.header["params"]), quoted(frame.header["code"]), get("shape"), overridden)
         if kind == "end":
             return End(get("step"), None if get("cursor") is None else Cursor.from_dict(frame.header["cursor"]))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
@@ -138,4 +156,5 @@ def _parse_start(header: dict[str, Any], url: str) -> EpochLayout:
     steps, epoch_steps = (int(header[name]) if cursor.place is None else UNKNOWN for name in ("steps", "epoch_steps"))
     warnings, changes = ([quoted(line) for line in get(name, ())] for name in ("warnings", "changes"))
     layout = cursor, steps, epoch_steps, {**get("probe", {})}, max(1, int(get("workers", 1))), url
-    return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")), changes or ())
+    variant = quoted(get("params", "")), quoted(get("code", "")), int(get("served_seed", 0))
+    return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")), changes or (), *variant)

@@ -80,6 +80,7 @@ class DatasetDefaults(BaseModel):
     drop_last: bool
     seed: int
     sampler: str | None
+    unset: list[str] = Field(description="Which of batch_size, shuffle and seed the served code did not choose.")
 
 
 class DatasetInfo(BaseModel):

@@ -18,6 +18,7 @@ class Defaults:
     drop_last: bool = False
     shuffle: bool = False
     seed: int = 0
+    unset: tuple[str, ...] = ()  # Which of batch_size, shuffle and seed the served code did not choose.
     sampler: Sampler | None = None  # None where the order is a plain pass over the dataset.
     samplers: dict[str, Sampler] = field(default_factory=dict)
     mix: tuple[tuple[int, ...], tuple[float, ...], int] | None = None  # Part sizes, weights, draws per epoch.
