@@ -1,7 +1,7 @@
 """The settings that a pipeline takes from a `DataLoader`, and which trainers get unless they ask for others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -26,6 +26,7 @@ class LoaderSettings:
     unbatched: bool = False  # A DataLoader with batch_size=None.
     generator: Any = None
     seed: int | None = None  # Default: the sampler's or the generator's, or 0.
+    unset: tuple[str, ...] = ("batch_size", "shuffle", "seed")  # What the served code left to the trainer.
     init_hooks: tuple[tuple[Callable[[int], None], Any], ...] = ()  # Each `worker_init_fn`, and its own dataset.
     has_local_options: bool = False  # num_workers or pin_memory, which mean nothing on a server.
     workers: int = 0  # num_workers, which gives an iterable dataset its lanes.
@@ -40,6 +41,7 @@ class LoaderSettings:
         sizes: Any = stock
         if isinstance(loader.dataset, IterableDataset):  # Its samplers only count, whatever their class.
             sampler, sizes = None, loader
+        is_seeded = any(seed is not None for seed in (_sampler_seed(sampler), generator_seed(loader)))
         return cls(
             loader=own,
             subclassed=() if type(loader) is DataLoader else (loader,),
@@ -48,6 +50,7 @@ class LoaderSettings:
             drop_last=sizes is not None and sizes.drop_last,
             unbatched=batches is None,
             generator=loader.generator,
+            unset=() if is_seeded else ("seed",),
             init_hooks=() if loader.worker_init_fn is None else ((loader.worker_init_fn, loader.dataset),),
             has_local_options=bool(loader.num_workers or loader.pin_memory),
             workers=loader.num_workers,
@@ -55,8 +58,12 @@ class LoaderSettings:
         )
 
     def default_seed(self) -> int:
-        own = self.sampler.seed if isinstance(self.sampler, DistributedSampler) else generator_seed(self.sampler)
-        return next(seed for seed in (self.seed, own, generator_seed(self), 0) if seed is not None)
+        seeds = self.seed, _sampler_seed(self.sampler), generator_seed(self), 0
+        return next(seed for seed in seeds if seed is not None)
+
+    def of_iterable(self) -> Defaults:
+        """An iterable dataset decides its own order, so `shuffle` is never left to the trainer."""
+        return replace(self.as_data(0), unset=tuple(name for name in self.unset if name != "shuffle"))
 
     def as_data(self, size: int, list_keys: bool = False) -> Defaults:
         """For a dataset of this size. `list_keys` says that an unbatched loader's sampler yields lists."""
@@ -71,8 +78,13 @@ class LoaderSettings:
             drop_last=self.drop_last,
             shuffle=plain.get(sampler.name, False),
             seed=self.default_seed(),
+            unset=self.unset,
             sampler=None if sampler.name in plain else sampler,
         )
+
+
+def _sampler_seed(sampler: Any) -> int | None:
+    return sampler.seed if isinstance(sampler, DistributedSampler) else generator_seed(sampler)
 
 
 def as_sampler(source: Any, size: int, served_as: str | None, batched: bool) -> Sampler:

@@ -26,8 +26,8 @@ def inherit_defaults(result: Pipeline, sources: Mapping[str, Pipeline]) -> Pipel
     held = [one.defaults for one in sources.values() if has_lanes(result.dataset) or not has_lanes(one.dataset)]
     hooks = tuple(hook for defaults in held for hook in defaults.init_hooks)
     loaders = tuple(loader for defaults in held for loader in defaults.subclassed)
-    unbatched = first["batch_size"] is None
-    result.defaults = LoaderSettings(**first, unbatched=unbatched, init_hooks=hooks, subclassed=loaders)
+    unbatched, unset = first["batch_size"] is None, sources[first_name].defaults.unset
+    result.defaults = LoaderSettings(**first, unset=unset, unbatched=unbatched, init_hooks=hooks, subclassed=loaders)
     if has_lanes(result.dataset):
         result.defaults = replace(result.defaults, workers=held[0].workers, keeps_dataset=held[0].keeps_dataset)
     return result

@@ -54,7 +54,7 @@ def describe_lanes(fetcher: Fetcher, probe: bool) -> Description:
         # The samples are in the content alone, which says nothing where they do not repeat.
         fingerprint=given or f"0-{digest(b'lanes')}",
         content=content if given else found.facts.content * found.is_lasting,
-        defaults=pipeline.defaults.as_data(0),
+        defaults=pipeline.defaults.of_iterable(),
         fields=found.fields,
         probe=found.probe,
         label_names=pipeline.label_names,
