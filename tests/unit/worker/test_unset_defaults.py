@@ -21,9 +21,9 @@ ALL = ("batch_size", "shuffle", "seed")
         (DataLoader(DATA, generator=torch.Generator().manual_seed(0)), ()),
         (DataLoader(DATA, sampler=RandomSampler(DATA, generator=torch.Generator())), ()),
         (DataLoader(DATA, sampler=DistributedSampler(DATA, 1, 0)), ()),
-        (mix([DATA, DATA], [1, 1]), ALL),
-        (mix([DATA, DataLoader(DATA)], [1, 1]), ("seed",)),
-        (mix([DATA, DataLoader(DATA, generator=torch.Generator())], [1, 1]), ()),
+        (mix({"a": DATA, "b": DATA}, {"a": 1, "b": 1}), ALL),
+        (mix({"a": DATA, "b": DataLoader(DATA)}, {"a": 1, "b": 1}), ("seed",)),
+        (mix({"a": DATA, "b": DataLoader(DATA, generator=torch.Generator())}, {"a": 1, "b": 1}), ()),
     ],
 )
 def test_what_no_code_chose_is_unset(source, unset):
