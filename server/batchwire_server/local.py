@@ -18,6 +18,8 @@ from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings, validated
 from batchwire_server.config.targets import Pickled, Target, check_name, parse_targets
 from batchwire_server.ipc.registrations import dumps_with_registrations
+from batchwire_server.sources.options import split_python_target
+from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.registry import DatasetConfig
 
 _STOP_SECONDS = 10
@@ -30,8 +32,8 @@ def serve_locally(target: Any, **settings: Any) -> Iterator[str]:
     Args:
         target: What `batchwire serve` takes, as text; or a `DataLoader`, `Pipeline` or dataset, which is served as
             "train"; or a dict of these by name. Objects are copied to the server, so later changes do not reach it.
-        settings: Server settings such as `workers=2`, and options for data files such as `text="body"`.
-            BATCHWIRE_* variables are not read.
+        settings: Server settings such as `workers=2`, options for data files such as `text="body"`, and `args` and
+            `params` for a function. BATCHWIRE_* variables are not read.
     """
     options = {name: settings.pop(name) for name in list(settings) if name in DatasetConfig.model_fields}
     with tempfile.TemporaryDirectory(prefix="batchwire-") as folder:
@@ -57,7 +59,13 @@ def _targets(target: Any, options: Mapping[str, Any], folder: Path) -> tuple[dic
     named = isinstance(target, Mapping) and all(isinstance(name, str) for name in target)
     values = dict(target) if named else {"train": target}
     texts = {check_name(name): value for name, value in values.items() if isinstance(value, str | os.PathLike)}
-    targets, _ = parse_targets([f"{name}={os.fspath(value)}" for name, value in texts.items()], options)
+    calling = {
+        name: options[name] for name in ("args", "params") if name in options and any(map(callable, values.values()))
+    }
+    has_code = any(split_python_target(os.fspath(value)) for value in texts.values())
+    shared = {name: value for name, value in options.items() if has_code or name not in calling}
+    targets, _ = parse_targets([f"{name}={os.fspath(value)}" for name, value in texts.items()], shared)
+    called = validated(PythonOptions, calling, "serve_locally's settings")
     for name in values.keys() - texts.keys():
         path = folder / f"{check_name(name)}.pickle"
         try:
@@ -66,7 +74,7 @@ def _targets(target: Any, options: Mapping[str, Any], folder: Path) -> tuple[dic
             raise SettingsError(
                 f"{name!r} cannot be copied to the server: {error}. Pass a function that builds it, or 'app.py:attr'."
             ) from error
-        targets[name] = Pickled(str(path), [os.path.abspath(entry) for entry in sys.path])
+        targets[name] = Pickled(str(path), [os.path.abspath(entry) for entry in sys.path], called)
     if not targets:
         raise SettingsError("There is nothing to serve.")
     return {name: targets[name] for name in values}, {}

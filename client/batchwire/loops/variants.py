@@ -46,9 +46,8 @@ def begin_loop(loader: "RemoteLoader") -> None:
     if (known := remote.identity.code) and not _resumes(loader):
         sampling, count = loader._ranked(), loader._count
         epoch = loader._progress.upcoming().epoch if count is None else count.upcoming(loader._progress.cursor).loop
-        loop = {"epoch": epoch, "rank": sampling.rank, "world_size": sampling.world_size}
         wanted = to_text(loader._params.wanted)
-        if (code := remote.build(Variant(wanted), loop=loop).code) != known:
+        if (code := remote.code_for(wanted, sampling, epoch)) != known:
             _move(loader, Variant(wanted, code))
             logger.warning("%s: the server's code has changed, and epoch %d takes the new.", remote.dataset, epoch)
     follow_params(loader, begins=True)

@@ -44,7 +44,7 @@ class Session:
         self.identity = Identity(replicas=len(connections) > 1)
         self._retry_for, self._prefetch = retry_for, prefetch
         self._name = secrets.token_hex(6)
-        self._has_session = False
+        self._has_session, self._opened = False, 0
         self._open: set[Prefetcher] = set()
         self._speculation: tuple[Request, Prefetcher] | None = None
         self._parked: tuple[Request, Prefetcher] | None = None  # Open at the request's cursor, between two loops.
@@ -67,6 +67,7 @@ class Session:
         """The same session on the server, for another variant."""
         other = Session(self.connections, self.dataset, self._retry_for, self._prefetch, variant.params)
         other._name, other._has_session, other.identity.code = self._name, self._has_session, variant.code
+        other._opened = self._opened
         return other
 
     def _request(self, sampling: Sampling, cursor: Cursor, session: str | None = None) -> Request:
@@ -103,6 +104,13 @@ class Session:
     def build(self, variant: Variant, **options: Any) -> Built:
         body = {"name": self.dataset, **variant.entries(), **options}
         return self._ask_any(lambda one: build(one, body), f"build {self.dataset!r}")
+
+    def code_for(self, params: str, sampling: Sampling, epoch: int) -> str:
+        """The version of the code that this rank's next loop is to take."""
+        ranks = {"rank": sampling.rank, "world_size": sampling.world_size}
+        return self.build(
+            Variant(params), loop={"epoch": epoch, **ranks, "session": self._id, "number": self._opened}
+        ).code
 
     def _ask_any(self, ask: Callable[[Connection], Answer], purpose: str) -> Answer:
         """From the first server that answers."""
@@ -145,7 +153,7 @@ class Session:
     def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate, step: int | None = None) -> Prefetcher:
         """Its layout comes first, and then the batches from `step`, or else from the cursor's."""
         request = self._request(sampling, cursor, self._id)
-        self._has_session = True
+        self._has_session, self._opened = True, self._opened + 1
         parked, self._parked = self._parked, None
         if parked is not None and parked[0] == request and step is None:
             return parked[1]

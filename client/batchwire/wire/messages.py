@@ -98,7 +98,7 @@ class Built(NamedTuple):
     params: str  # As in a layout.
     code: str
     shape: Any = None  # What the target returned, with names in the place of its loaders.
-    overridden: Sequence[str] = ()  # Parameters that were asked for, and which the server fixes at other values.
+    fixed: Mapping[str, bool] = {}  # Each parameter that the server fixes, and whether at another value than was asked.
 
     def pack(self) -> bytes:
         return pack_header({"type": "variant", **self._asdict()})
@@ -142,8 +142,8 @@ def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End
                 raise TypeError("It needs a step, and a list of text.")
             return Places(step, places, bool(get("last")))
         if kind == "variant":
-            overridden = [quoted(name) for name in get("overridden", ())]
-            return Built(quoted(frame.header["params"]), quoted(frame.header["code"]), get("shape"), overridden)
+            fixed = {quoted(name): bool(differs) for name, differs in get("fixed", {}).items()}
+            return Built(quoted(frame.header["params"]), quoted(frame.header["code"]), get("shape"), fixed)
         if kind == "end":
             return End(get("step"), None if get("cursor") is None else Cursor.from_dict(frame.header["cursor"]))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:

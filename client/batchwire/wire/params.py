@@ -106,13 +106,13 @@ def _unpack(value: Any, depth: int) -> Any:
     return {key: _unpack(one, depth + 1) for key, one in value.items()}
 
 
-def to_text(params: Params) -> str:
+def to_text(params: Params, limit: int | None = MAX_PARAMS_BYTES) -> str:
     """Equal for equal parameters, and empty for none. The order within a dict counts, as it may to the function."""
     text = json.dumps(dict(sorted(params.items())), separators=(",", ":")) if params else ""
-    if len(text) > MAX_PARAMS_BYTES:
+    if limit is not None and len(text) > limit:
         largest = max(params, key=lambda name: len(json.dumps(params[name])))
         raise SettingsError(
-            f"The parameters take {len(text):,} bytes, and the limit is {MAX_PARAMS_BYTES:,}. The largest is "
+            f"The parameters take {len(text):,} bytes, and the limit is {limit:,}. The largest is "
             f"{largest:.80}. Put such data in a file on the server, and pass its name."
         )
     return text

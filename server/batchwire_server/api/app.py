@@ -4,11 +4,11 @@ from fastapi import FastAPI
 
 from batchwire_server.api.auth import Guard
 from batchwire_server.api.errors import PROBLEMS, install_handlers
-from batchwire_server.api.routes import attributes, datasets, health, inspector, metrics, sessions
-from batchwire_server.sessions.service import Service
+from batchwire_server.api.routes import attributes, datasets, health, inspector, metrics, sessions, variants
+from batchwire_server.variants.catalog import Catalog
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(catalog: Catalog) -> FastAPI:
     app = FastAPI(
         title="batchwire",
         summary="A PyTorch DataLoader that runs on another machine.",
@@ -17,9 +17,9 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,  # Behind a proxy, the redirect would name the wrong address.
     )
-    app.state.service = service
+    app.state.catalog = catalog
     install_handlers(app)
-    app.add_middleware(Guard, settings=service.settings)
-    for module in (datasets, attributes, sessions, health, metrics, inspector):
+    app.add_middleware(Guard, settings=catalog.settings)
+    for module in (datasets, attributes, variants, sessions, health, metrics, inspector):
         app.include_router(module.router)
     return app

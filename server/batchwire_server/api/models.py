@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.wire import fingerprints
 from batchwire.wire.frames import ENCODINGS
+from batchwire.wire.params import Variant, from_text, to_text
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
@@ -26,6 +27,26 @@ class _Strict(BaseModel):
         return Sampling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)})
 
 
+class VariantQuery(BaseModel):
+    """The choice of a variant, in a URL."""
+
+    params: str = Field("", description="Arguments for the served function, as a JSON object.")
+    code: str = Field("", max_length=64, description="A version of the code, under --reload. Default: the newest.")
+
+    def variant(self) -> Variant:
+        return Variant(to_text(from_text(self.params)), self.code)
+
+
+class VariantBody(_Strict):
+    """The choice of a variant, in a request's body."""
+
+    params: dict[str, Any] = Field({}, description="Arguments for the served function.")
+    code: str = Field("", max_length=64, description="A version of the code, under --reload. Default: the newest.")
+
+    def variant(self) -> Variant:
+        return Variant(to_text(self.params), self.code)
+
+
 class StreamOptions(_Strict):
     """The range and the format of a stream."""
 
@@ -38,7 +59,7 @@ class StreamOptions(_Strict):
         return sorted({name for names in self.encodings for name in names.split(",")} & set(ENCODINGS))
 
 
-class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  # type: ignore[misc]
+class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions, VariantBody):  # type: ignore[misc]
     """A request that opens a session, and perhaps its stream."""
 
     dataset: str
@@ -51,7 +72,7 @@ class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions):  #
     strict: bool = Field(True, description="Off, the cursor is adapted to data, code and weights that have changed.")
 
 
-class PreviewQuery(_Strict):
+class PreviewQuery(_Strict, VariantQuery):
     """The options of a JSON preview."""
 
     limit: int = Field(4096, ge=1, le=2**22, description="The most values shown of each field, in JSON.")
@@ -145,6 +166,8 @@ class SessionInfo(BaseModel):
     dataset: str
     client: str
     settings: dict[str, Any]
+    params: dict[str, Any] = Field(description="Those that decide its batches.")
+    code: str = Field(description="The version of the code that it reads, under --reload.")
     created: float = Field(description="Unix time.")
     idle_seconds: float
     epoch: int
@@ -170,6 +193,8 @@ class SessionInfo(BaseModel):
                 "rank": settings.rank,
                 "even_batches": settings.even_batches,
             },
+            params=from_text(session.variant.params),
+            code=session.variant.code,
             created=session.created,
             idle_seconds=0 if session.streams else time.monotonic() - session.last_used,
             epoch=session.cursor.epoch,

@@ -11,7 +11,6 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import uvicorn
 import uvloop
@@ -24,8 +23,12 @@ from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.ipc.process_setup import reuse_freed_memory
-from batchwire_server.pool.launch import worker_pool
+from batchwire_server.pool.launch import launcher
 from batchwire_server.sessions.service import Service
+from batchwire_server.sources.python.offer import Offer
+from batchwire_server.variants.catalog import Catalog
+from batchwire_server.variants.version import Version
+from batchwire_server.variants.watching import watch
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Ready:
     workers: int
     has_token: bool
     generated_token: SecretStr | None
+    offers: Mapping[str, Offer]
 
 
 def run_server(targets: Mapping[str, Target], settings: ServerSettings, on_ready: Callable[[Ready], None]) -> None:
@@ -56,16 +60,21 @@ async def _serve(
     if settings.token is None and not settings.no_auth and not ipaddress.ip_address(address).is_loopback:
         generated = SecretStr(secrets.token_hex(24))
         settings = settings.model_copy(update={"token": generated})
-    async with worker_pool(targets, settings) as pool:
-        ready = Ready(_url(settings, address, port), pool.datasets, pool.most, settings.token is not None, generated)
-        await _serve_pool(listener, Service(pool, settings), partial(on_ready, ready))
+    url, has_token = _url(settings, address, port), settings.token is not None
+
+    def announce(service: Service) -> None:
+        pool = service.pool
+        on_ready(Ready(url, pool.datasets, pool.most, has_token, generated, pool.stock.offers))
+
+    with launcher(targets, settings) as pools:
+        await _serve_catalog(listener, Catalog(pools), announce)
 
 
-async def _serve_pool(listener: socket.socket, service: Service, on_ready: Callable[[], None]) -> None:
-    settings = service.settings
+async def _serve_catalog(listener: socket.socket, catalog: Catalog, on_ready: Callable[[Service], None]) -> None:
+    settings = catalog.settings
     server = Server(
         uvicorn.Config(
-            create_app(service),
+            create_app(catalog),
             http=http_protocol(settings.session_timeout),
             ws="none",
             lifespan="off",
@@ -81,22 +90,21 @@ async def _serve_pool(listener: socket.socket, service: Service, on_ready: Calla
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped.
 
-    async def load_and_expire() -> None:
+    async def load_and_tend() -> None:
         try:
-            await service.pool.start()
-            on_ready()
-            await service.expire_sessions()
+            on_ready(await catalog.take_up(Version(await asyncio.to_thread(catalog.launcher.read_code))))
+            await asyncio.gather(catalog.tend(), watch(catalog))
         finally:
             server.should_exit = True
 
     # The health routes answer while the data loads.
-    background = asyncio.create_task(load_and_expire())
+    background = asyncio.create_task(load_and_tend())
     try:
         await server.serve([listener])
     finally:
         background.cancel()
         await asyncio.wait([background])
-        await service.streamers.close()
+        await catalog.close()
     if not background.cancelled():
         background.result()
 

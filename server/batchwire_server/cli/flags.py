@@ -10,6 +10,7 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from batchwire_server.config.sampling import sampling_model
+from batchwire_server.sources.registry import flag_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -52,7 +53,9 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     if get_origin(kind) in (Union, types.UnionType):
         kind = get_args(kind)[0]
     word, metavar = name.replace("_", "-"), None
-    flag = f"--{word}"
+    flag = flag_of(name, field)
+    if isinstance(extra := field.json_schema_extra, dict):  # It may be repeated, and the model reads the texts.
+        kind, metavar = list[str], str(extra["metavar"])
     if get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
     if kind is bool:  # Both ways, so that a flag can overrule a variable or a file.

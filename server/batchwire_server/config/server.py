@@ -59,6 +59,9 @@ class ServerSettings(BaseModel):
     cache_mb: float | None = Field(
         None, ge=0, description="The most in the cache; the least recently used goes first. Default: no limit."
     )
+    reload: bool = Field(False, description="Load the targets' code again when it changes on disk.")
+    max_variants: int = Field(8, ge=1, description="The most sets of parameters that are built at once.")
+    variant_timeout: float = Field(600, gt=0, description="Seconds without use after which a variant is dropped.")
 
     session_timeout: float = Field(
         600, gt=0, le=86_400, description="Seconds after which a silent trainer's session and stream end."

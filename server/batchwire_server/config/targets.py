@@ -5,7 +5,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +21,7 @@ from batchwire_server.sources.storage.urls import is_url, shown
 
 _NAME = re.compile(r"\w[\w.-]*")
 _PYTHON_OPTIONS = set(PythonOptions.model_fields)
+_CALL_OPTIONS = {"args", "params"}
 
 
 class MixConfig(BaseModel):
@@ -39,6 +40,7 @@ class Pickled:
 
     path: str
     sys_path: list[str]
+    options: PythonOptions = field(default_factory=PythonOptions.model_construct)
 
 
 Target = SourceOptions | MixConfig | Pickled
@@ -62,13 +64,22 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
             settings.update(table)
         else:
             python = split_python_target(source)
-            own = {key: value for key, value in options.items() if not python or key in _PYTHON_OPTIONS}
+            own = {
+                key: value
+                for key, value in options.items()
+                if (key in _PYTHON_OPTIONS if python else key not in _CALL_OPTIONS)
+            }
             unused -= set(own)
             config = validated(DatasetConfig, {**own, "source": source}, f"the options for {shown(source)}")
             found = {name or _default_name(source): config}
         for name in found.keys() & targets.keys():
             raise SettingsError(f"Two datasets are named {name!r}. Name one yourself: NAME={shown(source)}")
         targets.update(found)
+    if unused & _CALL_OPTIONS:
+        raise SettingsError(
+            f"{as_flags(unused & _CALL_OPTIONS)} can only be used with a function named on the command line, such as "
+            "app.py:make_loader. In a TOML file, give the dataset args and params."
+        )
     if unused:
         raise SettingsError(f"{as_flags(unused)} can only be used with a data file named on the command line.")
     return targets, settings
@@ -136,4 +147,15 @@ def _read_table(table: Any, where: str, folder: Path) -> Target:
     config = validated(DatasetConfig, table, where)
     if split_python_target(config.source) and (extra := set(table) - _PYTHON_OPTIONS):
         raise SettingsError(f"In {where}, {', '.join(sorted(extra))} can only be used with a data file.")
+    if not split_python_target(config.source) and (extra := set(table) & _CALL_OPTIONS):
+        raise SettingsError(f"In {where}, {', '.join(sorted(extra))} can only be used with a Python function.")
     return config.relative_to(folder)
+
+
+def python_options(target: Target) -> PythonOptions | None:
+    """`None` for a target that is not user code."""
+    if isinstance(target, Pickled):
+        return target.options
+    if isinstance(target, MixConfig) or not split_python_target(target.source):
+        return None
+    return PythonOptions(**target.model_dump(exclude_unset=True, include=_PYTHON_OPTIONS))

@@ -17,8 +17,9 @@ from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
+from batchwire_server.ipc.loading import LoadSpec, Stock, TakeStock
 from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL, reuse_freed_memory
-from batchwire_server.ipc.ray_code import CodeBundle
+from batchwire_server.ipc.ray_code import NodeCode
 from batchwire_server.ipc.slots import Inline, nameless_file
 
 
@@ -42,13 +43,13 @@ class BatchwireWorker:
         faulthandler.register(STACK_SIGNAL, stack_file)
         return ActorAddress(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), stack_file)
 
-    def load(self, bundle: CodeBundle, settings: ServerSettings) -> BatchwireError | None:
+    def load(self, spec: LoadSpec, settings: ServerSettings, cwd: Path, roots: list[Path]) -> BatchwireError | None:
         configure_logs(settings)
         reuse_freed_memory()
         worker = import_module("batchwire_server.worker.main")  # On the node only.
+        self._code = NodeCode(spec, cwd, roots, Path.cwd())  # Ray starts an actor in the folder that it has shipped.
         try:
-            # Ray starts an actor in the folder of shipped code.
-            self._runner = worker.load_runner(bundle.install(Path.cwd()), settings)
+            self._runner = worker.load_runner(self._code.spec, settings)
         except BatchwireError as error:
             return error
         worker.limit_threads()
@@ -57,9 +58,11 @@ class BatchwireWorker:
     def ping(self) -> None:
         pass
 
-    def run(self, job: Job | LaneJob) -> tuple[Any, Any]:
+    def run(self, job: Job | LaneJob | TakeStock) -> tuple[Any, Any]:
         output = Inline()
         result = self._runner.run(job, output.write)
+        if isinstance(result, Stock):
+            result = Stock(result.offers, self._code.as_on_server(result.imported))
         return result, np.frombuffer(output.data, np.uint8)  # Ray hands an array over without pickling its bytes.
 
 

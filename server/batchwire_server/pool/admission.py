@@ -10,6 +10,7 @@ from batchwire.errors import BatchwireError, SettingsError
 from batchwire.wire.fingerprints import differ
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description
+from batchwire_server.ipc.loading import Stock, TakeStock
 from batchwire_server.pool.backend import Backend, Worker
 from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts
 
@@ -21,9 +22,11 @@ _PROBE_ATTEMPTS = 2  # One death may be chance. After two, a dataset is describe
 class Admission:
     """The source of new workers, and the description of each dataset that they must match."""
 
-    def __init__(self, backend: Backend, names: Sequence[str], timeout: float) -> None:
+    def __init__(self, backend: Backend, names: Sequence[str] | None, timeout: float) -> None:
+        """Without `names`, the first worker is asked for them."""
         self._backend, self._names, self._timeout = backend, names, timeout
         self.datasets: dict[str, Description] = {}
+        self.stock = Stock()
         self._checked: Hashable = None
         self._deaths: Counter[str] = Counter()
         self._turn = asyncio.Lock()
@@ -52,6 +55,10 @@ class Admission:
         return worker, worker.load is not None and worker.load == self._checked
 
     async def _check(self, worker: Worker) -> None:
+        if self._names is None:
+            self.stock = await self._take_stock(worker)
+            self._names = [name for offer in self.stock.offers.values() for name in offer.datasets]
+        is_first = len(self.datasets) < len(self._names)
         for name in self._names:
             found = await self._describe(worker, name)
             known = self.datasets.setdefault(name, found)
@@ -76,6 +83,16 @@ class Admission:
                     logger.info("%s: %s", name, note)
                 for warning in found.warnings:
                     logger.warning("%s", warning)
+        if is_first and self.stock.offers:
+            self.stock = await self._take_stock(worker)  # Loading samples may have imported more.
+
+    async def _take_stock(self, worker: Worker) -> Stock:
+        worker.send(TakeStock(), 0)
+        try:
+            stock: Stock = (await asyncio.wait_for(worker.receive(), self._timeout)).result
+        except (EOFError, TimeoutError):
+            raise WorkerLost("was lost as it listed its targets.") from None
+        return stock
 
     async def _describe(self, worker: Worker, name: str) -> Description:
         worker.send(Describe(name, probe=self._deaths[name] < _PROBE_ATTEMPTS), 0)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
+from batchwire_server.ipc.loading import TakeStock
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Worker(Protocol):
     load: Hashable  # Workers with the same value share one load of the targets, and so have the same data.
     # `None` is shared with no other.
 
-    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         """Queues a job without waiting."""
 
     async def receive(self) -> Reply:

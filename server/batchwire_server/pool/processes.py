@@ -9,17 +9,17 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from batchwire_server.config.server import ServerSettings
-from batchwire_server.config.targets import Target
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc.channel import ServerEnd
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
+from batchwire_server.ipc.loading import LoadSpec, TakeStock
 from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
 from batchwire_server.ipc.slots import Slot, Slots, nameless_file
 from batchwire_server.pool.backend import Reply
@@ -115,7 +115,7 @@ class _ProcessWorker:
         if error is not None:
             raise error
 
-    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         slot = None
         with suppress(OSError):  # Out of descriptors. The socket will do.
             slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
@@ -176,10 +176,10 @@ def _ending(code: int) -> str:
 class Processes:
     """The backend whose workers are local processes."""
 
-    def __init__(self, targets: Mapping[str, Target], settings: ServerSettings, workers: int) -> None:
+    def __init__(self, spec: LoadSpec, settings: ServerSettings, workers: int) -> None:
         method = settings.start_method or ("fork" if sys.platform == "linux" else "spawn")
         self._preload = method == "fork"
-        self._launch = (targets, settings.model_copy(update={"token": None}), self._preload)
+        self._launch = (spec, settings.model_copy(update={"token": None}), self._preload)
         self._slots = Slots(most_spare=2 * workers + 4)
         self._template: _Template | None = None
         self._starting = asyncio.Lock()

@@ -14,6 +14,7 @@ from typing import Any
 from batchwire.errors import BatchwireError, SettingsError, UnavailableError
 from batchwire_server.faults import KilledWorkers, NodeLost, WorkerLost
 from batchwire_server.ipc.jobs import Job, name_job
+from batchwire_server.ipc.loading import Stock
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Reply, Worker
 
@@ -62,9 +63,13 @@ class Pool:
         self._live: list[_LiveWorker] = []
         self._supervisors: set[asyncio.Task[None]] = set()
         self.datasets = admission.datasets
-        self.started = False
+        self.started = self._is_closed = False
         self.restarts = 0
         self.busy_seconds = 0.0
+
+    @property
+    def stock(self) -> Stock:
+        return self._admission.stock
 
     @property
     def alive(self) -> int:
@@ -104,7 +109,13 @@ class Pool:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._fail_queue("The server is shutting down.")
+        self._is_closed = True
+        self._dispatch()
+
+    def make_room(self) -> None:
+        """Ends the spare workers that are idle now, so that another pool can have their CPUs."""
+        if not self.queued:
+            self._scale_down(time.monotonic(), 0)
 
     def submit(
         self, job: Job, *, expected_bytes: int = 0, attempts: int = ATTEMPTS, affinity: object = None
@@ -156,6 +167,8 @@ class Pool:
                 supervisor.cancel()
 
     def _dispatch(self) -> None:
+        if self._is_closed:
+            self._fail_queue("The server is shutting down, or has dropped this variant.")
         while self._queue:
             request = self._queue[0]
             if not request.future.done():

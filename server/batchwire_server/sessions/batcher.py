@@ -1,24 +1,24 @@
 """The maker of read-aheads, and what they share: the budget, shared work, and the measured cost of a batch."""
 
+import secrets
 from collections.abc import Sequence
 from functools import lru_cache
 
 from batchwire.errors import LimitError
-from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.budget import Cost
+from batchwire_server.sessions.commons import Commons
 from batchwire_server.sessions.read_ahead import ReadAhead, Steps
-from batchwire_server.sessions.sharing import SharedWork
 
 
 class Batcher:
-    """The maker of one server's read-aheads."""
+    """The maker of one pool's read-aheads."""
 
-    def __init__(self, pool: Pool, budget: Budget, settings: ServerSettings) -> None:
-        self._pool, self._budget, self._most = pool, budget, settings.max_batch_size
-        self._shared = SharedWork(budget, int(settings.share_mb * MB)) if settings.share_mb else None
+    def __init__(self, pool: Pool, commons: Commons) -> None:
+        self._pool, self._budget, self._most = pool, commons.budget, commons.settings.max_batch_size
+        self._shared = commons.shared and commons.shared.within(secrets.token_hex(8))
         # Remembered across streams, so that an epoch starts at full speed.
         self._cost = lru_cache(maxsize=1024)(lambda *_: Cost())
 

@@ -1,31 +1,29 @@
-"""The service behind the routes."""
+"""The service behind the routes: the batches of one pool's datasets."""
 
 import asyncio
 import logging
-import secrets
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
-from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError, UnavailableError
+from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError
 from batchwire.wire import fingerprints
 from batchwire.wire.messages import UNKNOWN, End, EpochLayout, error_frame
+from batchwire.wire.params import Variant
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
-from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc.jobs import Description, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
-from batchwire_server.sampling.samplers import Sampler, continued
+from batchwire_server.sampling.samplers import continued
 from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
-from batchwire_server.sessions.budget import Budget
+from batchwire_server.sessions.commons import Commons
 from batchwire_server.sessions.planner import Planner
 from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
-from batchwire_server.sessions.session import Session, Totals
+from batchwire_server.sessions.session import Session
 from batchwire_server.sessions.streams import serving
 from batchwire_server.sessions.streams.flow import Flow
 from batchwire_server.sessions.streams.serving import Streamers
@@ -36,21 +34,17 @@ Chunk = bytes | memoryview
 
 
 class Service:
-    """The state of one server: its pool, planner, budget and sessions."""
+    """One load of the targets, with its pool and its planner. `variant` is what layouts say of it."""
 
-    def __init__(self, pool: Pool, settings: ServerSettings) -> None:
-        self.pool, self.settings = pool, settings
+    def __init__(self, pool: Pool, settings: ServerSettings, commons: Commons | None = None) -> None:
+        self.pool, self.settings, self.commons = pool, settings, commons or Commons(settings)
+        self.variant, self.has_variants = Variant(), False
         self.planner = Planner(pool, settings.max_draws, settings.cache_dir, settings.cache_mb)
-        self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
-        self._batcher = Batcher(pool, self.budget, settings)
+        self.budget = self.commons.budget
+        self._batcher = Batcher(pool, self.commons)
         self.streamers = Streamers(pool, self._batcher, settings)
-        self.sessions: dict[str, Session] = {}
-        self.totals: defaultdict[str, Totals] = defaultdict(Totals)
-        self._samplers: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
 
     def datasets(self) -> dict[str, Description]:
-        if not self.pool.started:
-            raise UnavailableError("The server is still loading its data.")
         return self.pool.datasets
 
     def dataset(self, name: str) -> Description:
@@ -58,10 +52,12 @@ class Service:
             raise NotFoundError(f"There is no dataset named {name!r}. This server has: {', '.join(known)}.")
         return known[name]
 
-    def session(self, session_id: str) -> Session:
-        if session_id not in self.sessions:
-            raise NotFoundError(f"There is no session {session_id!r}. It may have expired: open a new one.")
-        return self.sessions[session_id]
+    def same_as(self, earlier: Description, variant: Variant) -> Description:
+        """A session outlives its variant, and one that was built again may have other data."""
+        dataset = self.dataset(earlier.name)
+        if (dataset.fingerprint, self.variant) != (earlier.fingerprint, variant):
+            raise StateError("The data or the code that this session began with is no longer served. Open a new one.")
+        return dataset
 
     async def resolve(self, dataset: Description, sampling: Sampling, cursor: Cursor) -> Resolved:
         """The settings, once the cursor has proved to be of this data and this order."""
@@ -110,48 +106,8 @@ class Service:
         else:  # Checking millions of weights takes a while.
             settings = await asyncio.to_thread(resolve, sampling, dataset.defaults, dataset.name)
             if isinstance(sampling.sampler, SamplerSpec):
-                settings = replace(settings, sampler=self._intern(settings.sampler))
+                settings = replace(settings, sampler=self.commons.intern(settings.sampler))
         return replace(settings, sampler=continued(settings.sampler, cursor.sampler))
-
-    def _intern(self, sampler: Sampler) -> Sampler:
-        """Every rank sends the same weights, and one copy serves them all."""
-        if sampler.values is None:
-            return sampler
-        if sampler.name not in self._samplers:
-            self._check_memory(sampler.values.nbytes)
-        return self._samplers.setdefault(sampler.name, sampler)
-
-    def new_session(self, dataset: Description, settings: Resolved, client: str, session_id: str | None) -> Session:
-        """The session that is listed under this id, with its counters; or else a new one, not yet listed."""
-        known = self.sessions.get(session_id or "")
-        if known is not None and known.dataset is dataset:
-            known.settings, known.client = settings, client
-            return known
-        return Session(session_id or secrets.token_hex(8), dataset, settings, self.totals[dataset.name], client)
-
-    def keep(self, session: Session) -> None:
-        if session.id not in self.sessions and len(self.sessions) >= self.settings.max_sessions:
-            raise UnavailableError(f"The server is at its limit of max_sessions={self.settings.max_sessions:,}.")
-        session.last_used = time.monotonic()
-        self.sessions[session.id] = session
-
-    def _check_memory(self, more: int = 0) -> None:
-        held = sum(one.values.nbytes for one in self._samplers.values() if one.values is not None)
-        if self.budget.used + held + more >= self.budget.total:
-            raise UnavailableError(f"The server's buffers are at their limit of memory_mb={self.settings.memory_mb:g}.")
-
-    def check_room_for_stream(self) -> None:
-        if self.budget.streams >= self.settings.max_sessions:
-            raise UnavailableError(f"The server is at its limit of max_sessions={self.budget.streams:,} streams.")
-        self._check_memory()
-
-    async def expire_sessions(self) -> None:
-        """Runs until cancelled."""
-        timeout = self.settings.session_timeout
-        while True:
-            await asyncio.sleep(min(timeout / 4, 10))
-            oldest = time.monotonic() - timeout
-            self.sessions = {key: one for key, one in self.sessions.items() if one.streams or one.last_used > oldest}
 
     async def layout(self, dataset: Description, settings: Resolved, cursor: Cursor) -> EpochLayout:
         if dataset.stream is None:
@@ -163,11 +119,11 @@ class Service:
     ) -> tuple[bytes, int | None]:
         """As a frame, or as JSON, with the rank's steps where they are known. No session sees it."""
         if dataset.stream is not None:
-            self.check_room_for_stream()
+            self.commons.check_room_for_stream()
             return await serving.one_batch(await self.streamers.open(dataset, settings, cursor), step, preview), None
         plan = await self._plan(dataset, settings, cursor)
         plan.batch(step)
-        self.check_room_for_stream()
+        self.commons.check_room_for_stream()
         async with aclosing(self._read_ahead(dataset, plan, step, step + 1, (), preview).results()) as results:
             return bytes((await anext(results))[1]), plan.rank_steps
 
@@ -191,7 +147,11 @@ class Service:
             self.pool.size,
             content=dataset.content,
             warnings=dataset.warnings,
-            slow_epochs=dataset.slow_epochs,
+            # A released client would begin an epoch with one version of the code, and go on with another.
+            slow_epochs=dataset.slow_epochs or self.settings.reload,
+            params=self.variant.params,
+            code=self.variant.code,
+            served_seed=dataset.defaults.seed if self.has_variants else 0,
         )
 
     async def _planned(self, session: Session, cursor: Cursor, ahead: ReadAhead, step: int) -> AsyncGenerator[Chunk]:
@@ -207,6 +167,8 @@ class Service:
     async def stream(
         self,
         session: Session,
+        dataset: Description,
+        settings: Resolved,
         cursor: Cursor,
         start: int | None,
         stop: int | None,
@@ -214,21 +176,20 @@ class Service:
         changes: Sequence[str] = (),
     ) -> AsyncGenerator[Chunk]:
         """Whole frames: `start`, batches, and then `end` or `error`. Each chunk is good until the next is asked for."""
-        dataset = session.dataset
         start, stop = cursor.step if start is None else start, MAX_COUNT if stop is None else stop
         session.streams += 1
         self.budget.streams += 1
         try:
             session.wait_for("workers")
             if dataset.stream is None:
-                plan = await self._plan(dataset, session.settings, cursor)
+                plan = await self._plan(dataset, settings, cursor)
                 layout = self._layout(dataset, plan)
                 chunks = self._planned(
                     session, layout.cursor, self._read_ahead(dataset, plan, start, stop, encodings, None), start
                 )
             else:
                 serving.check_reader(dataset, encodings)
-                flow = await self.streamers.open(dataset, session.settings, cursor)
+                flow = await self.streamers.open(dataset, settings, cursor)
                 layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, encodings)
             session.begin(layout, start)
             yield layout._replace(changes=changes).pack(session.id)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batchwire.wire.messages import UNKNOWN, EpochLayout
+from batchwire.wire.params import Variant
 from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import BatchResult, Description
 from batchwire_server.sampling.resolve import Resolved
@@ -42,6 +43,7 @@ class Session:
     settings: Resolved
     dataset_totals: Totals
     client: str = ""
+    variant: Variant = field(default_factory=Variant)
     created: float = field(default_factory=time.time)
     last_used: float = field(default_factory=time.monotonic)
     streams: int = 0

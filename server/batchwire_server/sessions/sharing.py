@@ -5,6 +5,7 @@ however slow its trainer is. One that yields no whole batch is forgotten, and wh
 """
 
 import asyncio
+import copy
 import hashlib
 from array import array
 from collections import OrderedDict
@@ -43,11 +44,18 @@ class SharedWork:
         self._budget, self._most_bytes = budget, most_bytes
         self._kept: OrderedDict[bytes, _Entry] = OrderedDict()
         self._claims: dict[bytes, _Claim] = {}
+        self._scope = ""
+
+    def within(self, scope: str) -> "SharedWork":
+        """The same cache, under keys of its own. Two variants have datasets of one name, and other batches."""
+        scoped = copy.copy(self)
+        scoped._scope = scope
+        return scoped
 
     def request(self, job: MakeBatches, submit: Submit) -> list[tuple[MakeBatches, asyncio.Future[Reply]]]:
         """The job in parts. As with a worker's reply, each part's may hold only its first batches, or none."""
         parts = []
-        keyed = [(_key(job, draws), draws) for draws in job.batches]
+        keyed = [(_key(self._scope, job, draws), draws) for draws in job.batches]
         for known, run in groupby(keyed, lambda pair: pair[0] in self._kept or pair[0] in self._claims):
             keys, batches = map(list, zip(*run, strict=True))
             part = replace(job, batches=batches)
@@ -99,7 +107,7 @@ async def _gather(keys: list[bytes], batches: list[Draws], sources: list[_Entry 
     return Reply(result, memoryview(b"".join(pieces)))
 
 
-def _key(job: MakeBatches, draws: Draws) -> bytes:
+def _key(scope: str, job: MakeBatches, draws: Draws) -> bytes:
     """Everything that a batch's bytes depend on. Seed, epoch and position together make the batch's seed."""
-    head = f"{job.dataset}\0{job.seed}\0{job.epoch}\0{draws.position}\0{draws.repeated}\0{job.encodings}\0"
+    head = f"{scope}\0{job.dataset}\0{job.seed}\0{job.epoch}\0{draws.position}\0{draws.repeated}\0{job.encodings}\0"
     return hashlib.blake2b(head.encode() + array("q", draws.indices).tobytes(), digest_size=16).digest()

@@ -3,6 +3,8 @@
 A kind is a folder here. Its `options` module holds a model, which any process may import. Its `source` module has
 `recognizes(source)` and `load(options, cache_dir)`, and is imported only where workers run, since only they may see
 the data. So the HTTP process checks a dataset against the options of all kinds together.
+
+Python code is the exception: it takes parameters and may give several pipelines, so `worker/targets` calls it itself.
 """
 
 from importlib import import_module
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import create_model
+from pydantic.fields import FieldInfo
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.images.options import ImageOptions
@@ -24,13 +27,13 @@ if TYPE_CHECKING:
 
 # By folder: what messages call the kind, and its options. The first that recognizes a source gets it.
 KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
-    "python": ("Python code", PythonOptions),
     "shards": ("streamed shards", ShardOptions),
     "images": ("an image folder", ImageOptions),
     "tables": ("a table", TableOptions),
 }
 
-DatasetConfig = create_model("DatasetConfig", __base__=tuple(model for _, model in KINDS.values()), __module__=__name__)
+_MODELS: tuple[type[SourceOptions], ...] = (PythonOptions, *(model for _, model in KINDS.values()))
+DatasetConfig = create_model("DatasetConfig", __base__=_MODELS, __module__=__name__)
 
 
 def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
@@ -48,4 +51,9 @@ def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
 
 
 def as_flags(options: Any) -> str:
-    return ", ".join(f"--{option.replace('_', '-')}" for option in sorted(options))
+    return ", ".join(flag_of(option, DatasetConfig.model_fields[option]) for option in sorted(options))
+
+
+def flag_of(name: str, field: FieldInfo) -> str:
+    extra = field.json_schema_extra
+    return str(extra["flag"]) if isinstance(extra, dict) else f"--{name.replace('_', '-')}"

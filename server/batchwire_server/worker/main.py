@@ -13,7 +13,6 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -22,10 +21,10 @@ from batchwire.errors import BatchwireError
 from batchwire_server import forking
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
-from batchwire_server.config.targets import Target
 from batchwire_server.faults import WorkerLost
 from batchwire_server.ipc import process_setup
 from batchwire_server.ipc.channel import ChildEnd
+from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL
 from batchwire_server.ipc.slots import Inline, SlotWriter
 
@@ -36,11 +35,14 @@ _IDLE_SECONDS = 5  # After this long without work, a worker lets go of the slots
 _DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel, and must not hold up its replacement.
 
 
-def load_runner(targets: Mapping[str, Target], settings: ServerSettings) -> "Runner":
+def load_runner(spec: LoadSpec, settings: ServerSettings) -> "Runner":
+    from batchwire_server.sources.python.pinning import pin
     from batchwire_server.worker.runner import Runner
     from batchwire_server.worker.targets import load_targets
 
-    return Runner(load_targets(targets, Path(settings.cache_dir).expanduser(), settings.cache_mb), settings)
+    pin(spec.code)
+    loaded = load_targets(spec.targets, Path(settings.cache_dir).expanduser(), settings.cache_mb, spec.params)
+    return Runner(loaded, settings, loaded.offers)
 
 
 def limit_threads() -> None:
@@ -63,7 +65,7 @@ class _Template:
 
     def __init__(self, server: ChildEnd) -> None:
         self._server = server
-        (self._targets, self._settings, self._preload), _ = server.receive()
+        (self._spec, self._settings, self._preload), _ = server.receive()
         self._runner: Runner | None = None
         self._lifelines: dict[int, int] = {}  # By each worker's process id.
         self._dying: list[int] = []
@@ -72,7 +74,7 @@ class _Template:
         configure_logs(self._settings)
         try:
             if self._preload:
-                self._runner = load_runner(self._targets, self._settings)
+                self._runner = load_runner(self._spec, self._settings)
         except BatchwireError as error:
             self._server.send(error)
             return
@@ -133,7 +135,7 @@ class _Template:
             faulthandler.register(STACK_SIGNAL, stack_file, chain=True)
             server = _connect(channel)
             try:
-                runner = self._runner or load_runner(self._targets, self._settings)
+                runner = self._runner or load_runner(self._spec, self._settings)
             except BatchwireError as error:
                 server.send(error)
             else:

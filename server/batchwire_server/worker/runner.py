@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from batchwire.errors import BatchwireError, DataError
+from batchwire.errors import BatchwireError, DataError, SettingsError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import jobs
 from batchwire_server.ipc.lane_jobs import LaneJob
+from batchwire_server.ipc.loading import Stock, TakeStock
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
 from batchwire_server.pipeline.definition import Pipeline, has_lanes
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.streams.at_hand import first_samples
 from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_memory
+from batchwire_server.sources.python.offer import Offer
+from batchwire_server.sources.python.pinning import imported
 from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import label_codes, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
@@ -25,23 +28,30 @@ from batchwire_server.worker.lanes.trial import first_rows
 from batchwire_server.worker.preview.document import preview_json
 from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
 from batchwire_server.worker.streams.reading import prepare_group, read_chunks
+from batchwire_server.worker.targets import as_called
 from batchwire_server.worker.user_samplers import run_sampler, yields_lists
 
 
 class Runner:
     """A worker's pipelines, and the dispatch of each job to them."""
 
-    def __init__(self, pipelines: Mapping[str, Pipeline], settings: ServerSettings) -> None:
-        self._pipelines, self._settings = pipelines, settings
+    def __init__(
+        self, pipelines: Mapping[str, Pipeline], settings: ServerSettings, offers: Mapping[str, Offer] = {}
+    ) -> None:
+        self._pipelines, self._settings, self._offers = pipelines, settings, offers
         self._fetchers: dict[str, Fetcher] = {}
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
         self._lane = LaneHost(pipelines, int(settings.max_batch_mb * MB))
         stack_in_plain_memory()
 
-    def run(self, job: jobs.Job | LaneJob, write: Write, reserve: Reserve | None = None) -> Any:
+    def run(self, job: jobs.Job | LaneJob | TakeStock, write: Write, reserve: Reserve | None = None) -> Any:
         """The job's result, or the `BatchwireError` that it ended in."""
         if isinstance(job, LaneJob):
             return self._lane.run(job, write)
+        if isinstance(job, TakeStock):
+            return Stock(dict(self._offers), dict(imported))
+        if job.dataset not in self._pipelines:
+            return SettingsError(f"Its function gave no {job.dataset!r} this time.")
         try:
             fetcher = self._fetcher(job.dataset)
             if isinstance(job, jobs.MakeBatches | jobs.ReadLengths) and job.rows is not None:
@@ -73,6 +83,11 @@ class Runner:
         max_bytes = int(self._settings.max_batch_mb * MB)
         return make_batches(fetcher, self._flat[job.dataset], job, write, max_bytes, reserve)
 
+    def _describe(self, fetcher: Fetcher, job: jobs.Describe) -> jobs.Description:
+        if is_windowed(pipeline := self._pipelines[job.dataset]):
+            return describe_windowed(fetcher, pipeline, job.probe)
+        return (describe_lanes if has_lanes(fetcher.dataset) else describe)(fetcher, job.probe)
+
     def _run(self, fetcher: Fetcher, job: jobs.Job, write: Write, reserve: Reserve | None) -> Any:
         match job:
             case jobs.MakeBatches():
@@ -89,12 +104,9 @@ class Runner:
                 return read_chunks(fetcher, job, write)
             case PrepareGroup():
                 return prepare_group(fetcher, job, write)
-            case jobs.Describe() if is_windowed(self._pipelines[job.dataset]):
-                return describe_windowed(fetcher, self._pipelines[job.dataset], job.probe)
-            case jobs.Describe() if has_lanes(fetcher.dataset):
-                return describe_lanes(fetcher, job.probe)
             case jobs.Describe():
-                return describe(fetcher, job.probe)
+                offer = next((one for one in self._offers.values() if job.dataset in one.datasets), Offer())
+                return as_called(self._describe(fetcher, job), offer)
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)

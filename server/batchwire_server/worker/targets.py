@@ -1,5 +1,6 @@
-"""The loader of targets, which turns each into a pipeline."""
+"""The loader of targets, which turns each into pipelines."""
 
+import hashlib
 import pickle
 import sys
 from collections.abc import Mapping
@@ -7,21 +8,36 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchwire.errors import BatchwireError, SettingsError
-from batchwire_server.config.targets import MixConfig, Pickled, Target
+from batchwire.wire.params import Params
+from batchwire_server.config.targets import MixConfig, Pickled, Target, python_options
+from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
-from batchwire_server.sources.python.source import as_pipeline, seed_globals
+from batchwire_server.sources.python import source as python
+from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.registry import load_source
 from batchwire_server.sources.storage.cache_folder import trim
 from batchwire_server.sources.storage.urls import shown, without_url_secrets
 from batchwire_server.transforms.mix import mix
 
 
-def load_targets(targets: Mapping[str, Target], cache_dir: Path, cache_mb: float | None = None) -> dict[str, Pipeline]:
+class Loaded(dict[str, Pipeline]):
+    """Pipelines by name, and the offer of each target that they came from."""
+
+    offers: dict[str, Offer]
+
+
+def load_targets(
+    targets: Mapping[str, Target], cache_dir: Path, cache_mb: float | None = None, params: Params | None = None
+) -> Loaded:
     loaded: dict[str, Pipeline] = {}
+    offers: dict[str, Offer] = {}
     for name, target in sorted(targets.items(), key=lambda item: isinstance(item[1], MixConfig)):
         try:
-            loaded[name] = _load(target, loaded, cache_dir)
+            pipelines, offers[name] = _load(name, target, loaded, cache_dir, params)
+            for other in (loaded.keys() | targets.keys() - {name}) & pipelines.keys():
+                raise SettingsError(f"one of its loaders would be named {other!r}, as another dataset is.")
+            loaded |= pipelines
         except BatchwireError as error:
             raise SettingsError(f"Cannot serve {name!r}: {_without_secrets(str(error), target)}") from None
         except USER_FAILURES as error:
@@ -30,7 +46,32 @@ def load_targets(targets: Mapping[str, Target], cache_dir: Path, cache_mb: float
     trim(cache_dir, cache_mb)  # Only now, or the first target's entry could push out the second's.
     for pipeline in loaded.values():  # A dataset may hold the loader's generator too, and workers seed those anew.
         pipeline.defaults = replace(pipeline.defaults, seed=pipeline.defaults.default_seed())
-    return {name: loaded[name] for name in targets}
+    if params is None:
+        _check_taken(targets, offers)
+    result = Loaded((name, loaded[name]) for target in targets for name in offers[target].datasets)
+    result.offers = {name: offers[name] for name in targets}
+    return result
+
+
+def as_called(dataset: Description, offer: Offer) -> Description:
+    """With the arguments in its fingerprint, since a few samples need not show what they change."""
+    dataset = replace(dataset, warnings=[*dataset.warnings, *offer.warnings])
+    if not offer.digest:
+        return dataset
+    digest = hashlib.sha256(f"{dataset.fingerprint}\0{offer.digest}".encode(errors="replace")).hexdigest()
+    return replace(dataset, fingerprint=f"{dataset.defaults.size}-{digest[:16]}", aliases=())
+
+
+def _check_taken(targets: Mapping[str, Target], offers: Mapping[str, Offer]) -> None:
+    """Flags go to every function on the command line, so one that takes the argument is enough."""
+    asked = {
+        name: [*options.args, *options.params] for name, one in targets.items() if (options := python_options(one))
+    }
+    for name, arguments in asked.items():
+        for argument in arguments:
+            if not any(argument in asked[other] and offers[other].has(argument) for other in asked):
+                takes = f"It takes {', '.join(offers[name].takes) or 'none'}."
+                raise SettingsError(f"Cannot serve {name!r}: it has no argument {argument!r} to fix or open. {takes}")
 
 
 def _without_secrets(text: str, target: Target) -> str:
@@ -39,14 +80,20 @@ def _without_secrets(text: str, target: Target) -> str:
     return without_url_secrets(text)
 
 
-def _load(target: Target, loaded: dict[str, Pipeline], cache_dir: Path) -> Pipeline:
-    seed_globals()
+def _load(
+    name: str, target: Target, loaded: dict[str, Pipeline], cache_dir: Path, params: Params | None
+) -> tuple[dict[str, Pipeline], Offer]:
+    python.seed_globals()
+    if isinstance(target, Pickled):
+        sys.path[:0] = [entry for entry in target.sys_path if entry not in sys.path]
+        return python.load(name, pickle.loads(Path(target.path).read_bytes()), target.options, params)
+    if options := python_options(target):
+        return python.load(name, python.find(options), options, params)
     if isinstance(target, MixConfig):
         if unknown := [part for part in target.mix if part not in loaded]:
             raise SettingsError(f"it mixes {unknown[0]!r}, which is not one of {', '.join(loaded) or 'the datasets'}.")
         parts = {part: loaded[part] for part in target.mix}
-        return mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)
-    if isinstance(target, Pickled):
-        sys.path[:0] = [entry for entry in target.sys_path if entry not in sys.path]
-        return as_pipeline(pickle.loads(Path(target.path).read_bytes()))
-    return load_source(target, cache_dir)
+        pipeline = mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)
+    else:
+        pipeline = load_source(target, cache_dir)
+    return {name: pipeline}, Offer(datasets=(name,), shape={"loader": name})

@@ -5,17 +5,17 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from batchwire.wire.frames import MEDIA_TYPE
-from batchwire_server.sessions.service import Service
+from batchwire_server.variants.catalog import Catalog
 
 MSGPACK_TOO: dict[int | str, dict[str, Any]] = {200: {"content": {MEDIA_TYPE: {}}}}
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+async def _catalog(request: Request) -> Catalog:
+    catalog: Catalog = request.app.state.catalog
+    return catalog
 
 
-ServiceDep = Annotated[Service, Depends(_service)]
+CatalogDep = Annotated[Catalog, Depends(_catalog)]
 
 
 def wants_msgpack(request: Request) -> bool:

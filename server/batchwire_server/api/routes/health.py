@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from batchwire.errors import UnavailableError
-from batchwire_server.api.routes import ServiceDep
+from batchwire_server.api.routes import CatalogDep
 
 router = APIRouter(tags=["health"])
 
@@ -15,8 +15,8 @@ async def alive() -> dict[str, str]:
 
 
 @router.get("/readyz")
-async def ready(service: ServiceDep) -> dict[str, str]:
+async def ready(catalog: CatalogDep) -> dict[str, str]:
     """The data is loaded, and a worker is there to compute batches."""
-    if not (service.pool.started and service.pool.alive):
+    if not catalog.is_ready:
         raise UnavailableError("No worker is ready yet.")
     return {"status": "ready"}

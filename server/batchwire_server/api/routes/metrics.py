@@ -10,8 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
-from batchwire_server.api.routes import ServiceDep
-from batchwire_server.sessions.service import Service
+from batchwire_server.api.models import printable
+from batchwire_server.api.routes import CatalogDep
+from batchwire_server.variants.catalog import Catalog
 
 router = APIRouter(tags=["operations"])
 
@@ -25,6 +26,7 @@ _PER_DATASET = {  # By the field of `Totals`.
     "skipped": ("skipped_samples", "Bad samples left out of batches."),
     "errors": ("stream_errors", "Streams that ended in an error."),
 }
+_NOT_NUMBERS = {"version", "reloads", "changed_files", "reload_error"}
 _COUNTERS = ("worker_restarts", "worker_busy_seconds")
 
 
@@ -43,41 +45,49 @@ class ServerState(BaseModel):
     cache_bytes: int = Field(description="The part of the buffered bytes that is kept for other jobs to share.")
     sessions: int = Field(description="Sessions that are listed.")
     streams: int = Field(description="Streams that are open.")
+    variants: int = Field(description="Loads besides the first: for trainers' parameters, and of earlier code.")
+    reloads: bool = Field(description="The server loads its code again when that changes.")
+    changed_files: list[str] = Field(description="Files whose code on disk is not the code that is served.")
+    reload_error: str | None = Field(description="Why the code on disk cannot be served.")
 
     @classmethod
-    def of(cls, service: Service) -> Self:
-        pool, budget = service.pool, service.budget
+    def of(cls, catalog: Catalog) -> Self:
+        pools, budget = catalog.pools, catalog.commons.budget
         return cls(
             version=VERSION,
-            workers=pool.alive,
-            workers_wanted=pool.size,
-            workers_busy=pool.busy,
-            worker_busy_seconds=pool.busy_seconds,
-            worker_restarts=pool.restarts,
-            queued_jobs=pool.queued,
+            workers=sum(pool.alive for pool in pools),
+            workers_wanted=sum(pool.size for pool in pools),
+            workers_busy=sum(pool.busy for pool in pools),
+            worker_busy_seconds=catalog.past_busy_seconds + sum(pool.busy_seconds for pool in pools),
+            worker_restarts=catalog.past_restarts + sum(pool.restarts for pool in pools),
+            queued_jobs=sum(pool.queued for pool in pools),
             buffered_bytes=budget.used,
             buffer_limit_bytes=budget.total,
             cache_bytes=budget.cached,
-            sessions=len(service.sessions),
+            sessions=len(catalog.commons.sessions),
             streams=budget.streams,
+            variants=len(catalog.variants),
+            reloads=catalog.settings.reload,
+            changed_files=list(map(printable, catalog.changed_files)),
+            reload_error=catalog.reload_error and printable(catalog.reload_error),
         )
 
 
 class _Counters(Collector):
-    """The Prometheus collector of one service."""
+    """The Prometheus collector of one server."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
     def collect(self) -> Iterator[Metric]:
-        service = self._service
+        catalog, commons = self._catalog, self._catalog.commons
         yield InfoMetricFamily("batchwire_build", "The server's release.", {"version": VERSION})
-        for name, value in ServerState.of(service).model_dump(exclude={"version"}).items():
+        for name, value in ServerState.of(catalog).model_dump(exclude=_NOT_NUMBERS).items():
             family = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
             yield family(f"batchwire_{name}", ServerState.model_fields[name].description or "", value)
-        for session in service.sessions.values():
+        for session in commons.sessions.values():
             session.wait_for(session.waiting_for)  # Counts a wait that is still going on.
-        totals = {name: service.totals[name] for name in service.pool.datasets}
+        totals = {name: commons.totals[name] for pool in catalog.pools for name in pool.datasets} | commons.totals
         for field, (name, meaning) in _PER_DATASET.items():
             counter = CounterMetricFamily(f"batchwire_{name}", meaning, labels=["dataset"])
             for dataset, counts in totals.items():
@@ -93,15 +103,15 @@ class _Counters(Collector):
 
 
 @router.get("/v1/server")
-async def server_state(service: ServiceDep) -> ServerState:
+async def server_state(catalog: CatalogDep) -> ServerState:
     """Workers, queue and buffers at this moment."""
-    return ServerState.of(service)
+    return ServerState.of(catalog)
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {_TEXT_FORMAT: {}}}})
-async def metrics(service: ServiceDep) -> Response:
+async def metrics(catalog: CatalogDep) -> Response:
     """Prometheus metrics. The `process_` ones are those of the HTTP process alone."""
     registry = CollectorRegistry()
-    registry.register(_Counters(service))
+    registry.register(_Counters(catalog))
     ProcessCollector(registry=registry)
     return Response(generate_latest(registry), media_type=_TEXT_FORMAT)

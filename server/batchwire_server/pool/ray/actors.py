@@ -8,6 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,10 +18,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from batchwire.errors import SettingsError
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.faults import NodeLost, WorkerLost
+from batchwire_server.ipc.code import code_root
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
+from batchwire_server.ipc.loading import LoadSpec, TakeStock
 from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, read_stack
-from batchwire_server.ipc.ray_code import CodeBundle
 from batchwire_server.pool.backend import Reply
 
 logger = logging.getLogger("batchwire")
@@ -41,9 +43,9 @@ class _ActorWorker:
         self._calls: deque[tuple[Any, Any]] = deque()  # For each job: a ping before it if the actor was idle, and it.
         self._sent = asyncio.Event()
         self._ending = "was stopped."
-        self.name = "a Ray actor"
+        self.name, self.is_stopped = "a Ray actor", False
 
-    async def start(self, bundle: CodeBundle, settings: ServerSettings) -> None:
+    async def start(self, *launch: Any) -> None:
         notice = "A worker is waiting for a free CPU in the Ray cluster."
         reminder = asyncio.get_running_loop().call_later(_PLACEMENT_SECONDS, logger.info, notice)
         try:
@@ -51,10 +53,10 @@ class _ActorWorker:
         finally:
             reminder.cancel()
         self.name = f"Ray actor {where.pid} on {where.host}"
-        if (error := await self._actor.load.remote(bundle, settings)) is not None:
+        if (error := await self._actor.load.remote(*launch)) is not None:
             raise SettingsError(f"On the Ray node {where.host}: {error}")
 
-    def send(self, job: Job | LaneJob, expected_bytes: int) -> None:
+    def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         self._calls.append((None if self._calls else self._actor.ping.remote(), self._actor.run.remote(job)))
         self._sent.set()
 
@@ -82,7 +84,7 @@ class _ActorWorker:
         return Reply(result, payload.data)
 
     async def stop(self, *, hung: bool = False) -> str:
-        stack = ""
+        stack, self.is_stopped = "", True
         try:
             if hung and self._where is not None:
                 there = NodeAffinitySchedulingStrategy(self._where.node, soft=False)
@@ -110,13 +112,20 @@ def _last_line(error: RayError) -> str:
 class Actors:
     """The backend whose workers are Ray actors."""
 
-    def __init__(self, bundle: CodeBundle, settings: ServerSettings) -> None:
-        self._launch = bundle, settings.model_copy(update={"token": None})
+    def __init__(self, spec: LoadSpec, settings: ServerSettings, is_first: bool) -> None:
+        roots = dict.fromkeys(filter(None, (code_root(target, Path.cwd()) for target in spec.targets.values())))
+        self._launch = spec, settings.model_copy(update={"token": None}), Path.cwd(), list(roots)
+        self._is_first = is_first
+        self._guest: _ActorWorker | None = None
         self._kind = ray.remote(BatchwireWorker)
 
     async def start_worker(self, lane: bool = False) -> _ActorWorker:
         # A stream needs all its lanes at once, so lanes that waited for CPUs could wait for ever.
-        worker = _ActorWorker(self._kind.options(num_cpus=0 if lane else 1, scheduling_strategy="SPREAD").remote())
+        # So could a later pool, whose CPUs the first may hold: one of its workers takes none.
+        is_guest = not (lane or self._is_first) and (self._guest is None or self._guest.is_stopped)
+        cpus = 0 if lane or is_guest else 1
+        worker = _ActorWorker(self._kind.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote())
+        self._guest = worker if is_guest else self._guest
         try:
             await worker.start(*self._launch)
         except BaseException as error:

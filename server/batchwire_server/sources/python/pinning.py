@@ -1,0 +1,57 @@
+"""Pinned imports: every process of one version runs the same text of the user's code, whatever is on the disk by then.
+
+A module keeps its own path, so that what it finds beside `__file__` is still there.
+"""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType, ModuleType
+
+_INSTALLED = ("site-packages", "dist-packages")
+_STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
+_OWN = ("batchwire", "batchwire_server")
+
+_pinned: dict[str, bytes] = {}
+imported: dict[str, bytes] = {}  # The user's files that this process has imported, as it ran them.
+
+
+class _Loader(SourceFileLoader):
+    """A loader that never uses bytecode, which an edit of the same size within one second would not outdate."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        path = os.path.abspath(self.path)
+        imported[path] = source = _pinned[path] if path in _pinned else Path(path).read_bytes()
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        linecache.cache[self.path] = len(source), None, decode_source(source).splitlines(keepends=True), self.path
+        return code
+
+
+class _Finder:
+    """Python's own path finder, with that loader for the user's files."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        return spec and pinned(spec)
+
+
+def pin(files: Mapping[str, bytes]) -> None:
+    """For the rest of this process's life."""
+    _pinned.update(files)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+
+
+def pinned(spec: ModuleSpec) -> ModuleSpec:
+    path = spec.origin or ""
+    is_library = path.startswith(_STANDARD) or any(folder in path.split(os.sep) for folder in _INSTALLED)
+    is_own = spec.name.partition(".")[0] in _OWN
+    if _Finder in sys.meta_path and type(spec.loader) is SourceFileLoader and not is_library and not is_own:
+        spec.loader = _Loader(spec.name, path)
+    return spec
