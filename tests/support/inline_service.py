@@ -7,10 +7,10 @@ from batchwire.checkpoint import from_state, to_state
 from batchwire.errors import BatchwireError
 from batchwire.wire import fingerprints
 from batchwire.wire.settings import Sampling
+from batchwire_server import Pipeline
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc.jobs import Describe
 from batchwire_server.sessions.service import Service
-from batchwire_server.sources.python.source import as_pipeline
 from batchwire_server.worker.runner import Runner
 
 
@@ -18,7 +18,7 @@ class InlineService:
     size, started = 1, True
 
     def __init__(self, served, **sampling):
-        self.pipeline, self._sampling = as_pipeline(served), sampling
+        self.pipeline, self._sampling = served if isinstance(served, Pipeline) else Pipeline(served), sampling
         self._settings = ServerSettings()
         self._runner = Runner({"data": self.pipeline}, self._settings)
         self.dataset = self._run(Describe("data", True))

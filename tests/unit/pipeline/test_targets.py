@@ -76,7 +76,7 @@ def test_a_script_named_like_a_loaded_module_does_not_replace_it(load):
         ("shop.py", "say what to serve, as shop.py:NAME"),
         ("shop.py:number", "this int is not one"),
         ("shop.py:forgets", "this NoneType is not one"),
-        ("shop.py:needs", "missing 1 required positional argument"),
+        ("shop.py:needs", "it needs the argument argument. Fix it with --arg argument=VALUE, or .* --param argument"),
         ("shop.py:stream", "needs an __iter__ method, and this Stream has none"),
         ("shop_raises.py:train", r'(?s)last\):\s+File "\S*shop_raises.py", line 3.*in read.*ZeroDivisionError'),
         ("shop_exits.py:train", "SystemExit: no data"),
