@@ -14,6 +14,7 @@ from batchwire.errors import (
     StateError,
     UnavailableError,
 )
+from batchwire.offloading.decorator import offload
 from batchwire.wire.codec.registration import register
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "SettingsError",
     "StateError",
     "UnavailableError",
+    "offload",
     "register",
 ]
 

@@ -17,13 +17,14 @@ FRAMEWORKS = {"transformers", "accelerate", "lightning"}  # Used where the train
 
 def test_the_clients_exports():
     errors = ["Auth", "Batchwire", "Data", "Limit", "NotFound", "Protocol", "Settings", "State", "Unavailable"]
-    assert set(batchwire.__all__) == {"RemoteLoader", "register", *[f"{name}Error" for name in errors]}
+    assert set(batchwire.__all__) == {"RemoteLoader", "offload", "register", *[f"{name}Error" for name in errors]}
     assert all(issubclass(getattr(batchwire, f"{name}Error"), batchwire.BatchwireError) for name in errors)
     assert not hasattr(batchwire, "Loader")
 
 
-def test_registering_a_class_imports_no_torch():
-    program = "import sys, batchwire; batchwire.register(type('A', (), {})); print('torch' in sys.modules)"
+def test_registering_a_class_and_offloading_a_function_import_no_torch():
+    calls = "batchwire.register(type('A', (), {})); batchwire.offload(dir)()"
+    program = f"import sys, batchwire; {calls}; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
 
 

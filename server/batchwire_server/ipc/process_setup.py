@@ -4,6 +4,8 @@ import ctypes
 import signal
 import sys
 
+from batchwire.offloading.decorator import WORKER_VARIABLE
+
 # Forking hangs after threaded work, so these must be set before torch or tokenizers are imported.
 # A fixed hash seed makes `list(set(words))` the same vocabulary after every restart.
 WORKER_ENVIRONMENT = {
@@ -12,6 +14,7 @@ WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONHASHSEED": "0",
+    WORKER_VARIABLE: "1",
 }
 
 STACK_SIGNAL = signal.SIGUSR2

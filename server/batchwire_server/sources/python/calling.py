@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from batchwire.errors import SettingsError
+from batchwire.offloading.decorator import MARK
 from batchwire.wire.params import NAMESPACE, UNSENT, Params, pack, unpack
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.python.options import TEXT, PythonOptions
@@ -33,6 +34,7 @@ def offer_of(function: Callable[..., Any], options: PythonOptions) -> Offer:
         defaults=defaults,
         fixed={name: pack(name, _fixed_value(name, value, named.get(name))) for name, value in fixed.items()},
         opened=tuple(options.params),
+        opens_all=hasattr(function, MARK),
     )
 
 
