@@ -4,12 +4,15 @@ INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 ECOSYSTEM := .venv-ecosystem
 SEAWEEDFS := .seaweedfs
 
-# Files start in the order that they are collected. The short ones, in tests/unit, come last, so both workers end together.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Files start in the order that they are collected. The short ones, in tests/unit, come last, so the workers end together.
+BY_FILE := --dist loadfile --no-loadscope-reorder
+TEST_WORKERS ?= 2
 # Through real servers: the same batches as DataLoader, the recorded orders, and resuming from the recorded states.
 SMOKE := tests/integration/loading/test_parity.py tests/integration/loading/test_golden.py
 # Finding every installed plugin takes seconds in each process.
 FEW_PLUGINS := --disable-plugin-autoload -p xdist.plugin -p pytest_timeout -p _hypothesis_pytestplugin
+# A third of the installed source, of which the tests import next to nothing.
+UNUSED := /(tests|ray/(rllib|data|serve)|transformers/models/(?!auto)\w+)/
 
 .PHONY: demo test test-quick test-ecosystem bytecode lint bench constraints
 
@@ -17,16 +20,16 @@ demo: .venv/server
 	$(BIN)/batchwire demo
 
 test: bytecode
-	$(PYTEST) --ignore tests/ecosystem
+	$(BIN)/pytest -n $(TEST_WORKERS) $(BY_FILE) $(FEW_PLUGINS) --ignore tests/ecosystem
 
 test-quick: bytecode
-	$(PYTEST) $(FEW_PLUGINS) $(SMOKE) tests/unit
+	$(BIN)/pytest -n 2 $(BY_FILE) $(FEW_PLUGINS) $(SMOKE) tests/unit
 
 # uv compiles nothing, so without written bytecode every process would compile torch again.
 # For some of them only: make test-ecosystem ARGS="-k monai"
 test-ecosystem: $(ECOSYSTEM)/ready
 	PYTHONDONTWRITEBYTECODE= BATCHWIRE_TEST_ALL_LIBRARIES=1 \
-	  $(ECOSYSTEM)/bin/pytest -n 2 --dist loadfile $(FEW_PLUGINS) tests/ecosystem $(ARGS)
+	  $(ECOSYSTEM)/bin/pytest -n $(TEST_WORKERS) $(BY_FILE) $(FEW_PLUGINS) tests/ecosystem $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, every process that the tests start would otherwise compile the source again.
 bytecode: .venv/dev
@@ -57,8 +60,10 @@ $(BIN)/python:
 	$(INSTALL) -e '.[server]'
 	@touch $@
 
+# pip would compile everything, on one core. Like pip, this passes over files that are written for a later Python.
 .venv/dev: pyproject.toml .ci/constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[server,dev]'
+	$(INSTALL) --no-compile -e '.[server,dev]'
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib || true
 	@touch $@ .venv/server
 
 # It takes 7 GB on Linux, where PyPI's torch comes with CUDA. uv installs that several times faster than pip.

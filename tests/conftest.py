@@ -16,13 +16,44 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The files in each of these share servers, which every worker that got one of the files would start again.
+TOGETHER = ("tests/compatibility/", "tests/integration/loading/", "tests/integration/scaling/")
+# The longest, which would keep one worker busy after the others have ended.
+FIRST = ("tests/compatibility/", "tests/ecosystem/test_ray.py", "tests/ecosystem/test_libraries.py")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFileOrFolder(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return next(filter(nodeid.startswith, TOGETHER), None) or super()._split_scope(nodeid)
+
+    return ByFileOrFolder(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import lives to the end, so looking through it for garbage is wasted, now and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
 
 @pytest.fixture(scope="session", autouse=True)
-def _lean_process():
+def _one_thread():
     import torch
 
     torch.set_num_threads(1)  # Nothing here is large enough to gain from threads, which fight the servers for cores.
-    gc.freeze()  # Or each full collection walks all that the test modules imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

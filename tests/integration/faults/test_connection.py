@@ -4,8 +4,8 @@ import logging
 import random
 import signal
 import socket
+import threading
 import time
-from threading import Timer
 
 import pytest
 import torch
@@ -122,22 +122,24 @@ def test_waiting_for_a_server_that_was_not_there_at_first_logs_one_line(proxy, c
 
 
 def test_closing_ends_the_retrying(proxy):
-    loader = through(proxy)
+    def readers():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("batchwire")}
+
+    loader = through(proxy, retry_for=3600)
+    before = readers()
     loop = iter(loader)
     proxy.arm("outage", 4000)
     next(loop)
     wait_until(lambda: proxy.connections > 2)
+    assert readers() - before
     loop.close()
     loader.close()
-    time.sleep(0.2)
-    before = proxy.connections
-    time.sleep(1)
-    assert proxy.connections == before
+    wait_until(lambda: readers() <= before, what="the thread that retries to end")
 
 
 def test_a_first_batch_may_take_longer_than_the_timeout(server, caplog):
     with server.loader("gated", batch_size=100, timeout=1, retry_for=0) as loader:
-        opener = Timer(3, (server.folder / "gate").touch)
+        opener = threading.Timer(3, (server.folder / "gate").touch)
         opener.start()
         assert indices_of(loader) == list(range(200))
         opener.join()

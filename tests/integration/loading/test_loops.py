@@ -178,9 +178,16 @@ def test_clean_up_after_an_exception(remote, wait_for_clean_up):
     assert caught.tb is not None  # The traceback is still held, as it is in a notebook.
 
 
-def test_clean_up_after_ctrl_c_while_waiting_for_a_batch(remote, wait_for_clean_up):
+def test_clean_up_after_ctrl_c_while_waiting_for_a_batch(server, remote, wait_for_clean_up):
+    def press_ctrl_c():
+        wait_until(is_waiting)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def is_waiting():
+        return any(one["dataset"] == "stuck" and one["waiting_for"] for one in get_json(server.url, "/v1/sessions"))
+
     loader = remote("stuck", sampler=data.SequentialSampler(range(3)))
-    interrupt = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
+    interrupt = threading.Timer(0.1, press_ctrl_c)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -45,6 +45,11 @@ def wait_until_idle(server):
         wait_until(lambda name=name: metric(server, name) == 0, 10, f"the server's {name} to fall to 0")
 
 
+def final_tally(server, name, seconds=0.5):
+    """A worker that waits for a core adds nothing to the tally either, so time with a busy worker does not count."""
+    return settled(lambda: object() if metric(server, "workers_busy") else server.tally(name), seconds)
+
+
 def test_a_slow_reader_gets_every_byte_right_though_slots_are_reused(server):
     """It would not if a chunk were ever kept, instead of a copy, after its send returns."""
     read_slowly(server)
@@ -84,7 +89,7 @@ def test_a_paused_trainer_holds_a_bounded_amount_and_holds_back_only_itself(serv
     with server.loader("megabytes", batch_size=4, prefetch=1, seed=1, retry_for=0) as paused:
         loop = iter(paused)
         next(loop)
-        loaded = settled(lambda: server.tally("megabytes")) - before
+        loaded = final_tally(server, "megabytes") - before
         assert 4 * MB < metric(server, "buffered_bytes") <= READ_AHEAD + MB
         assert loaded * MB <= READ_AHEAD + socket_bytes() + 4 * 4 * MB  # And a batch at each stage of the trainer.
 
@@ -100,7 +105,7 @@ def test_many_stalled_trainers_take_no_worker_from_the_others(server):
         for seed in range(8):
             stack.enter_context(open_stream(server, dataset="endless", batch_size=8, seed=seed))
         wait_until(lambda: metric(server, "streams") >= 8)
-        settled(lambda: server.tally("endless"))
+        final_tally(server, "endless")
         assert metric(server, "buffered_bytes") <= MEMORY
         with server.loader("held") as other:
             loop = iter(other)
@@ -124,7 +129,7 @@ def test_a_disconnect_stops_the_work_and_frees_the_slots(server, read, batch_siz
             while left > 0:
                 left -= len(connection.recv(MB))
     wait_until_idle(server)
-    settled(lambda: server.tally("endless"), 0.3)
+    final_tally(server, "endless", 0.3)
     # Spare slots are kept for a few seconds. Those of six streams would be more than twice as many.
     assert len(nameless_files(own)) <= 16
 
@@ -133,7 +138,7 @@ def test_a_stalled_reader_that_hangs_up_without_a_reset_is_let_go(server):
     """A loop that is left can end its connection like this, with the server's buffers full."""
     with open_stream(server, dataset="endless", batch_size=8, seed=200) as connection:
         wait_until(lambda: metric(server, "buffered_bytes") > 4 * MB)
-        settled(lambda: server.tally("endless"), 0.3)
+        final_tally(server, "endless", 0.3)
         connection.shutdown(socket.SHUT_WR)
         wait_until_idle(server)
 
@@ -143,7 +148,7 @@ def test_a_disconnect_while_the_first_batch_is_being_made_drops_the_rest(server)
         wait_until(lambda: server.tally("waiting"))
     wait_until_idle(server)
     (server.folder / "gate").touch()
-    assert settled(lambda: server.tally("waiting"), 0.3) == 1
+    assert final_tally(server, "waiting", 0.3) == 1
 
 
 def test_forty_megabyte_batches_use_nothing_in_dev_shm_and_their_memory_goes_back(server):

@@ -23,6 +23,13 @@ VISITS = [0, 3, 1, 1, 4, 0, 9, 2, 8, 9, 3, 7, 5, 6, 0, 9]
 STATE = {"turns": 0}
 
 
+@pytest.fixture(autouse=True)
+def _every_call_is_quick(monkeypatch):
+    """Even one that has to wait for a core."""
+    monkeypatch.setattr("batchwire_server.pipeline.epochs._SLOW_SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.pipeline.epochs._COSTLY_SECONDS", 1000)
+
+
 class Changing:
     """`change(self, epoch)` is its `set_epoch`, and `read(self, index)` a sample."""
 
@@ -178,7 +185,8 @@ def test_it_is_called_once_an_epoch_however_many_jobs_there_are():
     assert dataset.log.getvalue() == "..."
 
 
-def test_a_slow_one_is_not_called_again_for_another_datasets_jobs():
+def test_a_slow_one_is_not_called_again_for_another_datasets_jobs(monkeypatch):
+    monkeypatch.undo()
     log = io.StringIO()
     slow, other = fetcher_of(Changing(lambda *_: (log.write("."), time.sleep(0.06)))), fetcher_of(counting())
     for fetcher in (slow, other) * 3:

@@ -13,9 +13,17 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from batchwire.errors import SettingsError
 from batchwire.wire.settings import Cursor
 from batchwire_server import Pipeline
+from batchwire_server.worker.lanes import describe
 from batchwire_server.worker.lanes.describe import examine
 from tests.support.apps.iterables import Uneven, lane
 from tests.support.inline_server import on_server
+
+
+@pytest.fixture(autouse=True)
+def _trials_end_by_count(monkeypatch):
+    """Or what they find would depend on the machine's load."""
+    for name in ("_MORE", "_FAR"):
+        monkeypatch.setattr(describe, name, (getattr(describe, name)[0], 60))
 
 
 class Of(IterableDataset):
