@@ -1,0 +1,42 @@
+"""Functions with arguments. Each build is noted in the folder BUILDS, and waits while that holds `wait-SIZE`."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+
+class Crops(Dataset):
+    def __init__(self, size, count, root):
+        self.size, self.count, self.root = size, count, root
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return {"index": index, "pixels": torch.rand(self.size), "root": self.root}
+
+
+class Flow(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return (torch.full((self.size,), number) for number in range(12))
+
+
+def train(root="default", size=4, count=24, closed=0):
+    if folder := os.environ.get("BUILDS"):
+        with open(Path(folder, "builds"), "a") as file:
+            file.write(f"{size}\n")
+        while Path(folder, f"wait-{size}").exists():
+            time.sleep(0.02)
+    if size < 0:
+        raise ValueError("a crop has no negative size")
+    return DataLoader(Crops(size, count, root), batch_size=4, shuffle=True)
+
+
+def flow(size):
+    return DataLoader(Flow(size), batch_size=3)
