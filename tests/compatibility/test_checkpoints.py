@@ -81,3 +81,14 @@ def test_the_server_is_too_old_for_strict_false_only_where_the_data_differs(rele
         with pytest.raises(SettingsError, match=r"(?s)too old for strict.*fingerprint"):
             loader.load_state_dict({**state, "fingerprint": "other"}, strict=False)
         assert loader.state_dict() == state
+
+
+def test_the_server_is_too_old_for_params(released):
+    with RemoteLoader(released.url, "tokens", params={"size": 1}) as loader:
+        for use in (loader.peek, lambda: len(loader.dataset)):
+            with pytest.raises(SettingsError, match="too old for params"):
+                use()
+    with RemoteLoader(released.url, "tokens") as loader:
+        drawn(loader, 1)
+        with pytest.raises(SettingsError, match="too old for params"):
+            loader.set_params(size=1)

@@ -20,7 +20,7 @@ from tests.support import (
     recording_streams,
     wait_until,
 )
-from tests.support.apps import iterables
+from tests.support.apps import iterables, variants
 from tests.support.contract import Contract
 from tests.support.ray_cluster import RayCluster
 from tests.support.scaling import APP, NAMES, assert_same_epoch, epoch, server
@@ -44,8 +44,10 @@ def on_ray(cluster, tmp_path_factory):
     (folder / "size").write_text("10")
     (folder / "lanes.py").write_text(f"{Path(iterables.__file__).read_text()}FAULTS = {str(folder)!r}")
     targets = [*(f"shipped.py:{name}" for name in (*NAMES, "stuck")), "guarded:data", "lanes:three", "lanes:noisy"]
-    targets.append(recording.FOLDER / "streams.toml")
-    flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10]
+    shutil.copy(variants.__file__, folder / "sized.py")
+    targets += [recording.FOLDER / "streams.toml", "sized.py:flow"]
+    flags = ["--ray", cluster.address, "--min-workers", 2, "--batch-timeout", 10, "--param", "size"]
+    flags += ["--variant-timeout", 3]
     with Server(*targets, *flags, env=cluster.env, cwd=folder) as running:
         (folder / "shipped.py").write_text(APP.read_text() + "raise SystemExit('not the shipped code')")
         yield running
@@ -78,6 +80,14 @@ def test_lanes_run_on_a_full_cluster_and_are_replaced(on_ray):
     assert sorted(numbers.tolist()) == list(range(6000))
     assert not fault.exists()
     assert "on lane 0 of epoch 0 of 'noisy'" in on_ray.output[before:]
+
+
+def test_a_variant_is_built_on_a_full_cluster_from_the_shipped_code(on_ray):
+    wait_until(lambda: workers(on_ray) == 2, 120)
+    (on_ray.cwd / "sized.py").write_text("raise SystemExit('not the shipped code')")
+    with RemoteLoader(on_ray.url, "flow", params={"size": 3}) as loader:
+        assert_same(list(loader), list(variants.flow(3)))
+    wait_until(lambda: not get_json(on_ray.url, "/v1/server")["variants"], 60)
 
 
 @pytest.mark.parametrize("title", ["packed rows", "max_tokens", "new weights and added shards"])

@@ -61,10 +61,12 @@ def test_no_request_from_the_spec_gets_a_500_or_an_undocumented_answer(server, c
         def check(case, known):
             # Generated names find only the 404, so most requests get real ones.
             client.post("/v1/sessions", json={"dataset": "tokens", "id": "known"})
-            for values in (case.path_parameters, case.body) if known else ():
+            for values in (case.path_parameters, case.query, case.body) if known else ():
                 for key, name in REAL_NAMES.items():
                     if isinstance(values, dict) and key in values and (key != "id" or values is not case.body):
                         values[key] = name
+                if isinstance(values, dict):
+                    values.pop("params", None)  # No dataset here takes any.
             response = case.call(base_url=server.url)
             statuses.add(response.status_code)  # noqa: B023
             case.validate_response(response, checks=CHECKS.get_by_names(CONFORMANCE))

@@ -205,12 +205,12 @@ def test_a_stream_changes_between_epochs_and_resumes(remote):
 
 def test_replicas_build_alike_and_a_variant_is_bounded_and_dropped(servers, remote):
     tight = servers[1]
-    before = set(tight.family())
+    before, expected = set(tight.family()), list(remote(SMALL))
     with RemoteLoader([one.url for one in servers], "train", params=SMALL) as loader:
-        assert_same(list(loader), list(remote(SMALL)))
+        assert_same(list(loader), expected)
 
     with RemoteLoader(tight.url, "train", params=SMALL) as first:
-        assert_same(list(first), list(remote(SMALL)))
+        assert_same(list(first), expected)
         own = set(tight.family()) - before
         assert own and listed(tight) == [SMALL]
     with RemoteLoader(tight.url, "train", params={"count": 10**9}, batch_size=64, prefetch=1) as endless:
