@@ -12,10 +12,12 @@ from batchwire.delivery.batches import BatchInfo
 from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError
 from batchwire.integrations.dataloader import DataLoaderAttributes
-from batchwire.integrations.lightning import FitLoop, without_fetching_ahead
-from batchwire.loops import variants
+from batchwire.integrations.lightning import FitLoop, take_evaluation_length, without_fetching_ahead
+from batchwire.loops import lightning_epochs, variants
+from batchwire.loops.ahead import Before, save_before
 from batchwire.loops.counted import CountedLoop
 from batchwire.loops.epoch import EpochLoop
+from batchwire.loops.seeds import follow_seed, keep_seed
 from batchwire.loops.states import restore, save
 from batchwire.progress import Count, Parameters, Progress
 from batchwire.ranks import find_ranks
@@ -45,11 +47,12 @@ class RemoteLoader(DataLoaderAttributes):
             `WeightedRandomSampler`; a list, range, array or tensor of indices, taken in order; "balanced"; or the
             name of one of the served pipeline's samplers.
         drop_last: Drop the final incomplete step.
-        seed: Seeds the order and all augmentation. Default: the restored state's, else the generator's, else 0.
+        seed: Seeds the order and all augmentation. Default: the restored state's, else the generator's, else the served
+            one, else that of Lightning's `seed_everything`, else 0.
         bucket: Batch samples of similar length together.
         max_tokens: The most padded tokens (rows x longest) in a batch. Only an explicit `batch_size` caps the rows.
-        rank: Default: from `torch.distributed`, else `RANK`, else 0.
-        world_size: Default: from `torch.distributed`, else `WORLD_SIZE`, else 1.
+        rank: Default: from Lightning's running trainer, else `torch.distributed`, else `RANK`, else 0.
+        world_size: Default: from Lightning's running trainer, else `torch.distributed`, else `WORLD_SIZE`, else 1.
         even_batches: Repeat samples where nothing else gives every rank the same number of steps.
         steps_per_epoch: Make each loop exactly this long. Each goes on from the last, across the data's own epochs.
         device: Where tensors are delivered. Default: the CPU.
@@ -64,6 +67,10 @@ class RemoteLoader(DataLoaderAttributes):
     _count: Count | None = None
     _params = Parameters()
     _has_moved = False  # To another variant, since len() was last asked.
+    _is_offloaded = False  # Made by `@offload`, so the script has no `RemoteLoader(...)` to add an argument to.
+    _unset: frozenset[str] = frozenset()  # Which of "seed" and "epoch" neither the script nor a state has chosen.
+    _has_own_seed = False  # This process's, which other ranks may not share.
+    _before: Before | None = None
 
     def __init__(
         self,
@@ -114,6 +121,7 @@ class RemoteLoader(DataLoaderAttributes):
         connections = connect(url, token=token, ca=ca, timeout=timeout)
         self._remote = Session(connections, dataset, retry_for, prefetch, to_text(self._params.given))
         self._progress = Progress(Cursor(seed=generator_seed(sampler) if seed is None else None))
+        self._unset = frozenset({"epoch", "seed"} if seed is None and self._progress.base.seed is None else {"epoch"})
         self._count = None if steps_per_epoch is None else Count(steps_per_epoch)
         self._delivery: Delivery | None = None
         self._meter = Meter()
@@ -125,6 +133,7 @@ class RemoteLoader(DataLoaderAttributes):
 
     def __iter__(self) -> Generator[Any]:
         """The epoch binds at the first `next()`. Leaving the loop in any way ends its thread and its stream."""
+        follow_seed(self)
         if self._count is None and self._remote.identity.streamed:
             return without_fetching_ahead(self._loop_from(None), lambda: self._progress.last)
         return self._loop_from(None)
@@ -144,26 +153,39 @@ class RemoteLoader(DataLoaderAttributes):
         """Names the next loop's epoch. A restored place is kept if it lies in that epoch."""
         check_int("epoch", epoch := integer(epoch), 0)
         (self._count or self._progress).named = epoch
+        self._unset -= {"epoch"}
 
     def set_params(self, /, **changes: Any) -> None:
         """Changes arguments of the served function, from the next loop on. States keep the change."""
         variants.set_params(self, changes)
+        if fit := FitLoop.starting(self):
+            lightning_epochs.settle(self, fit)
 
-    def state_dict(self) -> dict[str, Any]:
-        """What the loop has received so far. It is the same on every rank, and holds only primitive values."""
-        return save(self)
+    def state_dict(self, *, ahead: bool = False) -> dict[str, Any]:
+        """What the loop has received so far. It is the same on every rank, and holds only primitive values.
+
+        A loop that fetches one batch ahead passes `ahead=True`, which leaves the latest fetch out.
+        """
+        follow_seed(self)
+        return save_before(self, self._before) if ahead and self._before else save(self)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Makes the next loop go on from a saved state. Raises `StateError` for one of other data or another order.
 
         With `strict=False` it goes on after changed code, changed weights or added data, and logs what changed.
         """
-        restore(self, state, strict)
+        if fit := FitLoop.between_epochs():
+            lightning_epochs.restore_between(self, state, strict, fit)
+        else:
+            restore(self, state, strict)
+        keep_seed(self)
+        self._unset, self._before = frozenset(), None
 
     def peek(self, step: int = 0) -> Any:
         """One batch of the running epoch, or else of the next. It moves no cursor."""
         check_int("step", step := integer(step), 0)
         variants.follow_params(self)
+        follow_seed(self)
         delivery, message = self._deliver(), (EpochLoop if self._count is None else CountedLoop)(self).peek(step)
         return build_batch(message, delivery.claim(delivery.stage(message)))
 
@@ -200,7 +222,9 @@ class RemoteLoader(DataLoaderAttributes):
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles of every release must open: keep these attributes' names, and give a new one a class-level default.
-        own = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter(), "_running": 0}
+        own: dict[str, Any] = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter()}
+        unset = frozenset() if self.last else self._unset  # A copy keeps its place, as a restored loader does.
+        own |= {"_running": 0, "_before": None, "_unset": unset}
         return {**vars(self), **own, "_told": dict(self._told), "_count": self._count and replace(self._count)}
 
     def _ranked(self) -> Sampling:
@@ -213,6 +237,7 @@ class RemoteLoader(DataLoaderAttributes):
 
     def _upcoming(self) -> EpochLayout:
         variants.follow_params(self)
+        follow_seed(self)
         return self._remote.layout(self._ranked(), self._progress.upcoming())
 
     def _length(self) -> int | None:
@@ -233,11 +258,7 @@ class RemoteLoader(DataLoaderAttributes):
         raise TypeError(f"{name} has no len(): {self._remote.dataset!r} is not counted before it is read. {advice}")
 
     def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
-        fit.restore_loaders()
-        self.set_epoch(epoch)
-        variants.begin_loop(self)
-        if self._count is None and fit.take_length(self._upcoming()):
-            self._told.clear()
+        lightning_epochs.begin(self, epoch, fit)
 
     def _size(self) -> int:
         size: int | None = self._info()["size"]
@@ -264,4 +285,7 @@ class RemoteLoader(DataLoaderAttributes):
     def _loop_from(self, step: int | None) -> Generator[Any]:
         """`step` is a count of batches to skip. It counts from the epoch's start, so it adds nothing to a state's."""
         variants.begin_loop(self)
+        follow_seed(self)
+        if self._params.changed or self._remote.identity.code:
+            take_evaluation_length(self, self._length)
         yield from (EpochLoop if self._count is None else CountedLoop)(self).batches(step)

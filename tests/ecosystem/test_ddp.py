@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import free_port
+from tests.support import ROOT, free_port
 from tests.support.frameworks.history import SIZE, STREAMED, STREAMED_SIZE, assert_resumed, assert_whole_epochs, samples
 from tests.support.frameworks.launcher import ENVIRONMENT, EXAMPLES, JobFailed, Killed, Launcher, accuracy
 
@@ -122,6 +122,42 @@ def test_gathering_that_would_hang_or_garble_is_refused(launcher, served):
 def test_a_model_split_over_processes_needs_explicit_ranks(launcher, served):
     with pytest.raises(JobFailed, match="split over 2 processes"):
         launcher.run("split_model", 2, served.url)
+
+
+def test_a_schedule_ends_with_the_run_as_with_a_local_loader_or_one_warning_says_what_to_change(launcher, served):
+    for kinds in launcher.run("schedules", 2, served.url):
+        for runs, lowest in zip(kinds, (0, 1e-4), strict=True):
+            rates, said = runs["local"]
+            assert (rates[-2] > lowest, rates[-1], said) == (True, pytest.approx(lowest), [])
+            for name in ("as advised", "multiplied", "stepped by the script"):
+                assert runs[name] == (pytest.approx(rates), []), name
+            causes = {"before prepare": "too fast", "never prepared": "too fast", "no count of epochs": "has ended"}
+            for name, cause in causes.items():
+                rates, (message,) = runs[name]
+                assert min(rates[: len(rates) // 2 + 1]) < runs["local"][0][-2]
+                assert cause in message, name
+                assert "len(loader) * accelerator.num_processes" in message
+
+
+def test_a_schedule_with_no_end_is_warned_of_too(launcher, served):
+    launcher.run(ROOT / "tests/support/frameworks/stepwise_script.py", 2, served.url)
+    assert launcher.output.count("2 times too fast") == 2
+
+
+def test_skipping_in_a_later_epoch_that_was_not_named_warns_once(launcher, served):
+    ((message,),) = launcher.run("skip_without_naming", None, served.url)
+    assert "at epoch 1" in message
+    assert "loader.set_epoch(epoch)" in message
+
+
+def test_what_accelerate_does_with_a_loader_under_deepspeed(launcher, served):
+    first, second = launcher.run("under_deepspeed", 2, served.url)
+    assert first["batch size"] == first["local batch size"] == 4
+    assert sorted(first["ulysses"] + second["ulysses"]) == list(range(25 // 8 * 8))
+    assert "drop_last=True" in first["ragged"]
+    assert "Leave rank= and world_size= out" in first["unsharded"]
+    assert "accelerator.prepare" in first["unadapted"]
+    assert "split over 2 processes" in first["tensor parallel"]
 
 
 def test_the_ddp_example_runs_under_torchrun(launcher, served, tmp_path):

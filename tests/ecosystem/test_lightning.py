@@ -56,7 +56,14 @@ def test_likewise_with_gradient_accumulation(launcher, served, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"val_check_interval": 2}, {"limit_train_batches": 2}, {"style": "scheduled"}, {"style": "two loaders"}],
+    [
+        {},
+        {"val_check_interval": 2},
+        {"limit_train_batches": 2},
+        {"style": "scheduled"},
+        {"style": "two loaders"},
+        {"max_steps": 8},
+    ],
     ids=str,
 )
 def test_every_kind_of_checkpoint_resumes_exactly(launcher, served, tmp_path, options):
@@ -134,6 +141,68 @@ def test_two_training_loaders_refuse_another_batch_size_mid_epoch(launcher, serv
     sizes = {"batch_size": 34}, {"batch_size": 20}
     with pytest.raises(JobFailed, match="StateError: With several training loaders"):
         launcher.run("resume_each", None, served.url, tmp_path, *sizes, style="two loaders")
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_seed_everything_gives_other_batches_as_it_does_locally_unless_a_seed_was_chosen(
+    launcher, served, tmp_path, ranks
+):
+    for runs in launcher.run("seeds", ranks, served.url, tmp_path / "saved.ckpt"):
+        for kind in ("local", "served", "reused", "wrapped"):
+            assert runs[kind, 1][0] != runs[kind, 2][0], kind
+        for seed in (1, 2):
+            assert runs["served", seed] == runs["reused", seed] == runs["wrapped", seed] == runs["given", seed]
+        assert runs["served", 1] == runs["given 1", 2] == runs["rank added", 1]
+        assert runs["chosen by the server", 1] == runs["chosen by the server", 2]
+        assert runs["resumed", 2] == runs["resumed", 1] != runs["served", 2]
+        (order, noise), (same_order, other_noise) = runs["unshuffled", 1], runs["unshuffled", 2]
+        assert order == same_order
+        assert noise != other_noise
+
+
+@pytest.mark.parametrize(
+    ("ranks", "where", "max_steps"),
+    [
+        (2, "start", -1),
+        (None, "start", 99),
+        (None, "end", -1),
+        (None, "train_dataloader", -1),
+        (None, "new loader", -1),
+    ],
+)
+def test_parameters_change_an_epochs_length_and_every_checkpoint_resumes(
+    launcher, served, tmp_path, ranks, where, max_steps
+):
+    results = launcher.run("resize", ranks, served.url, tmp_path, where, max_steps=max_steps)
+    for epoch, size in enumerate((8, 12, 12, 4)):
+        local, remote = (samples([result[kind] for result in results], epoch) for kind in (0, 1))
+        assert local == remote == list(range(size))
+    for _, unbroken, runs in results:
+        assert {name.split("-")[0] for name in runs} == {"batch", "epoch"}
+        for name, (resumed, said) in runs.items():
+            if where == "end" and name in ("batch-step=2", "batch-step=5", "batch-step=8"):  # An epoch's last batch.
+                assert ["Call set_params in on_train_epoch_start" in message for message in said] == [True]
+                continue
+            assert (resumed.batches, said) == (unbroken.batches[int(name.split("=")[1]) :], []), name
+            assert resumed.weights == unbroken.weights, name
+
+
+def test_parameters_change_the_length_of_a_validation(launcher, served):
+    (evaluations,) = launcher.run("resize_validation", None, served.url)
+    assert [sorted(seen) for seen, _ in evaluations] == [list(range(size)) for size in (8, 12, 12, 4)]
+
+
+def test_ranks_are_the_calling_trainers(launcher, served):
+    first, second = launcher.run("other_trainers", 2, served.url)
+    assert first["alone"] == first["alone, local"] == list(range(25))
+    assert sorted(first["together"] + second["together"]) == list(range(25))
+    assert first["split model"] == second["split model"] == first["split model, local"] == list(range(25))
+
+
+def test_the_deepspeed_strategy_finds_the_batch_size(launcher, served):
+    ((local, remote, refusal),) = launcher.run("deepspeed_batch_sizes", None, served.url)
+    assert local == remote == 4
+    assert "logging_batch_size_per_gpu" in refusal
 
 
 def test_the_example_runs_under_lightnings_own_launcher_and_resumes(launcher, served, tmp_path):

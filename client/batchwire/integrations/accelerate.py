@@ -13,7 +13,11 @@ from typing import Any
 import torch
 
 from batchwire.errors import SettingsError
+from batchwire.integrations import deepspeed
+from batchwire.integrations.callers import called_from
+from batchwire.integrations.schedulers import ScheduleWatch
 from batchwire.wire.messages import Batch, EpochLayout
+from batchwire.wire.settings import Batching
 
 
 def _accelerator_state() -> dict[str, Any]:
@@ -23,31 +27,59 @@ def _accelerator_state() -> dict[str, Any]:
 
 def ranks_per_model() -> int:
     """How many processes must see the same batch, under tensor or context parallelism."""
-    return getattr(_accelerator_state().get("parallelism_config"), "non_data_parallel_size", 1)
+    state = _accelerator_state()
+    sharing: int = getattr(state.get("parallelism_config"), "non_data_parallel_size", 1)
+    return max(sharing // deepspeed.ulysses_size(state), deepspeed.tensor_parallel_size(state))
 
 
 class Prepared:
     """A base class that makes Accelerate's `prepare_data_loader` hand a loader back as it is."""
 
     _is_accelerate_prepared = True
+    _was_sized_early: bool | None = None  # len() was read for several ranks before `prepare`. `None` until that call.
+
+    @property
+    def __class__(self) -> type:
+        """`isinstance` reads this, and nothing else of a loader is touched by `prepare`."""
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_globals.get("__name__") != "accelerate.accelerator":
+            return type(self)
+        if self._was_sized_early is None:
+            self._was_sized_early = any(world_size > 1 for world_size in getattr(self, "_told", ()))
+        return torch.utils.data.DataLoader if deepspeed.wants_a_dataloader(caller) else type(self)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
 
 
 class AccelerateLoop:
     """One running loop, as `GradientState` sees it."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader: Prepared, length: int | None, warn: Callable[[str, str], None]) -> None:
         self.end_of_dataloader = False
         self.remainder = 0  # The rows that `gather_for_metrics` keeps of the last step. 0 stands for all.
         self._unrepeated = 0  # Where each rank's batch is one draw: the ranks whose last is no repeat.
         self._processes: int = _accelerator_state().get("num_processes", 1)
+        self._warn = warn
+        self.schedule_watch = ScheduleWatch(self._processes, length, bool(loader._was_sized_early), warn)
         self._gradients = sys.modules["accelerate.state"].GradientState()
         self._gradients._add_dataloader(self)
         if self._processes > 1:
             _wrap_gather()
 
     @classmethod
-    def join(cls) -> "AccelerateLoop | None":
-        return cls() if _accelerator_state() else None
+    def join(cls, loader: Prepared, length: int | None, warn: Callable[[str, str], None]) -> "AccelerateLoop | None":
+        """`length` is what `len()` gave the script, if it asked. `warn` takes a message and its topic."""
+        return cls(loader, length, warn) if _accelerator_state() else None
+
+    def check_ulysses(self, cut: Batching, even_batches: bool) -> None:
+        if deepspeed.ulysses_size(_accelerator_state()) == 1:
+            return
+        if deepspeed.is_adapted():
+            deepspeed.check_adapted(cut, even_batches)
+        elif cut.world_size == self._processes and torch.is_grad_enabled() and not called_from("transformers.trainer"):
+            self._warn(deepspeed.UNADAPTED, "ulysses")
 
     def begin(self, layout: EpochLayout, fewest_steps: Callable[[], int | None]) -> None:
         """For each of the data's epochs. `fewest_steps` asks the server, so it is called only at need."""

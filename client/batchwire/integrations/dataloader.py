@@ -146,6 +146,16 @@ class Tickets(SamplerView):
     def sampler(self) -> SamplerView:
         return self._loader.sampler
 
+    @property
+    def batch_size(self) -> int:
+        """Lightning's DeepSpeed strategy reads this."""
+        if (size := self._loader.batch_size) is None:
+            raise AttributeError(
+                "loader.batch_sampler has no batch_size, since a token budget or a batch sampler decides. Under "
+                "Lightning's DeepSpeed strategy, pass DeepSpeedStrategy(logging_batch_size_per_gpu=...)."
+            )
+        return size
+
     def __len__(self) -> int:
         return len(self._loader)
 

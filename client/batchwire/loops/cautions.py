@@ -19,6 +19,7 @@ REPEATED_IN_COUNT = (
     "The last step of the data's epoch has too few samples for every rank, so this rank repeats some; "
     "loader.last.repeated counts them. Pass drop_last=True to leave that step out."
 )
+_OTHERS = ("batchwire.", "torch.utils.data.")  # The second lies between after `skip_first_batches`.
 
 
 def warn_once(loader: "RemoteLoader", message: str, topic: str = "") -> None:
@@ -62,6 +63,6 @@ def check_mix(loader: "RemoteLoader") -> None:
 def _warn(message: str) -> None:
     """At the line of the user's loop."""
     level = 1
-    while (frame := sys._getframe(level - 1)).f_back and frame.f_globals.get("__name__", "").startswith("batchwire."):
+    while (frame := sys._getframe(level - 1)).f_back and frame.f_globals.get("__name__", "").startswith(_OTHERS):
         level += 1
     warnings.warn(message, stacklevel=level)

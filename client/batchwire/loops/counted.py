@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from batchwire.errors import NotFoundError, SettingsError
 from batchwire.loops import cautions
 from batchwire.loops.epoch import EpochLoop, refuse_skipping
-from batchwire.progress import Spot
+from batchwire.progress import Count, Spot
 from batchwire.wire.messages import Batch, EpochLayout
 from batchwire.wire.settings import Cursor
 
@@ -22,11 +22,10 @@ class CountedLoop(EpochLoop):
     """One loop of exactly `steps_per_epoch` steps, less those that a restored state has taken."""
 
     _repeated = cautions.REPEATED_IN_COUNT
+    _count: Count
 
     def __init__(self, loader: "RemoteLoader") -> None:
         super().__init__(loader)
-        assert loader._count is not None
-        self._count = loader._count
         self._begun = False
 
     def batches(self, skipped: int | None) -> Generator[Any]:
@@ -36,7 +35,7 @@ class CountedLoop(EpochLoop):
             spot = count.way_to(spot.loop, skipped, self._progress.cursor)
         if self._sampling.world_size > 1 and count.used and count.named is None and count.step < count.steps:
             cautions.warn_of_leaving(count.loop, count.step, spot.loop)
-        self._spot, self._step = spot, spot.step
+        self._spot, self._step, self._skipped = spot, spot.step, skipped
         if spot.step == count.steps:
             count.move_to(spot, used=True)
             self._progress.move_to(spot.cursor, used=True)

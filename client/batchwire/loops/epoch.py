@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from batchwire.delivery.batches import BatchInfo, batches
 from batchwire.errors import NotFoundError, StateError
 from batchwire.integrations.accelerate import AccelerateLoop
-from batchwire.loops import cautions
+from batchwire.loops import cautions, omissions
+from batchwire.loops.ahead import Before
+from batchwire.progress import Count
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.streams.session import SPECULATIVE_STEPS
 from batchwire.wire.messages import UNKNOWN, Batch, EpochLayout
@@ -28,10 +30,14 @@ class EpochLoop:
     def __init__(self, loader: "RemoteLoader") -> None:
         self._loader, self._remote, self._progress = loader, loader._remote, loader._progress
         self._sampling, self._delivery = loader._ranked(), loader._deliver()
+        self._count: Count | None = loader._count
+        self._params = loader._params
+        self._skipped: int | None = None
+        self._before = loader._before
         self._accelerate: AccelerateLoop | None = None
 
     def batches(self, skipped: int | None) -> Generator[Any]:
-        progress, cursor = self._progress, self._progress.upcoming()
+        progress, cursor, self._skipped = self._progress, self._progress.upcoming(), skipped
         if skipped is not None and skipped != cursor.step:
             refuse_skipping(cursor.epoch, cursor.step, skipped)
             cursor = replace(cursor.at_epoch(cursor.epoch), step=skipped)
@@ -68,6 +74,8 @@ class EpochLoop:
         loader._running += 1
         try:
             yield
+            if loader._before is self._before:
+                loader._before = None  # The fetch that found the end has taken nothing.
         finally:
             loader._running -= 1
             meter.stop(started)
@@ -92,6 +100,8 @@ class EpochLoop:
                     may_speculate = False
                     self._remote.speculate(self._sampling, base.at_epoch(base.epoch + 1), self._delivery.allocate)
                 loader.last = BatchInfo(base.epoch, step, indices, [*skipped], repeated)
+                counted = None if self._count is None else vars(self._count).copy()
+                self._before = loader._before = Before(vars(progress).copy(), counted, self._remote, self._params)
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 progress.place, progress.last = message.place, message.last
                 self._advance(message)
@@ -124,10 +134,19 @@ class EpochLoop:
         cautions.check_mix(loader)
         for warning in layout.warnings:
             cautions.warn_once(loader, warning)
+        is_unseeded = self._sampling.seed is None and self._progress.base.seed is None
         self._progress.move_to(layout.cursor, used=True)
         loader._steps = None if layout.streamed else layout.steps
-        self._accelerate = self._accelerate or AccelerateLoop.join()
+        if is_unseeded:
+            omissions.check_seed(loader, layout)
+        epoch = layout.cursor.epoch if self._count is None else self._count.loop
+        omissions.check_epoch(loader, layout, epoch, self._skipped)
+        if self._accelerate is None:
+            told = loader._told.get(self._sampling.world_size)
+            self._accelerate = AccelerateLoop.join(loader, told, partial(cautions.warn_once, loader))
         if self._accelerate is not None:
+            if layout.cursor.cut is not None:
+                self._accelerate.check_ulysses(layout.cursor.cut, self._sampling.even_batches)
             self._accelerate.begin(layout, partial(_fewest_steps, loader, layout))
         return layout
 

@@ -60,10 +60,15 @@ def streamed_held_out():
     return _stream(25)
 
 
+def resized(size=8):
+    return DataLoader(Points(size), batch_size=4, shuffle=True)
+
+
 points = Pipeline(DataLoader(Points(101, logged=True), batch_size=4, shuffle=True), samplers={"varying": Varying()})
 other = DataLoader(Points(102), batch_size=4, shuffle=True)
 held_out = Pipeline(DataLoader(Points(25), batch_size=4), lengths=[1 + index % 7 for index in range(25)])
 two = DataLoader(Points(2), batch_size=4)
 listed = DataLoader(Points(10), batch_sampler=[[0, 1, 2], [3], [4, 5], [6, 7, 8], [9]])
 batched = DataLoader(Batched(), batch_size=None)
+seeded = DataLoader(Points(25), batch_size=4, shuffle=True, generator=torch.Generator().manual_seed(7))
 tuples = DataLoader([(torch.zeros(3), 0)] * 8, batch_size=4)

@@ -7,7 +7,8 @@ from pathlib import Path
 from tests.support import Server
 
 _NAMES = ("points", "other", "held_out", "two", "listed", "tuples", "batched", "streamed", "streamed_held_out")
-_OWN = [f"tests.support.apps.frameworks:{name}" for name in _NAMES]
+_OWN = [f"tests.support.apps.frameworks:{name}" for name in (*_NAMES, "seeded")]
+_RESIZED = '[datasets.resized]\nsource = "tests.support.apps.frameworks:resized"\nparams = ["size"]\n'
 
 
 @dataclass
@@ -27,5 +28,6 @@ def serve_with(demo, folder):
     """The test data, and `train` and `test` from the module or file `demo`."""
     log = folder / "loads"
     log.touch()
-    with Server(*_OWN, f"{demo}:train", f"{demo}:test", "--workers", 1, env={"LOADS": str(log)}) as server:
+    (resized := folder / "resized.toml").write_text(_RESIZED)
+    with Server(*_OWN, resized, f"{demo}:train", f"{demo}:test", "--workers", 1, env={"LOADS": str(log)}) as server:
         yield Served(server.url, log)

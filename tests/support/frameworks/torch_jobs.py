@@ -1,6 +1,9 @@
 """Jobs in plain torch and in Accelerate."""
 
 import os
+import sys
+import warnings
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # Optimizers import it on first use, which takes seconds.
@@ -9,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from torch.nn.functional import cross_entropy
 
-from batchwire import RemoteLoader
+from batchwire import RemoteLoader, SettingsError
 from tests.support.frameworks.history import History
 from tests.support.frameworks.launcher import die
 
@@ -116,3 +119,99 @@ def gather_with_unequal_steps(url, dataset="listed"):
     accelerator = Accelerator(cpu=True)
     for batch in RemoteLoader(url, dataset, even_batches=False):
         accelerator.gather_for_metrics(batch["index"])
+
+
+def _said(work, *arguments):
+    """What `work` returns, and the warnings that batchwire gave meanwhile."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = work(*arguments)
+    return result, [str(one.message) for one in caught if "loader" in str(one.message)]
+
+
+def schedules(url):
+    """For each way to size a schedule: the rate after each step, and the warnings."""
+
+    def run(style, kind, epochs=2):
+        accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=style != "stepped by the script")
+        model, optimizer = _model()
+        loader = RemoteLoader(url, "held_out", drop_last=True)
+        if style == "local":
+            loader = torch.utils.data.DataLoader([{"x": torch.ones(3)}] * 24, batch_size=4)
+        if style == "as advised":
+            len(loader)  # As for a log line.
+            loader = accelerator.prepare(loader)
+        total = epochs * len(loader) * (accelerator.num_processes if style in ("as advised", "multiplied") else 1)
+        if kind == "linear":
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / total))
+        else:
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total, 1e-4)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        if style != "never prepared":
+            loader = accelerator.prepare(loader)
+        rates, loops = [], range(epochs)
+        if style == "no count of epochs":
+            del epochs
+        for _ in loops:
+            for batch in loader:
+                accelerator.backward(model(batch["x"]).sum())
+                optimizer.step()
+                scheduler.step()
+                rates += scheduler.get_last_lr()
+        return rates
+
+    right = "local", "as advised", "multiplied", "stepped by the script"
+    styles = *right, "before prepare", "never prepared", "no count of epochs"
+    return [{style: _said(run, style, kind) for style in styles} for kind in ("linear", "cosine")]
+
+
+def skip_without_naming(url):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(RemoteLoader(url, "other"))
+
+    def resume():
+        for epoch in range(1, 3):
+            list(accelerator.skip_first_batches(loader, 3) if epoch == 1 else loader)
+
+    return _said(resume)[1]
+
+
+def under_deepspeed(url):
+    """Accelerate's own code and configurations. DeepSpeed is an empty module, and its adapter only a module's name."""
+    from accelerate import ParallelismConfig
+    from accelerate.utils import DeepSpeedPlugin, deepspeed
+
+    accelerator, found = Accelerator(cpu=True), {}
+    vars(sys.modules["accelerate.accelerator"]).update(
+        DummyOptim=deepspeed.DummyOptim, DummyScheduler=deepspeed.DummyScheduler
+    )
+    sys.modules["deepspeed"] = SimpleNamespace(
+        initialize=None, runtime=SimpleNamespace(lr_schedules=SimpleNamespace(VALID_LR_SCHEDULES=()))
+    )
+
+    def batch_size(loader):
+        """It shows in the locals alone where no model is prepared."""
+        sizes = []
+        sys.setprofile(lambda frame, *_: sizes.append(frame.f_locals.get("batch_size_per_device")))
+        Accelerator._prepare_deepspeed(accelerator, loader)
+        sys.setprofile(None)
+        return next(filter(None, sizes))
+
+    def loop(module, **options):
+        scope = {"__name__": module, "loader": RemoteLoader(url, "held_out", **options)}
+        try:
+            return eval("[index for batch in loader for index in batch['index'].tolist()]", scope)
+        except SettingsError as error:
+            return str(error)
+
+    accelerator.state.deepspeed_plugins = plugin = DeepSpeedPlugin()
+    type(accelerator).deepspeed_plugin = plugin
+    found["batch size"] = batch_size(RemoteLoader(url, "held_out"))
+    found["local batch size"] = batch_size(torch.utils.data.DataLoader(range(8), batch_size=4))
+    plugin.deepspeed_config["tensor_parallel"] = {"autotp_size": 2}
+    found["tensor parallel"] = loop("script")
+    del plugin.deepspeed_config["tensor_parallel"]
+    accelerator.state.parallelism_config = ParallelismConfig(sp_size=2, sp_backend="deepspeed")
+    adapter = "deepspeed.runtime.sequence_parallel.ulysses_sp"
+    found |= {"ulysses": loop(adapter, drop_last=True), "ragged": loop(adapter)}
+    return found | {"unsharded": loop(adapter, world_size=1), "unadapted": _said(loop, "script")[1][0]}

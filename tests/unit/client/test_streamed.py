@@ -43,6 +43,7 @@ def test_a_cut_stream_goes_on_from_its_latest_place():
 
 def test_skipped_batches_stay_skipped_when_the_stream_is_cut_before_the_first():
     loader = scripted_loader(ScriptedServer(faults={4: None}))
+    loader.set_epoch(0)
     assert list(loader._loop_from(4)) == epoch(0, range(4, 7))
     with pytest.raises(StateError, match="9 batches were to be skipped, and epoch 1 has 7"):
         list(loader._loop_from(9))
