@@ -167,6 +167,7 @@ class SessionInfo(BaseModel):
     client: str
     settings: dict[str, Any]
     params: dict[str, Any] = Field(description="Those that decide its batches.")
+    params_text: str = Field(description="The same as text, for `params` in a URL. It keeps 1.0 apart from 1.")
     code: str = Field(description="The version of the code that it reads, under --reload.")
     created: float = Field(description="Unix time.")
     idle_seconds: float
@@ -194,6 +195,7 @@ class SessionInfo(BaseModel):
                 "even_batches": settings.even_batches,
             },
             params=from_text(session.variant.params),
+            params_text=session.variant.params,
             code=session.variant.code,
             created=session.created,
             idle_seconds=0 if session.streams else time.monotonic() - session.last_used,

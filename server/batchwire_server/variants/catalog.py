@@ -49,6 +49,10 @@ class Catalog:
         return self._base is not None and self._base.pool is not None and self._base.pool.alive > 0
 
     @property
+    def code(self) -> str:
+        return "" if self._base is None else self._base.version.code
+
+    @property
     def variants(self) -> list[Load]:
         return [load for load in self._loads if load is not self._base and not load.is_gone]
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from batchwire.errors import NotFoundError, SettingsError
 from batchwire.wire.frames import MEDIA_TYPE
+from batchwire.wire.params import Variant
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server.api.models import BatchQuery, Count, DatasetInfo, PreviewQuery, VariantQuery
 from batchwire_server.api.routes import MSGPACK_TOO, CatalogDep, wants_msgpack
@@ -64,9 +65,13 @@ async def get_batch(
     if session is not None:
         if session.dataset.name != name:
             raise SettingsError(f"Session {session.id} reads {session.dataset.name!r}, not {name!r}.")
-        own = [*(field.name for field in dataclasses.fields(Sampling)), *VariantQuery.model_fields]
-        if given := [key for key in own if key in request.query_params]:
+        if given := [field.name for field in dataclasses.fields(Sampling) if field.name in request.query_params]:
             raise SettingsError(f"session brings its own settings. Leave out {', '.join(given)}.")
+        # A link names the variant as well, since a session outlasts `set_params` and reloads.
+        for key, asked, own in zip(Variant._fields, query.variant(), session.variant, strict=True):
+            if key in request.query_params and asked != own:
+                now = f"{key}={own or '{}':.400}"
+                raise SettingsError(f"Session {session.id} now reads with {now}. Leave out {key}, or session.")
     async with catalog.using(name, query.variant() if session is None else session.variant) as service:
         return await _batch(service, name, step, query, session, wants_msgpack(request))
 

@@ -26,7 +26,7 @@ _PER_DATASET = {  # By the field of `Totals`.
     "skipped": ("skipped_samples", "Bad samples left out of batches."),
     "errors": ("stream_errors", "Streams that ended in an error."),
 }
-_NOT_NUMBERS = {"version", "reloads", "changed_files", "reload_error"}
+_NOT_NUMBERS = {"version", "code", "reloads", "changed_files", "reload_error"}
 _COUNTERS = ("worker_restarts", "worker_busy_seconds")
 
 
@@ -47,6 +47,7 @@ class ServerState(BaseModel):
     streams: int = Field(description="Streams that are open.")
     variants: int = Field(description="Loads besides the first: for trainers' parameters, and of earlier code.")
     reloads: bool = Field(description="The server loads its code again when that changes.")
+    code: str = Field(description="The newest version of the code that is served, under --reload.")
     changed_files: list[str] = Field(description="Files whose code on disk is not the code that is served.")
     reload_error: str | None = Field(description="Why the code on disk cannot be served.")
 
@@ -68,6 +69,7 @@ class ServerState(BaseModel):
             streams=budget.streams,
             variants=len(catalog.variants),
             reloads=catalog.settings.reload,
+            code=catalog.code,
             changed_files=list(map(printable, catalog.changed_files)),
             reload_error=catalog.reload_error and printable(catalog.reload_error),
         )

@@ -50,6 +50,7 @@ class VariantInfo(BaseModel):
     """A variant that is built, or is being built."""
 
     params: dict[str, Any]
+    params_text: str = Field(description="The same as text, for `params` in a URL. It keeps 1.0 apart from 1.")
     code: str
     datasets: list[str] = Field(description="Empty while it is being built.")
     idle_seconds: float
@@ -62,6 +63,7 @@ class TargetInfo(BaseModel):
     open: list[str] = Field(description="The arguments that trainers can set.")
     required: list[str] = Field(description="Those that they must.")
     defaults: dict[str, Any]
+    defaults_text: str
     datasets: list[str] = Field(description="What it gives with no parameters. Empty where it needs some.")
     variants: list[VariantInfo]
 
@@ -74,6 +76,7 @@ async def list_variants(catalog: CatalogDep) -> list[TargetInfo]:
         variants = [
             VariantInfo(
                 params=from_text(load.decisive(load.asked)),
+                params_text=load.decisive(load.asked),
                 code=load.version.code,
                 datasets=[] if load.service is None else list(load.service.datasets()),
                 idle_seconds=0 if load.users else time.monotonic() - load.last_used,
@@ -83,7 +86,8 @@ async def list_variants(catalog: CatalogDep) -> list[TargetInfo]:
         ]
         defaults = {key: value for key, value in offer.defaults.items() if key in offer.open}
         listed = {"open": offer.open, "required": offer.missing(()), "datasets": list(offer.datasets)}
-        found.append(TargetInfo(name=name, **listed, defaults=defaults, variants=variants))
+        text = to_text(defaults, limit=None)
+        found.append(TargetInfo(name=name, **listed, defaults=defaults, defaults_text=text, variants=variants))
     return found
 
 
