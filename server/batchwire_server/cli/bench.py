@@ -9,6 +9,7 @@ import typer
 
 from batchwire.errors import NotFoundError, SettingsError
 from batchwire_server.cli.flags import AsJson, Authority, Dataset, SamplingFlags, Token, flags_from, given
+from batchwire_server.cli.parameters import Param, read_params
 from batchwire_server.cli.terminal import byte_size, counted, duration, say, text
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _RATES = ("batches_per_second", "samples_per_second", "bytes_per_second", "wait_
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, or its replicas with commas between.")],
     dataset: Dataset,
+    param: Param = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to read, over as many epochs as that takes.")] = 10,
     step_ms: Annotated[float, typer.Option(min=0, help="Sleep this long after each batch, as a training step.")] = 0,
     device: Annotated[str | None, typer.Option(help="Where tensors are delivered. Default: the CPU.")] = None,
@@ -34,11 +36,11 @@ def bench(
     from batchwire import RemoteLoader
 
     urls = [one.strip() for one in url.split(",")]
-    sampling = {"rank": 0, "world_size": 1, **given(SamplingFlags, options)}
-    with RemoteLoader(urls, dataset, device=device, token=token, ca=ca, retry_for=_RETRY_SECONDS, **sampling) as loader:
+    settings = {"params": read_params(param), "rank": 0, "world_size": 1, **given(SamplingFlags, options)}
+    with RemoteLoader(urls, dataset, device=device, token=token, ca=ca, retry_for=_RETRY_SECONDS, **settings) as loader:
         started = time.perf_counter()
         try:
-            loader.peek()  # What is done only once, such as measuring lengths, stays out of the rates.
+            loader.peek()  # What is done only once, such as building a variant, stays out of the rates.
         except NotFoundError as error:
             if "no step" not in str(error):
                 raise

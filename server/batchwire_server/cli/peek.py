@@ -9,7 +9,9 @@ import typer
 from rich.text import Text
 
 from batchwire.errors import SettingsError
+from batchwire.wire.params import pack_params, to_text
 from batchwire_server.cli.flags import AsJson, Authority, Dataset, SamplingFlags, Token, Url, flags_from, given
+from batchwire_server.cli.parameters import Param, read_params
 from batchwire_server.cli.terminal import counted, say, table, text
 
 _ANSWER_SECONDS = 3600  # The server ends a batch that hangs, and sends nothing until then.
@@ -20,9 +22,10 @@ _MOST_INDICES = 32
 def peek(
     url: Url,
     dataset: Dataset,
+    param: Param = None,
     step: Annotated[int, typer.Option(min=0, help="The batch's place in its epoch.")] = 0,
     epoch: Annotated[int | None, typer.Option(min=0, help="Default: the session's, or 0.")] = None,
-    session: Annotated[str | None, typer.Option(help="Take the sampling settings of this session.")] = None,
+    session: Annotated[str | None, typer.Option(help="Take the parameters and settings of this session.")] = None,
     sample: Annotated[int | None, typer.Option(min=0, help="Show this one sample, before collation.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="The most rows printed of each field.")] = 4,
     limit: Annotated[int | None, typer.Option(min=1, help="The most values fetched of each field.")] = None,
@@ -37,13 +40,12 @@ def peek(
     query = given(SamplingFlags, options) | {"epoch": epoch, "session": session}
     if sample is not None and (step or any(value is not None for value in query.values())):
         raise SettingsError("--sample names one sample by its index. Leave out the options that choose a batch.")
-    query = {
-        name: value for name, value in (query | {"limit": limit, "rich": not as_json}).items() if value is not None
-    }
+    query |= {"params": to_text(pack_params(read_params(param))) or None, "limit": limit, "rich": not as_json}
+    query = {name: value for name, value in query.items() if value is not None}
     what = f"batches/{step}" if sample is None else f"samples/{sample}"
     server = Connection(url, token=token, ca=ca)
-    server.json("GET", path := f"/v1/datasets/{quote(dataset, safe='')}")  # Finds a dead address in less time.
-    document = server.json("GET", f"{path}/{what}", query, timeout=_ANSWER_SECONDS)
+    server.json("GET", "/v1/server")  # Finds a dead address in less time.
+    document = server.json("GET", f"/v1/datasets/{quote(dataset, safe='')}/{what}", query, timeout=_ANSWER_SECONDS)
     if as_json:
         print(json.dumps(document))
     else:

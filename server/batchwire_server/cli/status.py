@@ -1,4 +1,4 @@
-"""The `status` command, which prints a server's workers and sessions."""
+"""The `status` command, which prints a server's workers, variants and sessions."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from batchwire_server.cli.flags import AsJson, Authority, Token, Url
+from batchwire_server.cli.parameters import listed, signature
 from batchwire_server.cli.terminal import byte_size, counted, say, table, text
 
 _RECENT = 3  # Errors, and skipped samples, printed per session. The JSON has all that the server keeps.
@@ -14,32 +15,66 @@ _HEADINGS = "session,client,dataset,rank,>epoch,>sent,>batches/s,>bytes/s,waitin
 
 
 def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority = None) -> None:
-    """Print a server's workers and sessions."""
+    """Print a server's workers, variants and sessions, and whether its code is out of date."""
     from batchwire.transport.connection import Connection
 
     connection = Connection(url, token=token, ca=ca)
     server, sessions = (connection.json("GET", path) for path in ("/v1/server", "/v1/sessions"))
+    targets = connection.json("GET", "/v1/variants") if "variants" in server else []  # Earlier releases have none.
     if as_json:
-        print(json.dumps({"server": server, "sessions": sessions}))
+        print(json.dumps({"server": server, "sessions": sessions, "targets": targets}))
         return
     say(text(connection.url, "bold"), f"  batchwire {server['version']}")
     say(
         f"{counted(server['workers'], 'worker')} ({server['workers_busy']:,} busy, {server['worker_restarts']:,} "
         f"restarted), {counted(server['queued_jobs'], 'job')} queued, {byte_size(server['buffered_bytes'])} buffered"
     )
+    _print_code(server)
+    for target in targets:
+        if target["open"] or target["variants"]:
+            _print_target(target, server["code"])
     say()
     if not sessions:
         say("No trainer is connected.")
         return
     table(_HEADINGS.split(","), map(_row, sessions))
     for session in sessions:
-        if session["errors"] or session["skipped"]:
+        params, is_earlier = listed(session.get("params", {})), session.get("code") != server.get("code")
+        if params or is_earlier or session["errors"] or session["skipped"]:
             say()
-            say(text(session["id"], "bold"))
+            say(text(session["id"], "bold"), text("  on earlier code" * is_earlier, "yellow"))
+        if params:
+            say("  ", text("params", "dim"), "   ", params)
         for error in session["errors"][-_RECENT:]:
             say("  ", text("error", "red"), "    ", error["message"].partition("\n")[0])
         for sample in session["skipped"][-_RECENT:]:
             say("  ", text("skipped", "yellow"), f"  sample {sample['index']} {sample['reason']}")
+
+
+def _print_code(server: dict[str, Any]) -> None:
+    if not (files := ", ".join(server.get("changed_files", ()))):
+        return
+    say()
+    if error := server["reload_error"]:
+        say(text(f"{files} changed on disk and cannot be served, so the earlier code goes on.", "bold red"))
+        for line in error.strip("\n").split("\n"):
+            say("  ", line)
+    elif server["reloads"]:
+        say(text(f"{files} changed on disk: reloading.", "yellow"))
+    else:
+        advice = "Restart it, or start it with --reload."
+        say(text(f"{files} changed on disk, and the server still runs the earlier code. {advice}", "yellow"))
+
+
+def _print_target(target: dict[str, Any], newest: str) -> None:
+    say()
+    takes = signature(target["open"], target["required"], target["defaults"])
+    say(text(target["name"], "bold"), f"  trainers can set {takes or 'nothing'}")
+    for variant in target["variants"]:
+        idle = variant["idle_seconds"]
+        state = "building" if not variant["datasets"] else f"idle {idle:,.0f} s" if idle else "in use"
+        earlier = text("  on earlier code" * (variant["code"] not in ("", newest)), "yellow")
+        say("  ", text(f"{state:<10}", "dim"), "  ", listed(variant["params"]) or "the defaults", earlier)
 
 
 def _row(session: dict[str, Any]) -> list[object]:

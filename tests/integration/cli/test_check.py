@@ -13,9 +13,12 @@ FAULTY = "refused raising skipping ragged unsendable crashing stuck noisy per_lo
 
 
 @pytest.fixture(scope="module")
-def report():
+def report(tmp_path_factory):
     """The lines about each dataset, from one run over them all."""
     targets = [f"tests.support.apps.checked:{name}" for name in FAULTY.split()]
+    toml = tmp_path_factory.mktemp("check") / "served.toml"
+    toml.write_text('[datasets.pair]\nsource = "tests.support.apps.functions:pair"\nparams = ["size"]')
+    targets += [toml, "tests.support.apps.functions:scripted", "--arg", "key=s3cret", "--param", "size=3"]
     done = run("check", *targets, "--workers", 2, "--batch-timeout", 3, "--max-faults", 8)
     assert (done.returncode, done.stderr) == (1, "")
     assert has_no_controls(done.stdout)
@@ -94,6 +97,20 @@ def test_a_difference_is_told_once_with_what_to_do(report):
 def test_a_refused_target_is_a_fault_that_does_not_stop_the_others(report):
     ((kind, line),) = faults(report["refused"])
     assert (kind, "this _Endless has none" in line) == ("refused", True)
+
+
+def test_each_loader_of_a_function_is_tried_with_the_arguments_given(report):
+    assert "pair" not in report
+    for name, steps in ("pair.train", 2), ("pair.val", 3):
+        assert f"6 samples; tried {steps} of {steps} batches" in report[name]
+        assert f"{steps} of {steps} batches equalled the real loader's" in report[name]
+        assert faults(report[name]) == []
+    assert "s3cret" not in "".join(report.values())
+
+
+def test_a_function_that_needs_an_argument_does_not_pass_untried(report):
+    ((kind, line),) = faults(report["scripted"])
+    assert (kind, line.endswith("--arg args=VALUE")) == ("not tried", True)
 
 
 def test_it_gives_up_on_a_dataset_that_is_all_bad(report):

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from batchwire.wire.settings import Sampling
+from batchwire_server.cli.check.arguments import with_arguments
 from batchwire_server.cli.flags import SamplingFlags, flags_from, given
-from batchwire_server.cli.serve import Targets, read_arguments
+from batchwire_server.cli.serve import CALL_FLAGS, FUNCTIONS, Targets, read_arguments
 from batchwire_server.cli.terminal import byte_size, counted, duration, say, text
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
 _TIMEOUT_SECONDS = 60.0  # Someone is waiting, and each hang costs this twice: for its batch, and for its sample.
 
 
-@flags_from(DatasetConfig, "Data files", leave_out=("source",))
+@flags_from(DatasetConfig, "Data files", leave_out=("source", *CALL_FLAGS))
 @flags_from(ServerSettings, "Workers", only=("workers", "start_method", "cache_dir", "max_batch_mb"))
 @flags_from(SamplingFlags, "Sampling (default: as served)", leave_out=("rank", "world_size", "even_batches"))
+@flags_from(DatasetConfig, FUNCTIONS, only=CALL_FLAGS)
 def check(
     targets: Targets = None,
     batches: Annotated[
@@ -41,7 +43,10 @@ def check(
     from batchwire_server.cli.check.loads import check_targets
     from batchwire_server.cli.check.trial import Limits
 
-    found, settings = read_arguments(targets, options | {"batch_timeout": batch_timeout})
+    # With a value, --param means what it does in peek and bench.
+    opened, values = ([one for one in options["params"] or () if ("=" in one) == has] for has in (False, True))
+    found, settings = read_arguments(targets, options | {"batch_timeout": batch_timeout, "args": [], "params": opened})
+    found = with_arguments(found, [*(options["args"] or ()), *values])
     # The check runs on this machine, so a number of workers that is meant for a cluster does not apply.
     own = {"ray": None, "min_workers": None, "workers": options["workers"] if settings.ray else settings.workers}
     if "batch_timeout" not in settings.model_fields_set:

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FaultKind = Literal[
-    "refused", "no epoch", "bad sample", "bad batch", "collation", "not repeatable", "differs", "order", "not compared"
+    "refused",
+    "not tried",
+    "no epoch",
+    "bad sample",
+    "bad batch",
+    "collation",
+    "not repeatable",
+    "differs",
+    "order",
+    "not compared",
 ]
 
 
@@ -22,7 +31,7 @@ class Findings:
     """The results of one dataset's trial."""
 
     dataset: str
-    size: int | None = None  # None where the target was refused.
+    size: int | None = None  # None where the target was refused, or not called.
     is_streamed: bool = False
     steps: int = 0
     tried: int = 0

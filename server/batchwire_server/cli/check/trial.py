@@ -10,8 +10,8 @@ from rich.progress import Progress
 from batchwire.errors import BatchwireError, DataError, LimitError, SettingsError, UnavailableError
 from batchwire.wire.frames import ENCODINGS
 from batchwire.wire.settings import Cursor, Sampling
+from batchwire_server.cli.announcement import has_no_batching
 from batchwire_server.cli.check.findings import FaultKind, Findings
-from batchwire_server.cli.serve import has_no_batching
 from batchwire_server.faults import CollationError, KilledWorkers
 from batchwire_server.ipc.jobs import BatchResult, Description, Job, MakeBatches, Preview, ShowSample, name_batch
 from batchwire_server.pool.scheduler import Pool
