@@ -1,95 +1,47 @@
 """The inspector in headless Chromium, behind a proxy that serves it under a path prefix, with a token set."""
 
 import re
-import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from batchwire import DataError, RemoteLoader
 from tests.support import http
 from tests.support.apps.inspected import MARKUP
+from tests.support.browser import CHROMIUM, FLAGS, TOKEN, chromium, log_in, prefixed, visiting
 from tests.support.loading import serve_inspected
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-TOKEN = "inspector-token"
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")
-def server():
-    names = "words augmented pictures odd marked skipping failing slow empty streamed"
-    with serve_inspected(names, "--token", TOKEN, "--root-path", "/data", "--share-mb", 8) as server:
+def server(tmp_path_factory):
+    names = "words augmented pictures odd marked skipping failing slow empty"
+    edited = tmp_path_factory.mktemp("inspected") / "edited.py"
+    edited.write_text("from tests.support.apps.inspected import streamed")
+    with serve_inspected(names, f"{edited}:streamed", *FLAGS, "--share-mb", 8) as server:
+        edited.write_text("streamed = None")
         yield server
-
-
-class Prefix(BaseHTTPRequestHandler):
-    """Passes /data/... on. It keeps every request's path, and answers 502 while `down`."""
-
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        if self.server.down or not self.path.startswith("/data/"):
-            return self.send_error(502)
-        answer = self.server.upstream.get(self.path.removeprefix("/data"), headers=dict(self.headers))
-        self.send_response(answer.status_code)
-        for name, value in answer.headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(answer.content)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
 def proxy(server):
-    with http(server.url) as upstream, ThreadingHTTPServer(("127.0.0.1", 0), Prefix) as proxy:
-        proxy.upstream, proxy.paths, proxy.down = upstream, [], False
-        proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
-        proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
-        thread = threading.Thread(target=proxy.serve_forever)
-        thread.start()
+    with prefixed(server) as proxy:
         yield proxy
-        proxy.shutdown()
-        thread.join()
 
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=30_000)
-    with sync_api.sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        with playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback]) as browser:
-            yield browser
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
 def visit(browser, proxy):
-    """Opens a link in a new tab. No page may throw, break its security policy, or ask anywhere but under the prefix."""
-    faults, requests = [], []
-
-    def visit(link="", token=TOKEN):
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(link if link.startswith("http") else proxy.url + link)
-        log_in(page, token)
-        return page
-
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+    with visiting(browser, proxy) as visit:
         yield visit
-    assert faults == []
-    assert [url for url in requests if TOKEN in url or not url.startswith((proxy.url, "data:"))] == []
-
-
-def log_in(page, token):
-    page.get_by_label("Token", exact=True).fill(token)
-    page.keyboard.press("Enter")
 
 
 def shows_indices(page, indices):
@@ -222,6 +174,10 @@ def test_it_says_when_the_server_is_away_and_recovers(proxy, visit):
         proxy.down = False
     expect(page.locator("#notice")).to_be_hidden()
     expect(page.locator("#server")).to_contain_text("of 2 workers")
+
+
+def test_it_says_that_the_source_has_changed(visit):
+    expect(visit().locator("#code")).to_contain_text("edited.py changed on disk, and the server still runs the earlier")
 
 
 def test_the_api_can_be_read_with_a_token_although_docs_cannot(server, visit):

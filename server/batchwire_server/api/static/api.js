@@ -37,12 +37,24 @@ function askForToken() {
 const exactly = (_, value, context) =>
   Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value;
 
-export async function get(path, query = {}, signal = undefined) {
-  const search = new URLSearchParams(query).toString();
+export const hasToken = () => Boolean(token);
+
+/** Without the values that were left empty. */
+export const filled = (values) => Object.fromEntries(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
+
+export function get(path, query = {}, signal = undefined) {
+  const search = new URLSearchParams(filled(query)).toString();
+  return request(search ? `${path}?${search}` : path, { signal });
+}
+
+/** The body is JSON text. */
+export const post = (path, body, signal) => request(path, { method: "POST", body, signal }, { "Content-Type": "application/json" });
+
+async function request(url, options, more = {}) {
   for (;;) {
     const sent = token;
-    const headers = { Accept: "application/json", ...(sent && { Authorization: `Bearer ${sent}` }) };
-    const response = await fetch(search ? `${path}?${search}` : path, { headers, signal, cache: "no-store" });
+    const headers = { Accept: "application/json", ...more, ...(sent && { Authorization: `Bearer ${sent}` }) };
+    const response = await fetch(url, { ...options, headers, cache: "no-store" });
     const text = await response.text();
     if (response.status === 401) {
       if (sent === token) await askForToken();
@@ -63,6 +75,4 @@ export const datasetPath = (name) => `v1/datasets/${encodeURIComponent(name)}`;
 /** All that a link needs is after the #, and the token is never there. */
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-export function link(values) {
-  return `#${new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? "") !== ""))}`;
-}
+export const link = (values) => `#${new URLSearchParams(filled(values))}`;

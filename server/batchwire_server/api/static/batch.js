@@ -1,8 +1,9 @@
 // Choosing a batch, and showing it.
 
-import { datasetPath, get, link, place } from "./api.js";
+import { datasetPath, filled, get, link, place } from "./api.js";
 import { $, fact, fill, h, percent, plural, problem, whole } from "./dom.js";
 import { fieldViews } from "./fields.js";
+import { showSnippets } from "./snippets.js";
 
 const LIMITS = [2 ** 13, 2 ** 15, 2 ** 17]; // Values of each field: at first, and after each "Show more".
 const form = $("settings");
@@ -10,10 +11,13 @@ const controls = [...form.elements].filter((control) => control.name);
 let loading = null;
 let current = null; // The link's values.
 
-export function showBatch(dataset, here) {
+export function showBatch(dataset, variant, here) {
   const { batch_size: size, shuffle, sampler } = dataset.defaults;
   const known = Object.entries(here).filter(([name]) => name === "session" || controls.some((one) => one.name === name));
-  current = { dataset: dataset.name, ...Object.fromEntries(known) };
+  const subject = ({ dataset: name, params, code }) => link({ name, params, code });
+  const before = current && subject(current);
+  current = { dataset: dataset.name, ...filled(variant), ...Object.fromEntries(known) };
+  if (subject(current) !== before) for (const id of ["batch-facts", "batch-fields", "python", "curl"]) fill($(id));
   // A bare dataset's default is batches of one, which show nothing. The link says so, to mean the same everywhere.
   // An iterable dataset refuses to be shuffled.
   if (!known.length && size === 1 && !shuffle && !sampler) {
@@ -34,7 +38,7 @@ function fillForm({ defaults, samplers }) {
   for (const name of ["batch_size", "seed"]) form.elements[name].placeholder = served[name] ?? "";
   for (const control of controls) control.value = current[control.name] ?? "";
   $("sampling").hidden = $("sampling").disabled = Boolean(current.session);
-  const own = h("a", { href: link({ dataset: current.dataset }) }, "Choose your own");
+  const own = h("a", { href: link({ dataset: current.dataset, params: current.params }) }, "Choose your own");
   fill($("borrowed"), "With the settings of session ", h("code", current.session), ". ", own).hidden = !current.session;
 }
 
@@ -51,9 +55,12 @@ async function load(limit) {
     showFacts(batch);
     pointArrows(batch.step, batch.steps ?? Infinity);
     fill($("batch-fields"), fieldViews(batch, next && (() => load(next))));
+    showSnippets(dataset, batch.step, path, filled(settings));
+    $("snippets").hidden = false;
   } catch (error) {
     if (signal.aborted) return;
     fill($("batch-facts"));
+    $("snippets").hidden = true;
     pointArrows(Number(step), Infinity);
     fill($("batch-fields"), problem(error.message));
   }
@@ -81,7 +88,8 @@ function pointArrows(step, steps) {
 function choose(event) {
   event.preventDefault();
   const values = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
-  const chosen = { dataset: current.dataset, session: current.session, ...Object.fromEntries(values) };
+  const { dataset, params, code, session } = current;
+  const chosen = { dataset, params, code, session, ...Object.fromEntries(values) };
   if (event.target.name === "sampler" && chosen.sampler) chosen.shuffle = ""; // They exclude each other.
   const target = link({ ...chosen, step: chosen.step || 0 });
   if (target === location.hash) load(LIMITS[0]);
@@ -91,11 +99,17 @@ function choose(event) {
 form.onsubmit = choose;
 for (const select of form.querySelectorAll("select")) select.onchange = choose;
 
-$("copy").onclick = async () => {
-  const address = new URL(link(current), location.href).href;
-  // Plain HTTP to another machine has no clipboard API.
-  const copied = await navigator.clipboard?.writeText(address).then(() => true, () => false);
-  if (!copied) return prompt("The link to this batch", address);
-  fill($("copy"), "Copied");
-  setTimeout(fill, 1500, $("copy"), "Copy link");
-};
+function copies(id, text, byHand) {
+  const label = $(id).textContent;
+  $(id).onclick = async () => {
+    // Plain HTTP to another machine has no clipboard API.
+    const copied = await navigator.clipboard?.writeText(text()).then(() => true, () => false);
+    if (!copied) return byHand();
+    fill($(id), "Copied");
+    setTimeout(fill, 1500, $(id), label);
+  };
+}
+
+const address = () => new URL(link(current), location.href).href;
+copies("copy", address, () => prompt("The link to this batch", address()));
+for (const id of ["python", "curl"]) copies(`copy-${id}`, () => $(id).textContent, () => getSelection().selectAllChildren($(id)));

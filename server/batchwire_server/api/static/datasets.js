@@ -7,24 +7,26 @@ const FEW_CLASSES = 6; // More than fit in the list also get a chart.
 const MOST_COLUMNS = 100;
 let shown = null;
 
-export async function showDataset(datasets, dataset) {
+/** The chosen target's tabs are the datasets of its `variant`, where that is built. The others' are their defaults. */
+export function showTabs(served, chosen, datasets, variant, current) {
+  const tab = (name, size, values) =>
+    h("a", { href: link({ dataset: name, ...values }), ariaCurrent: String(name === current) }, h("b", name), size);
+  const tabs = served.targets.map((target) => {
+    const values = target.name === chosen.name ? variant : {};
+    const found = target.name === chosen.name ? datasets : served.datasets.filter((one) => target.datasets.includes(one.name));
+    if (!found?.length) return tab(target.name, !values.params && !target.datasets.length && "needs parameters", values);
+    return found.map((one) => tab(one.name, one.streamed ? "streamed" : whole(one.size), values));
+  });
+  fill($("datasets"), tabs);
+}
+
+export async function showDataset(dataset, variant) {
   if (shown === dataset) return;
   shown = dataset;
-  fill(
-    $("datasets"),
-    datasets.map((one) =>
-      h(
-        "a",
-        { href: link({ dataset: one.name }), ariaCurrent: String(one === dataset) },
-        h("b", one.name),
-        one.streamed ? "streamed" : whole(one.size),
-      ),
-    ),
-  );
   showOutline(dataset);
   const cards = { labels: ["Labels", labels], lengths: ["Lengths", lengths] };
   for (const [id, [title]] of Object.entries(cards)) fill($(id), h("h2", title), h("p.muted", "Counting…"));
-  const stats = await get(`${datasetPath(dataset.name)}/stats`).catch((error) => ({ error }));
+  const stats = await get(`${datasetPath(dataset.name)}/stats`, variant).catch((error) => ({ error }));
   if (shown !== dataset) return;
   for (const [id, [title, draw]] of Object.entries(cards)) {
     const part = stats[id];

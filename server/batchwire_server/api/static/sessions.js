@@ -2,6 +2,7 @@
 
 import { link } from "./api.js";
 import { $, bar, bytes, counted, fact, fill, h, percent, plural, problem, rate, refresh, visible, whole } from "./dom.js";
+import { listed } from "./literals.js";
 
 const MOST_SESSIONS = 64;
 const MOST_PROBLEMS = 8;
@@ -22,11 +23,19 @@ export function showServer(server) {
   );
 }
 
+/** Where the code on disk is not the code that is served. */
+export function showCode({ changed_files: files, reloads, reload_error: error }) {
+  const stays = reloads ? ": reloading." : ", and the server still runs the earlier code. Restart it, or start it with --reload.";
+  const reason = error ? " and cannot be served, so the earlier code goes on." : stays;
+  refresh($("code"), h(error ? "p.bad" : "p.warn", `${visible(files.join(", "))} changed on disk${reason}`), error && problem(error));
+  $("code").hidden = !files.length;
+}
+
 export function showOutage() {
   fill($("server"), h("span.dot.bad"), h("span.bad", "no answer"));
 }
 
-export function showSessions(sessions) {
+export function showSessions(sessions, newest) {
   const ordered = sessions.toSorted((one, other) => idle(one) - idle(other) || one.created - other.created);
   const headings = ["trainer", "dataset", "sent", "throughput", "waiting for", "shared", "skipped", "errors"];
   refresh(
@@ -35,7 +44,7 @@ export function showSessions(sessions) {
       ? h(
           "table",
           h("thead", h("tr", headings.map((name, place) => h(place > 4 ? "th.number" : "th", name)))),
-          h("tbody", ordered.slice(0, MOST_SESSIONS).map(row)),
+          h("tbody", ordered.slice(0, MOST_SESSIONS).map((session) => row(session, newest))),
         )
       : h("p.muted", "No trainer is connected. Each RemoteLoader appears here once its loop begins."),
     sessions.length > MOST_SESSIONS && h("p.muted", `and ${whole(sessions.length - MOST_SESSIONS)} more`),
@@ -43,15 +52,24 @@ export function showSessions(sessions) {
   showProblems(sessions);
 }
 
-function row(session) {
+function row(session, newest) {
   const { settings, rates, totals, steps } = session;
   const step = Math.max(0, session.step - 1);
-  const last = link({ dataset: session.dataset, session: session.id, epoch: session.epoch, step });
+  // The variant is named even where it is the default, since the session may go on to another.
+  const variant = { params: session.params_text || "{}", code: session.code };
+  const params = visible(listed(session.params_text));
+  const last = link({ dataset: session.dataset, ...variant, session: session.id, epoch: session.epoch, step });
   const count = (number, kind) => h(`td.number.${number ? kind : "muted"}`, whole(number));
   return h(
     "tr",
     h("td", h("code", session.id), h("span.muted", ` ${visible(session.client)}`)),
-    h("td", session.dataset, settings.world_size > 1 && h("span.muted", ` rank ${settings.rank}/${settings.world_size}`)),
+    h(
+      "td",
+      session.dataset,
+      settings.world_size > 1 && h("span.muted", ` rank ${settings.rank}/${settings.world_size}`),
+      session.code !== newest && [" ", h("span.pill.warn", "earlier code")],
+      params && h("code.params.muted.clip", { title: params }, params),
+    ),
     h(
       "td",
       bar(steps ? session.step / steps : 0),

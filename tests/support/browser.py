@@ -1,0 +1,85 @@
+"""The inspector in headless Chromium, behind a proxy that serves it under a path prefix, with a token set."""
+
+import shutil
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import http
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+TOKEN = "inspector-token"
+FLAGS = ("--token", TOKEN, "--root-path", "/data")
+
+
+class _Prefix(BaseHTTPRequestHandler):
+    """Passes /data/... on. It keeps every request's path, and answers 502 while `down`."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        if self.server.down or not self.path.startswith("/data/"):
+            return self.send_error(502)
+        options = {"headers": dict(self.headers), "content": self.rfile.read(int(self.headers["Content-Length"] or 0))}
+        answer = self.server.upstream.request(self.command, self.path.removeprefix("/data"), **options)
+        self.send_response(answer.status_code)
+        for name, value in answer.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer.content)
+
+    def do_POST(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def prefixed(server):
+    with http(server.url) as upstream, ThreadingHTTPServer(("127.0.0.1", 0), _Prefix) as proxy:
+        proxy.upstream, proxy.paths, proxy.down = upstream, [], False
+        proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
+        proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
+        thread = threading.Thread(target=proxy.serve_forever, args=(0.05,))
+        thread.start()
+        yield proxy
+        proxy.shutdown()
+        thread.join()
+
+
+@contextmanager
+def visiting(browser, proxy, script=""):
+    """Opens links in new tabs. No page may throw, break its security policy, or ask anywhere but under the prefix."""
+    faults, requests = [], []
+
+    def visit(link="", token=TOKEN):
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(link if link.startswith("http") else proxy.url + link)
+        log_in(page, token)
+        return page
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        if script:
+            context.add_init_script(script)
+        yield visit
+    assert faults == []
+    assert [url for url in requests if TOKEN in url or not url.startswith((proxy.url, "data:"))] == []
+
+
+def log_in(page, token):
+    page.get_by_label("Token", exact=True).fill(token)
+    page.keyboard.press("Enter")
+
+
+@contextmanager
+def chromium():
+    from playwright import sync_api
+
+    sync_api.expect.set_options(timeout=30_000)
+    with sync_api.sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        with playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback]) as browser:
+            yield browser
