@@ -215,7 +215,8 @@ class Resizing(Model):
 
     def resize(self, where, epoch):
         if self.url and self.where == where and 0 < epoch < len(SIZES) and SIZES[epoch] != SIZES[epoch - 1]:
-            self.loader.set_params(size=SIZES[epoch])
+            loader = self.trainer.train_dataloader if where == "start" else self.loader
+            loader.set_params(size=SIZES[epoch])
 
     def train_dataloader(self):
         size = SIZES[self.current_epoch]
@@ -260,8 +261,13 @@ def resize(url, folder, where, **options):
     return local, unbroken, {path.stem: run(url, 2, path) for path in sorted(folder.iterdir())}
 
 
+class ResizingValidation(Model):
+    def on_validation_start(self):
+        super().on_validation_start()
+        self.trainer.val_dataloaders.set_params(size=SIZES[self.current_epoch])
+
+
 def resize_validation(url):
-    model, loader = Model(), RemoteLoader(url, "resized")
-    model.on_train_epoch_start = lambda: loader.set_params(size=SIZES[model.current_epoch])
+    model, loader = ResizingValidation(), RemoteLoader(url, "resized")
     _trainer(max_epochs=len(SIZES), limit_train_batches=1).fit(model, RemoteLoader(url, "other"), loader)
     return model.history.evaluations
