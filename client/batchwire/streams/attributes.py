@@ -31,11 +31,11 @@ def dataset_attribute(session: Session, name: str) -> Any:
         )
     fetched = _FETCHED.setdefault(session, {})
     if name not in fetched:
-        fetched[name] = _decode(session.ask(f"/attributes/{quote(name)}", f"read loader.dataset.{name}"))
+        fetched[name] = decode_attribute(session.ask(f"/attributes/{quote(name)}", f"read loader.dataset.{name}"))
     return fetched[name]
 
 
-def _decode(answer: Any) -> Any:
+def decode_attribute(answer: Any) -> Any:
     try:
         frame = io.BytesIO(base64.b64decode(answer["frame"]))
     except (KeyError, TypeError, ValueError) as error:

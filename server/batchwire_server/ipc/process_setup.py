@@ -4,7 +4,7 @@ import ctypes
 import signal
 import sys
 
-from batchwire.offloading.decorator import WORKER_VARIABLE
+from batchwire.offloading.marks import WORKER_VARIABLE
 
 # Forking hangs after threaded work, so these must be set before torch or tokenizers are imported.
 # A fixed hash seed makes `list(set(words))` the same vocabulary after every restart.

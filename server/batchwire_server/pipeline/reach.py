@@ -15,7 +15,7 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import PurePath
 from threading import Thread
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -229,6 +229,10 @@ def _globals(function: FunctionType) -> Iterator[tuple[Any, str, Any, str]]:
                     yield space, name, value, prefix + name
             elif is_users and _is_users(value) and all(vars(value) is not known for _, known in spaces):
                 spaces.append((f"{prefix}{name}.", vars(value)))
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return _is_users_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
 def _is_users(module: ModuleType | None) -> bool:

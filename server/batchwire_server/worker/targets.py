@@ -14,6 +14,7 @@ from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.sources.python import source as python
+from batchwire_server.sources.python.building import seed_globals
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.registry import load_source
 from batchwire_server.sources.storage.cache_folder import trim
@@ -83,7 +84,7 @@ def _without_secrets(text: str, target: Target) -> str:
 def _load(
     name: str, target: Target, loaded: dict[str, Pipeline], cache_dir: Path, params: Params | None
 ) -> tuple[dict[str, Pipeline], Offer]:
-    python.seed_globals()
+    seed_globals()
     if isinstance(target, Pickled):
         sys.path[:0] = [entry for entry in target.sys_path if entry not in sys.path]
         return python.load(name, pickle.loads(Path(target.path).read_bytes()), target.options, params)

@@ -3,14 +3,17 @@
 import ast
 import inspect
 import json
-from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire.offloading.decorator import MARK
+from batchwire.offloading.absent import Absent
+from batchwire.offloading.marks import MARK
+from batchwire.offloading.roles import AS_RANK
+from batchwire.offloading.stages import STAGES
 from batchwire.wire.params import NAMESPACE, UNSENT, Params, pack, unpack
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.python.options import TEXT, PythonOptions
@@ -27,6 +30,9 @@ def offer_of(function: Callable[..., Any], options: PythonOptions) -> Offer:
             defaults[name] = pack(name, one.default)
     takes_any = any(one.kind is one.VAR_KEYWORD for one in every.values())
     fixed = {name: value for name, value in options.args.items() if takes_any or name.partition(".")[0] in named}
+    own = (AS_RANK, STAGES) if isinstance(function, type) else (AS_RANK,)
+    if (is_offloaded := hasattr(function, MARK)) and STAGES in own:
+        defaults[STAGES] = ["fit"]
     return Offer(
         takes=tuple(named),
         takes_any=takes_any,
@@ -34,26 +40,41 @@ def offer_of(function: Callable[..., Any], options: PythonOptions) -> Offer:
         defaults=defaults,
         fixed={name: pack(name, _fixed_value(name, value, named.get(name))) for name, value in fixed.items()},
         opened=tuple(options.params),
-        opens_all=hasattr(function, MARK),
+        opens_all=is_offloaded,
+        own=own * is_offloaded,
     )
 
 
-def call(function: Callable[..., Any], params: Params) -> Any:
+def arguments(params: Params, namespace: Callable[[str, dict[str, Any]], Any]) -> dict[str, Any]:
+    """By name. `namespace` makes one from its name and its attributes."""
     values: dict[str, Any] = {}
+    spaces: dict[str, dict[str, Any]] = {}
     for name, value in params.items():
         root, dot, attribute = name.partition(".")
         if not dot and value != NAMESPACE:
             values[name] = unpack(name, value)
             continue
-        namespace = values.setdefault(root, Namespace())
-        if dot and not (isinstance(value, dict) and UNSENT in value):
-            setattr(namespace, attribute, unpack(name, value))
+        space = spaces.setdefault(root, {})
+        if dot and isinstance(value, dict) and UNSENT in value:
+            space[attribute] = Absent(
+                f"{name} is a {value[UNSENT]!s:.80} on the trainer, and only plain data goes to the server. Keep what "
+                f"it is made from in {root}, and make it inside the served function."
+            )
+        elif dot:
+            space[attribute] = unpack(name, value)
+    return values | {root: namespace(root, space) for root, space in spaces.items()}
+
+
+def call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+    named = dict(values)
     leading = [one for one in _parameters(function).values() if one.kind is one.POSITIONAL_ONLY]
-    return function(*[values.pop(one.name, one.default) for one in leading], **values)
+    return function(*[named.pop(one.name, one.default) for one in leading], **named)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
+        if isinstance(function, type) and hasattr(function, MARK):  # Its __new__ is the decorator's.
+            return inspect.signature(partial(inspect.getattr_static(function, "__init__"), None)).parameters
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some built-in callables have no signature.
         return {}

@@ -20,15 +20,17 @@ class Offer:
     fixed: Params = field(default_factory=dict)  # By --arg. They may be secrets, and are never shown.
     opened: tuple[str, ...] = ()  # By --param.
     opens_all: bool = False  # By the decorator.
+    own: tuple[str, ...] = ()  # Parameters that the decorator sends, and that are no arguments.
 
     datasets: tuple[str, ...] = ()  # Empty where it has not been called.
+    failure: str = ""  # Why an offloaded function gave none with its defaults, which trainers need not use.
     shape: Any = None  # Of what it returned, for the trainer to rebuild.
     read: frozenset[str] | None = None  # The attributes of namespaces that the result rests on. Default: all.
     warnings: tuple[str, ...] = ()  # For the log, and for every trainer.
     digest: str = ""  # Of the arguments, for the fingerprint.
 
     def has(self, name: str) -> bool:
-        return self.takes_any or name.partition(".")[0] in self.takes
+        return self.takes_any or name in self.own or name.partition(".")[0] in self.takes
 
     def is_fixed(self, name: str) -> bool:
         return name in self.fixed or name.partition(".")[0] in self.fixed

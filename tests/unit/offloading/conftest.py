@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.offloading import Bridge
+
+
+@pytest.fixture
+def bridge(monkeypatch):
+    return Bridge(monkeypatch)
