@@ -1,4 +1,4 @@
-"""A bridge from the decorator to the server's own build code, in this process: a real variant takes seconds to start."""
+"""A bridge from the decorator to the server's build code, in this process: a real variant takes seconds to start."""
 
 import os
 from unittest import mock

@@ -32,7 +32,8 @@ def rebuild(shape: Any, loader: Callable[[str], Any], scope: Mapping[str, Any]) 
         case {"tuple": list(items), "type": str(name), "fields": list(fields)}:
             own: Any = scope.get(name)
             is_known = isinstance(own, type) and getattr(own, "_fields", None) == tuple(fields)
-            return (own if is_known else namedtuple(name, fields, rename=True))._make(each(items))
+            kind: Any = own if is_known else namedtuple(name, fields, rename=True)
+            return kind._make(each(items))
         case {"tuple": list(items)}:
             return tuple(each(items))
         case {"list": list(items)}:

@@ -1,0 +1,71 @@
+"""The decorator against a real server, which has BATCHWIRE_URL set too."""
+
+from argparse import Namespace
+
+import pytest
+import torch
+
+from batchwire import StateError
+from tests.support import Server, get_json
+from tests.support.apps import offloaded
+
+
+@pytest.fixture(scope="module")
+def server():
+    target, url = "loaders=tests.support.apps.offloaded:make_loaders", {"BATCHWIRE_URL": "http://127.0.0.1:1"}
+    with Server(target, "--arg", "args.root=served", "--workers", 1, env=url) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _remote(server, monkeypatch):
+    monkeypatch.setenv("BATCHWIRE_URL", server.url)
+
+
+def flags(rank=0, **changes):
+    data = {"root": "served", "count": 24, "scale": 10, "batch_size": 4}
+    rest = {
+        "rank": rank,
+        "gpu": rank,
+        "world_size": 2,
+        "distributed": True,
+        "resume": None,
+        "device": torch.device("cpu"),
+    }
+    return Namespace(**data | rest | changes)
+
+
+def epoch(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def test_ranks_share_one_variant_and_take_each_sample_once(server):
+    taken, streamed = [], []
+    for rank in range(2):
+        loader, sampler, rest = offloaded.make_loaders(args := flags(rank))
+        sampler.set_epoch(3)
+        taken += epoch(loader)
+        streamed += epoch(rest["stream"])
+        assert (rest["classes"], args.folder, loader.state_dict()["epoch"] >= 3) == (["cat", "dog"], "SERVED", True)
+    assert sorted(sum(taken, [])) == list(range(0, 240, 10)) and len(taken) == 6
+    assert sorted(sum(streamed, [])) == list(range(6))
+    assert [len(target["variants"]) for target in get_json(server.url, "/v1/variants")] == [1]
+    assert offloaded.BUILDS == []
+
+
+def test_a_state_fits_a_run_with_other_flags_and_ranks_but_not_other_data():
+    loader = offloaded.make_loaders(flags())[0]
+    seen = next(iter(loader)).tolist() + next(iter(offloaded.make_loaders(flags(1))[0])).tolist()
+    state = loader.state_dict()
+    resumed = offloaded.make_loaders(flags(world_size=1, resume="last.pt", lr=0.5))[0]
+    resumed.load_state_dict(state)
+    assert sorted(seen + sum(epoch(resumed), [])) == list(range(0, 240, 10))
+    with pytest.raises(StateError, match=r"args\.scale was 10, and is 2"):
+        offloaded.make_loaders(flags(scale=2))[0].load_state_dict(state)
+
+
+def test_a_fixed_argument_is_the_servers_and_replicas_are_listed(server, monkeypatch):
+    monkeypatch.setenv("BATCHWIRE_URL", f"{server.url}, {server.url.replace('127.0.0.1', 'localhost')}")
+    with pytest.warns(UserWarning, match=r"The server fixes args\.root of loaders with --arg") as caught:
+        loader = offloaded.make_loaders(args := flags(root="laptop"))[0]
+    assert (args.folder, len(loader._remote.url), len(epoch(loader)), caught[0].filename) == ("SERVED", 2, 3, __file__)
