@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager
 
-from batchwire.errors import BatchwireError, UnavailableError
+from batchwire.errors import BatchwireError, SettingsError, UnavailableError
 from batchwire.wire.params import Params, Variant, from_text, same, to_text
 from batchwire_server.pool.launch import Launcher
 from batchwire_server.pool.scheduler import Pool
@@ -82,6 +82,9 @@ class Catalog:
             with ExitStack() as held:
                 held.enter_context(loads[0].in_use())
                 await loads[0].ready()
+                for target, offer in version.offers.items():
+                    if offer.failure and self._base is not None and self._base.version.offers[target].datasets:
+                        raise SettingsError(f"Cannot serve {target!r}: {offer.failure}")
                 for target, params in self._in_use_under(version):
                     loads.append(self._launch(version, target, params))
                     held.enter_context(loads[-1].in_use())

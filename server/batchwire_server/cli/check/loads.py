@@ -37,7 +37,9 @@ def check_targets(
             if service is None:
                 return
             for target, offer in service.pool.stock.offers.items():
-                if not offer.datasets:
+                if offer.failure:
+                    _findings(found, target, target).fault("refused", 0, offer.failure)
+                elif not offer.datasets:
                     _findings(found, target, target).fault("not tried", 0, how_to_call(offer.missing(()), offer.open))
                 for dataset in map(service.dataset, offer.datasets):
                     trials.append(trial := (StreamTrial if dataset.stream else Trial)(dataset, sampling, limits))
