@@ -42,9 +42,11 @@ def prefixed(server):
         proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
         thread = threading.Thread(target=proxy.serve_forever, args=(0.05,))
         thread.start()
-        yield proxy
-        proxy.shutdown()
-        thread.join()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+            thread.join()
 
 
 @contextmanager

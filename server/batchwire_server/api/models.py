@@ -1,6 +1,7 @@
 """The shapes of requests and answers. The sampling fields come from the dataclass that the client uses too."""
 
 import dataclasses
+import json
 import time
 from typing import Annotated, Any, Literal, Self
 
@@ -194,7 +195,7 @@ class SessionInfo(BaseModel):
                 "rank": settings.rank,
                 "even_batches": settings.even_batches,
             },
-            params=from_text(session.variant.params),
+            params=printable_params(session.variant.params),
             params_text=session.variant.params,
             code=session.variant.code,
             created=session.created,
@@ -208,6 +209,11 @@ class SessionInfo(BaseModel):
             errors=[SessionError(time=when, message=printable(message)) for when, message in session.errors],
             skipped=[SkippedSample(index=index, reason=printable(reason)) for index, reason in session.skipped],
         )
+
+
+def printable_params(text: str) -> dict[str, Any]:
+    """With ? for each lone surrogate, so that one trainer's file name cannot break a listing."""
+    return from_text(json.dumps(from_text(text), ensure_ascii=False).encode(errors="replace").decode())
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
+from batchwire.wire.params import from_text
 from batchwire_server.cli.flags import AsJson, Authority, Token, Url
 from batchwire_server.cli.parameters import listed, signature
 from batchwire_server.cli.terminal import byte_size, counted, say, table, text
@@ -39,7 +40,10 @@ def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority
         return
     table(_HEADINGS.split(","), map(_row, sessions))
     for session in sessions:
-        params, is_earlier = listed(session.get("params", {})), session.get("code") != server.get("code")
+        params, is_earlier = (
+            listed(from_text(session.get("params_text", ""))),
+            session.get("code") != server.get("code"),
+        )
         if params or is_earlier or session["errors"] or session["skipped"]:
             say()
             say(text(session["id"], "bold"), text("  on earlier code" * is_earlier, "yellow"))
@@ -68,13 +72,19 @@ def _print_code(server: dict[str, Any]) -> None:
 
 def _print_target(target: dict[str, Any], newest: str) -> None:
     say()
-    takes = signature(target["open"], target["required"], target["defaults"])
+    takes = signature(target["open"], target["required"], from_text(target["defaults_text"]))
     say(text(target["name"], "bold"), f"  trainers can set {takes or 'nothing'}")
     for variant in target["variants"]:
         idle = variant["idle_seconds"]
         state = "building" if not variant["datasets"] else f"idle {idle:,.0f} s" if idle else "in use"
         earlier = text("  on earlier code" * (variant["code"] not in ("", newest)), "yellow")
-        say("  ", text(f"{state:<10}", "dim"), "  ", listed(variant["params"]) or "the defaults", earlier)
+        say(
+            "  ",
+            text(f"{state:<10}", "dim"),
+            "  ",
+            listed(from_text(variant["params_text"])) or "the defaults",
+            earlier,
+        )
 
 
 def _row(session: dict[str, Any]) -> list[object]:

@@ -10,6 +10,7 @@ import pytest
 
 from batchwire import RemoteLoader, SettingsError
 from batchwire.wire.params import pack_params
+from batchwire_server.api.models import printable_params
 from batchwire_server.cli.parameters import listed, read_params
 from tests.support import Server, get_json, http, wait_until
 from tests.support.apps import functions
@@ -89,3 +90,7 @@ def test_what_status_prints_can_be_given_as_a_flag():
     for flags, message in (["a"], "NAME=VALUE"), (["a=[1, 2"], "neither JSON"), (["a=1", "a.b=2"], "both"):
         with pytest.raises(SettingsError, match=message):
             read_params(flags)
+
+
+def test_a_lone_surrogate_in_a_parameter_cannot_break_a_listing():
+    assert printable_params(r'{"name": ["\udc80é", 1.0]}') == {"name": ["?é", 1.0]}

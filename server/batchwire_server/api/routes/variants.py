@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from batchwire.errors import BatchwireError
 from batchwire.wire.messages import Built, error_frame
-from batchwire.wire.params import from_text, same, to_text
-from batchwire_server.api.models import Count, VariantBody
+from batchwire.wire.params import same, to_text
+from batchwire_server.api.models import Count, VariantBody, printable_params
 from batchwire_server.api.routes import MSGPACK_TOO, CatalogDep, wants_msgpack
 from batchwire_server.api.streaming import FrameResponse
 from batchwire_server.variants.catalog import Catalog
@@ -75,7 +75,7 @@ async def list_variants(catalog: CatalogDep) -> list[TargetInfo]:
     for name, offer in catalog.base.version.offers.items():
         variants = [
             VariantInfo(
-                params=from_text(load.decisive(load.asked)),
+                params=printable_params(load.decisive(load.asked)),
                 params_text=load.decisive(load.asked),
                 code=load.version.code,
                 datasets=[] if load.service is None else list(load.service.datasets()),
@@ -87,7 +87,9 @@ async def list_variants(catalog: CatalogDep) -> list[TargetInfo]:
         defaults = {key: value for key, value in offer.defaults.items() if key in offer.open}
         listed = {"open": offer.open, "required": offer.missing(()), "datasets": list(offer.datasets)}
         text = to_text(defaults, limit=None)
-        found.append(TargetInfo(name=name, **listed, defaults=defaults, defaults_text=text, variants=variants))
+        found.append(
+            TargetInfo(name=name, **listed, defaults=printable_params(text), defaults_text=text, variants=variants)
+        )
     return found
 
 
