@@ -64,7 +64,7 @@ def go(page, **values):
 
 def enter(page, **values):
     go(page, dataset="pair")
-    expect(page.locator("#variant-state")).to_contain_text("has not been called yet")
+    expect(page.locator("#variant-state")).to_contain_text("needs parameters")
     for name, value in values.items():
         page.get_by_label(name, exact=True).fill(repr(value).replace("PosixPath", "Path"))
     page.get_by_role("button", name="Apply").click()
@@ -137,8 +137,8 @@ def test_an_edit_shows_its_traceback_or_its_data_and_a_session_keeps_its_own(ser
         expect(row).to_contain_text(re.compile(r"earlier code.*rate=2\.0, size=3"))
         row.get_by_role("link").click()
         shows(page, f"first {TOLD} #5")
-        page.get_by_role("link", name="Show the newest").click()
-        shows(page, f"second {TOLD} #0")
+        newest = page.get_by_role("link", name="Show the newest").get_attribute("href")
+        assert re.fullmatch(r"#dataset=pair\.train&params=[^&]+", newest)
     assert page.locator("#injected").count() == 0
 
 

@@ -57,7 +57,7 @@ async function find(target, asked, signal) {
   }
   present(target, null);
   if (!asked.params && !target.datasets.length) {
-    return showState("This function has not been called yet. Give it parameters, or choose a trainer's.");
+    return showState("This function needs parameters. Enter them above, or choose a variant that a trainer has built.");
   }
   showState("Loading this variant. The first request for it builds it.");
   return build(target, asked, signal).catch((error) => void (signal.aborted || showState(error)));
