@@ -50,7 +50,7 @@ def follow_seed(loader: "RemoteLoader") -> None:
 def keep_seed(loader: "RemoteLoader") -> None:
     """For a loader that has just been restored."""
     trainer, seed = calling_trainer(), loader._progress.base.seed
-    if trainer is not None and seed is not None and "seed" in loader._unset and is_left_open(loader):
+    if getattr(trainer, "ckpt_path", None) and seed is not None and "seed" in loader._unset and is_left_open(loader):
         resume_seed(trainer, seed)
 
 
