@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 from batchwire.errors import SettingsError
@@ -63,10 +62,20 @@ class Call:
         self.answer = worlds.settle(served, self._rehearse)
         if ranks is None and not worlds.is_alone:
             check_agreement(self._name, built.params, _site())
-        self._loader = cache(self._new_loader)
+        self._loaders: dict[str, RemoteLoader] = {}
 
     def _rehearse(self, params: Params) -> Answer:
         return Answer.of(self._remote.build(Variant(to_text(params)), skip_fixed=True).shape)
+
+    def _loader(self, name: str) -> RemoteLoader:
+        if name not in self._loaders:
+            self._loaders[name] = self._new_loader(name)
+        return self._loaders[name]
+
+    def renew(self, key: str) -> None:
+        """Makes the loaders under this key of the result anew, when they are next asked for."""
+        prefix = f"{self._name}.{key}."
+        self._loaders = {name: one for name, one in self._loaders.items() if not f"{name}.".startswith(prefix)}
 
     def _new_loader(self, name: str) -> RemoteLoader:
         loader = RemoteLoader(self._urls, name, **(self._worlds.options_for(name) | self._options))

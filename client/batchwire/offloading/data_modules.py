@@ -20,6 +20,7 @@ from batchwire.wire.params import Params, pack, pack_params, same, to_text
 
 _STAGE_OF = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _ON_SERVER = ("prepare_data", "setup", *(f"{name}_dataloader" for name in _STAGE_OF))
+_VIEWS = {"loader", "sampler", "batch_sampler", "dataset"}
 _UNSET: Any = object()
 
 
@@ -65,7 +66,12 @@ class RemoteModule:
                 "arguments, whatever reload_dataloaders_every_n_epochs is. Only a change to one of those gives other "
                 "data."
             )
-        return self._ask().result()[name]
+        call = self._ask()
+        call.renew(name)  # A callback that asks for a loader must not get the one that is in mid-epoch.
+        for key, shape in self._served.items():
+            if shape.keys() & _VIEWS and key in call.answer.attributes and key not in self._assigned:
+                self._set(key, call.value(shape, f"self.{key}"))
+        return call.result()[name]
 
     def note_assignment(self, name: str) -> None:
         frame = sys._getframe(2)
@@ -75,7 +81,7 @@ class RemoteModule:
             self._assigned.setdefault(name, getattr(self._module, name, None))
 
     def _ask(self) -> Call:
-        module, trainer = self._module, getattr(self._module, "trainer", None)
+        trainer = getattr(self._module, "trainer", None)
         ranks = (0, 1) if trainer is None else (trainer.global_rank, trainer.world_size)
         if self._call is None and not self._served and pack_params(self._values) != self._params:
             self._request(self._params, ranks)  # To learn which of the changes are the module's own.
@@ -87,10 +93,14 @@ class RemoteModule:
                     "stays as the constructor left it. If the trainer needs the change, keep it as plain data too."
                 )
             elif self._served.get(name) != shape:
-                self._served[name], key = shape, name.removeprefix("hparams.")
-                (vars(module) if key == name else module.hparams)[key] = call.value(shape, f"self.{name}")
-                self._assigned.pop(name, None)
+                self._served[name] = shape
+                self._set(name, call.value(shape, f"self.{name}"))
         return call
+
+    def _set(self, name: str, value: Any) -> None:
+        key = name.removeprefix("hparams.")
+        (vars(self._module) if key == name else self._module.hparams)[key] = value
+        self._assigned.pop(name, None)
 
     def _request(self, params: Params, ranks: tuple[int, int]) -> Call:
         params = params | {STAGES: self._stages}

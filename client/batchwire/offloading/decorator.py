@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, overload
 
 from batchwire.errors import SettingsError
-from batchwire.offloading.marks import MARK, ON_CALL, WORKER_VARIABLE
+from batchwire.offloading.marks import MARK, WORKER_VARIABLE, announce
 from batchwire.offloading.stages import data_module_base
 
 URL_VARIABLE = "BATCHWIRE_URL"
@@ -51,7 +51,7 @@ def offload(target: Any = None, /, *, name: str | None = None, **options: Any) -
 
     @functools.wraps(target)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        ON_CALL.get()(wrapper)
+        announce(wrapper)
         if not (urls := server_urls()):
             return target(*args, **kwargs)
         from batchwire.offloading.calls import call_remotely
@@ -68,7 +68,7 @@ def _offload_class(kind: Any, offloaded: Offloaded) -> Any:
 
     @functools.wraps(kind.__init__, assigned=("__doc__", "__annotations__"))
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        ON_CALL.get()(cls)
+        announce(cls)
         module = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
         if (urls := server_urls()) and REMOTE not in vars(module):
             from batchwire.offloading.data_modules import RemoteModule

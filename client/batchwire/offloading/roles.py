@@ -20,13 +20,15 @@ def role_of(name: str) -> str | None:
     return "rank" if word_of(name) in _RANKS else "size" if word_of(name) in SIZES else None
 
 
-def roles_in(params: Params, own_ranks: Collection[int]) -> dict[str, str]:
-    """`own_ranks` are what the launcher has told this process. Negative values stand for "not distributed"."""
-    found = {name: role for name, one in params.items() if (role := role_of(name)) and type(one) is int and one >= 0}
-    size = max((params[name] for name, role in found.items() if role == "size"), default=0)
-    return {
-        name: role
-        for name, role in found.items()
-        if (params[name] > 0 if role == "size" else word_of(name) not in _UNSURE)
-        or (role == "rank" and (params[name] in own_ranks or (size > 1 and params[name] < size)))
+def roles_in(params: Params, own_ranks: Collection[int], own_size: int) -> dict[str, str]:
+    """Those whose values fit what the launcher has told this process, or fit each other. -1 is "not distributed"."""
+    numbers = {name: one for name, one in params.items() if type(one) is int and one >= 0}
+    ranks = {name: one for name, one in numbers.items() if role_of(name) == "rank"}
+    sizes = {
+        name: one
+        for name, one in numbers.items()
+        if role_of(name) == "size" and (one == own_size or any(rank < one for rank in ranks.values()))
     }
+    most = max(sizes.values(), default=0)
+    sure = [name for name, one in ranks.items() if word_of(name) not in _UNSURE or one in own_ranks or one < most]
+    return dict.fromkeys(sure, "rank") | dict.fromkeys(sizes, "size")

@@ -66,7 +66,8 @@ class Worlds:
             with suppress(SettingsError):  # The loader says so, if it is still unknown at its first loop.
                 self._rank, self._size = find_ranks(options.get("rank"), options.get("world_size"))
         local = os.environ.get("LOCAL_RANK", "")
-        self._roles = roles_in(params, {self._rank, int(local) if local.isdecimal() else self._rank})
+        own_ranks = {self._rank, int(local) if local.isdecimal() else self._rank}
+        self._roles = roles_in(params, own_ranks, self._size)
         self.of_one = params | {name: int(role == "size") for name, role in self._roles.items()}
         self._options: dict[str, dict[str, Any]] = {}
         self._has_options = "world_size" in options

@@ -36,7 +36,7 @@ def flags(rank=0, **changes):
 
 
 def epoch(loader):
-    return [batch.tolist() for batch in loader]
+    return [one for batch in loader for one in batch.tolist()]
 
 
 def test_ranks_share_one_variant_and_take_each_sample_once(server):
@@ -47,8 +47,8 @@ def test_ranks_share_one_variant_and_take_each_sample_once(server):
         taken += epoch(loader)
         streamed += epoch(rest["stream"])
         assert (rest["classes"], args.folder, loader.state_dict()["epoch"] >= 3) == (["cat", "dog"], "SERVED", True)
-    assert sorted(sum(taken, [])) == list(range(0, 240, 10)) and len(taken) == 6
-    assert sorted(sum(streamed, [])) == list(range(6))
+    assert sorted(taken) == list(range(0, 240, 10))
+    assert sorted(streamed) == list(range(6))
     assert [len(target["variants"]) for target in get_json(server.url, "/v1/variants")] == [1]
     assert offloaded.BUILDS == []
 
@@ -59,7 +59,7 @@ def test_a_state_fits_a_run_with_other_flags_and_ranks_but_not_other_data():
     state = loader.state_dict()
     resumed = offloaded.make_loaders(flags(world_size=1, resume="last.pt", lr=0.5))[0]
     resumed.load_state_dict(state)
-    assert sorted(seen + sum(epoch(resumed), [])) == list(range(0, 240, 10))
+    assert sorted(seen + epoch(resumed)) == list(range(0, 240, 10))
     with pytest.raises(StateError, match=r"args\.scale was 10, and is 2"):
         offloaded.make_loaders(flags(scale=2))[0].load_state_dict(state)
 
@@ -68,4 +68,4 @@ def test_a_fixed_argument_is_the_servers_and_replicas_are_listed(server, monkeyp
     monkeypatch.setenv("BATCHWIRE_URL", f"{server.url}, {server.url.replace('127.0.0.1', 'localhost')}")
     with pytest.warns(UserWarning, match=r"The server fixes args\.root of loaders with --arg") as caught:
         loader = offloaded.make_loaders(args := flags(root="laptop"))[0]
-    assert (args.folder, len(loader._remote.url), len(epoch(loader)), caught[0].filename) == ("SERVED", 2, 3, __file__)
+    assert (args.folder, len(loader._remote.url), len(epoch(loader)), caught[0].filename) == ("SERVED", 2, 12, __file__)

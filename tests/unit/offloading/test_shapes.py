@@ -1,9 +1,11 @@
 """What an offloaded function returns, and what it takes."""
 
+import pickle
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
@@ -130,3 +132,8 @@ def test_defaults_that_fail_are_logged_unless_no_trainer_could_change_them(caplo
     assert (pipelines, offer.open) == ({}, ["root"]) and "FileNotFoundError" in caplog.text
     with pytest.raises(FileNotFoundError):
         load("make", offload(make), PythonOptions(source="a.py:make", args={"root": "/nor/this"}), None)
+
+
+def test_a_decorated_function_can_be_copied_to_a_server():
+    made = pickle.loads(cloudpickle.dumps(offload(lambda count=3: DataLoader(numbers(count)))))
+    assert load("train", made, PythonOptions(source="a.py:make"), {"count": 5})[0]["train"].dataset[4] == (4,)

@@ -141,10 +141,11 @@ def test_collectives_work_alone_and_are_not_imitated(bridge):
         assert [result[1:] for result in on_ranks(bridge, make)] == [(24, ["here"])] * 2
 
 
-def test_a_rank_that_is_no_process_is_sent_as_it_is(bridge):
+def test_a_number_that_only_has_such_a_name_is_sent_as_it_is(bridge):
     @bridge.serve
     @offload
-    def make(rank, gpu):
-        return DataLoader(DATA), rank, gpu
+    def make(**values):
+        return DataLoader(DATA), values
 
-    assert make(8, 1)[1:] == (8, 1)
+    for values in ({"rank": 8, "gpu": 1}, {"world_size": 10}):
+        assert make(**values)[1] == values

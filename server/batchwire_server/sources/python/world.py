@@ -104,7 +104,7 @@ def _ask_group(role: str, word: str) -> int:
 def _join_group() -> None:
     """A backend of our own opens no socket and starts no thread, so the process can still be forked."""
 
-    class Done(dist.Work):
+    class Done:
         """A collective that had nobody to wait for."""
 
         def wait(self, *_: Any, **__: Any) -> bool:
