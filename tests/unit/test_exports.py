@@ -12,7 +12,8 @@ SERVER_ONLY = {
     *["batchwire_server", "fastapi", "starlette", "uvicorn", "uvloop", "httptools", "pydantic", "typer", "pyarrow"],
     *["tokenizers", "PIL", "prometheus_client", "cloudpickle", "ray"],
 }
-FRAMEWORKS = {"transformers", "accelerate", "lightning"}  # Used where the trainer has them, and never required.
+# Used where the trainer has them, and never required. TRL comes with datasets.
+FRAMEWORKS = {"transformers", "accelerate", "lightning", "datasets"}
 
 
 def test_the_clients_exports():

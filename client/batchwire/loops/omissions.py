@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from batchwire.loader import RemoteLoader
 
 _LOOKS = 3  # Loops in which to look for the script's epoch, since it may first take a batch or two to look at.
+_TRAINERS_SEED = 42  # The Hugging Face Trainer seeds torch even where the script names no seed.
 _NAME_IT = "Add loader.set_epoch(epoch) before each loop, or restore the loader with load_state_dict."
 _trained: Counter[str] = Counter()  # The epochs of each dataset that this process has begun with gradients on.
 
 
 def check_seed(loader: "RemoteLoader", layout: EpochLayout) -> None:
     """For a first loop whose seed was left to the server."""
-    if not (seed := torch_seed()) or layout.cursor.seed or _is_under_trainer():
+    if not (seed := torch_seed()) or layout.cursor.seed or (seed == _TRAINERS_SEED and _is_under_trainer()):
         return
     # A server that does not say has the seed 0, which the served code has hardly chosen.
     if "seed" not in loader._remote.info()["defaults"].get("unset", ["seed"]) or not _is_shuffled(loader, layout):
@@ -47,7 +48,7 @@ def check_epoch(loader: "RemoteLoader", layout: EpochLayout, taken: int, skipped
     if not torch.is_grad_enabled():
         return
     _trained[dataset := loader._remote.dataset] += 1
-    if "epoch" not in loader._unset or taken >= _LOOKS or _is_under_trainer():
+    if "epoch" not in loader._unset or taken >= _LOOKS or (not skipped and _is_under_trainer()):
         return
     trainer = calling_trainer()  # It names no epoch to a loader inside a wrapper that has no `sampler`.
     if (epoch := script_epoch() if trainer is None else trainer.current_epoch) is None:

@@ -1,6 +1,7 @@
 """A launcher of jobs on real ranks, forked from one process that has already paid for a framework's import."""
 
 import faulthandler
+import gc
 import importlib
 import os
 import pickle
@@ -77,6 +78,7 @@ def _serve(module):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     jobs = importlib.import_module(module)
+    gc.freeze()  # Trainers call gc.collect(), which would walk all that is imported, and so copy it into each rank.
     with suppress(EOFError):
         while True:
             pickle.dump(_launch(jobs, *pickle.load(sys.stdin.buffer)), answers)
