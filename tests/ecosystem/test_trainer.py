@@ -232,6 +232,13 @@ def test_a_stream_resumes_from_its_place(launcher, served, tmp_path, ranks, load
         assert sorted(before + [index for _, own in alone.batches[:4] for index in own]) == list(range(STREAMED_SIZE))
 
 
+def test_a_stream_resumes_from_its_last_batch(launcher, served, tmp_path):
+    options = {"loading": STREAMED | {"batch_size": 8}, "gradient_accumulation_steps": 1, "eval_strategy": "no"}
+    ((whole, (resumed,)),) = launcher.run("resume_each", None, served.url, tmp_path, [5], max_steps=12, **options)
+    assert [own for _, own in resumed.batches] == [own for _, own in whole.batches[5:]]
+    assert resumed.weights == whole.weights
+
+
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_evaluation_counts_each_sample_once(launcher, served, ranks):
     fixed = [("held_out", {"batch_size": size}) for size in (4, 1, 11, 30)]

@@ -59,6 +59,8 @@ class BatchwireState(TrainerCallback, ExportableState):  # type: ignore[misc]
             raise StateError(f"{error}\n{_START_OVER}") from None
         if steps is None:
             train_dataloader.epochs_ahead = saved["epoch"] - state.global_step // state.max_steps
+            # An older Trainer names no epoch in which it skips. After a finished one, the next would then run twice.
+            loader.set_epoch(saved["epoch"])
             return
         # The Trainer works out its place from global_step and len(), whatever has changed since.
         accumulated, pieces = args.gradient_accumulation_steps, 1 if ulysses is None else ulysses.size
