@@ -13,7 +13,9 @@ from tests.support.apps import offloaded
 @pytest.fixture(scope="module")
 def server():
     target, url = "loaders=tests.support.apps.offloaded:make_loaders", {"BATCHWIRE_URL": "http://127.0.0.1:1"}
-    with Server(target, "--arg", "args.root=served", "--workers", 1, env=url) as server:
+    with Server(
+        target, "tests.support.apps.offloaded:divided", "--arg", "args.root=served", "--workers", 1, env=url
+    ) as server:
         yield server
 
 
@@ -49,7 +51,7 @@ def test_ranks_share_one_variant_and_take_each_sample_once(server):
         assert (rest["classes"], args.folder, loader.state_dict()["epoch"] >= 3) == (["cat", "dog"], "SERVED", True)
     assert sorted(taken) == list(range(0, 240, 10))
     assert sorted(streamed) == list(range(6))
-    assert [len(target["variants"]) for target in get_json(server.url, "/v1/variants")] == [1]
+    assert [len(target["variants"]) for target in get_json(server.url, "/v1/variants")][0] == 1
     assert offloaded.BUILDS == []
 
 
@@ -69,3 +71,14 @@ def test_a_fixed_argument_is_the_servers_and_replicas_are_listed(server, monkeyp
     with pytest.warns(UserWarning, match=r"The server fixes args\.root of loaders with --arg") as caught:
         loader = offloaded.make_loaders(args := flags(root="laptop"))[0]
     assert (args.folder, len(loader._remote.url), len(epoch(loader)), caught[0].filename) == ("SERVED", 2, 12, __file__)
+
+
+def test_a_batch_size_that_the_function_divides_is_each_ranks(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    batches = []
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        loader, steps = offloaded.divided()
+        assert steps == len(loader) == 2
+        batches += loader
+    assert [len(batch) for batch in batches] == [4] * 6 and sorted(torch.cat(batches).tolist()) == list(range(24))

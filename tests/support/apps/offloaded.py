@@ -39,3 +39,9 @@ def make_loaders(args):
     args.folder = args.root.upper()
     train = DataLoader(dataset, args.batch_size, shuffle=sampler is None, sampler=sampler)
     return train, sampler, {"stream": DataLoader(Ranked(), 3), "classes": ["cat", "dog"]}
+
+
+@batchwire.offload
+def divided(batch_size=12):
+    loader = DataLoader(range(24), batch_size // dist.get_world_size(), sampler=DistributedSampler(range(24)))
+    return loader, len(loader)
