@@ -4,6 +4,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from batchwire.streams.session import Session
 from batchwire.wire.messages import EpochLayout
 from batchwire.wire.settings import SamplerSpec
 
@@ -25,11 +26,11 @@ _OTHERS = ("batchwire.", "torch.utils.data.")  # The second lies between after `
 def warn_once(loader: "RemoteLoader", message: str, topic: str = "") -> None:
     if (topic or message) not in loader._warned:
         loader._warned.add(topic or message)
-        _warn(message)
+        warn(message)
 
 
 def warn_of_leaving(epoch: int, step: int, following: int) -> None:
-    _warn(
+    warn(
         f"Epoch {epoch} was left at step {step}, so this loop takes epoch {following}. If other ranks did not leave "
         "it too, they are now on different epochs. Call set_epoch before each loop, or use peek() to look at a batch."
     )
@@ -60,7 +61,16 @@ def check_mix(loader: "RemoteLoader") -> None:
         )
 
 
-def _warn(message: str) -> None:
+def check_divided(loader: "RemoteLoader", moved: Session) -> None:
+    """For a loader that goes to another variant, with the batch size that its function gave a rank in the first."""
+    if (was := loader._divided_from) and (now := moved.info()["defaults"]["batch_size"]) != was:
+        warn(
+            f"The batch size of {moved.dataset!r} in a world of one has gone from {was} to {now}, and this rank's "
+            f"stays {loader._sampling.batch_size}. Call the offloaded function again, to have the new one divided."
+        )
+
+
+def warn(message: str) -> None:
     """At the line of the user's loop."""
     level = 1
     while (frame := sys._getframe(level - 1)).f_back and frame.f_globals.get("__name__", "").startswith(_OTHERS):

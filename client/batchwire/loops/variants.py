@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from batchwire.errors import StateError
+from batchwire.loops.cautions import check_divided
 from batchwire.wire.params import Variant, pack_params, to_text
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def _resumes(loader: "RemoteLoader") -> bool:
 def _move(loader: "RemoteLoader", variant: Variant) -> None:
     old, progress, count = loader._remote, loader._progress, loader._count
     remote = old.successor(variant)
+    check_divided(loader, remote)
     cursor = progress.upcoming() if count is None and progress.used else progress.cursor
     if cursor.fingerprint is not None:
         if not cursor.step and cursor.seed == old.identity.served_seed:

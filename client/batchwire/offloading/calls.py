@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire.loader import RemoteLoader
-from batchwire.loops.cautions import _warn as warn
+from batchwire.loops.cautions import warn
 from batchwire.offloading.absent import Absent
 from batchwire.offloading.ambient import read_globals
 from batchwire.offloading.decorator import Offloaded
@@ -50,7 +50,7 @@ class Call:
         self._worlds = worlds = Worlds(self._name, params, self._options, ranks)
         built = self._remote.build(Variant(to_text(worlds.of_one)), skip_fixed=True)
         self._params = {name: value for name, value in worlds.of_one.items() if name not in built.fixed}
-        served = Answer.of(built.shape)
+        self._served = served = Answer.of(built.shape)
         if differing := [name for name, differs in built.fixed.items() if differs]:
             warn(f"The server fixes {', '.join(differing)} of {self._name} with --arg, and ignores the value here.")
         here = read_globals(target)
@@ -78,7 +78,10 @@ class Call:
         self._loaders = {name: one for name, one in self._loaders.items() if not f"{name}.".startswith(prefix)}
 
     def _new_loader(self, name: str) -> RemoteLoader:
-        loader = RemoteLoader(self._urls, name, **(self._worlds.options_for(name) | self._options))
+        options = self._worlds.options_for(name)
+        loader = RemoteLoader(self._urls, name, **(options | self._options))
+        if "batch_size" in options.keys() - self._options.keys():
+            loader._divided_from = self._served.loaders[name]["batch_size"]
         loader._params, loader._is_offloaded = Parameters(self._params), True
         loader._remote = loader._remote.successor(Variant(to_text(self._params)))
         return loader

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from batchwire.errors import SettingsError
-from batchwire.loops.cautions import _warn as warn
+from batchwire.loops.cautions import warn
 from batchwire.offloading.ambient import codes_in, functions_of
 from batchwire.offloading.calls import Call, bind
 from batchwire.offloading.decorator import REMOTE, Offloaded

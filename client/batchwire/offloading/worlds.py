@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch.distributed
 
 from batchwire.errors import SettingsError
-from batchwire.loops.cautions import _warn as warn
+from batchwire.loops.cautions import warn
 from batchwire.offloading.roles import AS_RANK, GLOBAL_RANKS, SIZES, roles_in, word_of
 from batchwire.offloading.shapes import holds_data
 from batchwire.ranks import find_ranks

@@ -51,7 +51,7 @@ def test_ranks_share_one_variant_and_take_each_sample_once(server):
         assert (rest["classes"], args.folder, loader.state_dict()["epoch"] >= 3) == (["cat", "dog"], "SERVED", True)
     assert sorted(taken) == list(range(0, 240, 10))
     assert sorted(streamed) == list(range(6))
-    assert [len(target["variants"]) for target in get_json(server.url, "/v1/variants")][0] == 1
+    assert len(get_json(server.url, "/v1/variants")[0]["variants"]) == 1
     assert offloaded.BUILDS == []
 
 
@@ -82,3 +82,5 @@ def test_a_batch_size_that_the_function_divides_is_each_ranks(monkeypatch):
         assert steps == len(loader) == 2
         batches += loader
     assert [len(batch) for batch in batches] == [4] * 6 and sorted(torch.cat(batches).tolist()) == list(range(24))
+    with pytest.warns(UserWarning, match="has gone from 12 to 6, and this rank's stays 4"):
+        loader.set_params(batch_size=6)
