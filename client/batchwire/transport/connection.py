@@ -62,8 +62,9 @@ class Connection:
         self, body: dict[str, Any], interrupt: Interrupt, path: str = "/v1/sessions"
     ) -> Iterator[Callable[[memoryview], int]]:
         """Opens a stream of frames, and yields its `readinto`."""
-        options = {
-            "json": {**body, "heartbeat": min(max(self.timeout / 4, 0.05), 5)},
+        body = {**body, "heartbeat": min(max(self.timeout / 4, 0.05), 5)}
+        options: dict[str, Any] = {
+            "content": json.dumps(body, separators=(",", ":")),  # As ASCII, which can hold an undecodable path.
             "extensions": {"interrupt": interrupt},
         }
         with self._request("POST", path, MEDIA_TYPE, self.timeout, **options) as response:
@@ -72,6 +73,8 @@ class Connection:
     @contextmanager
     def _request(self, method: str, path: str, accept: str, timeout: float, **options: Any) -> Iterator[httpx.Response]:
         headers = {"Accept": accept, "Accept-Encoding": "identity", "Connection": "close", "User-Agent": "batchwire"}
+        if "content" in options:
+            headers["Content-Type"] = "application/json"
         if token := (self._token or os.environ.get("BATCHWIRE_TOKEN", "")).strip():
             if not token.isascii() or not token.isprintable():
                 raise SettingsError("The token must be printable ASCII.")

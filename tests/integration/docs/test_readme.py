@@ -32,3 +32,10 @@ def test_two_machines(tmp_path, monkeypatch, capsys):
         command = block("curl").replace("http://cpu-box:8470", server.url).replace("curl", "curl --noproxy '*'")
         batch = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True, timeout=60).stdout)
         assert [field["shape"] for field in batch["fields"].values()] == [[2, 8], [2]]
+
+
+def test_the_opening_diff_is_the_examples():
+    example = (ROOT / "docs/examples/offload_lightning.py").read_text()
+    written = re.findall(r"(?m)^(.*)  # batchwire$", example)
+    assert re.findall(r"(?m)^\+(.*)", diff := block("+import")) == written
+    assert f"{written[-1]}  # batchwire\n{diff.splitlines()[-1].strip()}\n" in example

@@ -99,7 +99,7 @@ def test_a_fixed_argument_is_used_and_never_shown(server, remote):
     ("name", "params", "message"),
     [
         ("train", {"closed": 1}, "start the server with --param closed. Open now: size, count"),
-        ("train", {"root": "/"}, "fixes root of 'train' with --arg.*--param root"),
+        ("train", {"root": "/\udcff"}, "fixes root of 'train' with --arg.*--param root"),
         ("train", {"szie": 1}, "no argument 'szie'.*It takes root, size, count, closed"),
         ("flow", {}, "needs the argument size. Pass it with params="),
     ],
