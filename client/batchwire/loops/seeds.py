@@ -28,8 +28,8 @@ def torch_seed() -> int | None:
 
 
 def is_left_open(loader: "RemoteLoader") -> bool:
-    """Whether the server says that the served code chose no seed."""
-    return "seed" in loader._remote.info()["defaults"].get("unset", ())
+    """Whether the served code chose no seed."""
+    return loader._is_seed_open or "seed" in loader._remote.info()["defaults"].get("unset", ())
 
 
 def follow_seed(loader: "RemoteLoader") -> None:

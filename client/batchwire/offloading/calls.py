@@ -82,6 +82,7 @@ class Call:
         loader = RemoteLoader(self._urls, name, **(options | self._options))
         if "batch_size" in options.keys() - self._options.keys():
             loader._divided_from = self._served.loaders[name]["batch_size"]
+        loader._is_seed_open = self._worlds.has_spurious_sampler(name, self._served)
         loader._params, loader._is_offloaded = Parameters(self._params), True
         loader._remote = loader._remote.successor(Variant(to_text(self._params)))
         return loader

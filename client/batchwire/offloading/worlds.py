@@ -79,6 +79,11 @@ class Worlds:
     def options_for(self, loader: str) -> dict[str, Any]:
         return self._options.get(loader, {})
 
+    def has_spurious_sampler(self, loader: str, served: Answer) -> bool:
+        """Whether it has a `DistributedSampler` only because the server has a process group, which this run lacks."""
+        is_distributed = served.loaders.get(loader, {}).get("order") == "distributed"
+        return is_distributed and "launcher" in served.sources and self.is_alone and not _has_group()
+
     def settle(self, served: Answer, rehearse: Callable[[Params], Answer]) -> Answer:
         """The answer for this rank."""
         given = self._given_ranks(served)
@@ -160,9 +165,13 @@ class Worlds:
         return options
 
 
+def _has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def check_agreement(name: str, decisive: str, site: str) -> None:
     """Through the process group's store, where no rank waits for another: not all of them need make the call."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not _has_group():
         return
     _calls[key := f"batchwire/{name}/{site}"] += 1
     own = first = hashlib.sha256(decisive.encode()).hexdigest()

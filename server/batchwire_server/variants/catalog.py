@@ -19,7 +19,7 @@ from batchwire_server.variants.version import Version
 logger = logging.getLogger("batchwire")
 
 _KEPT_VERSIONS = 32  # Whose text is kept, so that an epoch which began on one can end on it.
-_OUTDATED_SECONDS = 30  # Without use, after which a load of earlier code is dropped.
+_OUTDATED_SECONDS = 30  # Without use, after which a load of earlier code, or a rehearsal, is dropped.
 _IDLE_SECONDS = 1.0  # Without use, after which a pool's spare workers give way to a busy pool.
 
 
@@ -106,7 +106,8 @@ class Catalog:
     def _in_use_under(self, version: Version) -> Iterator[tuple[str, Params]]:
         """The newest variants, as far as the new code takes their parameters."""
         for load in self.variants:
-            if load.target is not None and load.service is not None and load.version is self.base.version:
+            is_built = load.service is not None and not load.is_rehearsal
+            if load.target is not None and is_built and load.version is self.base.version:
                 try:
                     yield load.target, version.offers[load.target].admit(load.target, load.asked)
                 except BatchwireError as error:
@@ -163,8 +164,8 @@ class Catalog:
         logger.info("Building %s.", _named(load))
         return load
 
-    def _worth(self, load: Load) -> tuple[bool, float]:
-        return load.version is self.base.version, load.last_used
+    def _worth(self, load: Load) -> tuple[bool, bool, float]:
+        return not load.is_rehearsal, load.version is self.base.version, load.last_used
 
     def _launch(self, version: Version, target: str | None = None, params: Params | None = None) -> Load:
         self._loads.append(load := Load(self.launcher, self.commons, version, target, params))
@@ -197,6 +198,8 @@ class Catalog:
                     self._drop(load, f"which was idle for variant_timeout={settings.variant_timeout:g} seconds")
                 elif load.version.code and load.version is not newest and idle > _OUTDATED_SECONDS:
                     self._drop(load, "whose code is outdated")
+                elif load.is_rehearsal and idle > _OUTDATED_SECONDS:
+                    self._drop(load, "which has answered its ranks")
                 elif is_wanted and idle > _IDLE_SECONDS and load.service is not None:
                     load.service.pool.make_room()
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchwire.errors import BatchwireError, UnavailableError
+from batchwire.offloading.roles import AS_RANK
 from batchwire.wire.params import Params, Variant, to_text
 from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.pool.launch import Launcher
@@ -41,6 +42,11 @@ class Load:
     @property
     def is_gone(self) -> bool:
         return self.task.done() or bool(self.task.cancelling()) or (self._settled.is_set() and self.service is None)
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether it is a call as one of the trainer's ranks, which serves nothing."""
+        return AS_RANK in self.asked
 
     def serves(self, params: Params) -> bool:
         """Whether these would build the same. Until it is built, that is known only of the very same."""

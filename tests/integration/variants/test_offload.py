@@ -73,7 +73,7 @@ def test_a_fixed_argument_is_the_servers_and_replicas_are_listed(server, monkeyp
     assert (args.folder, len(loader._remote.url), len(epoch(loader)), caught[0].filename) == ("SERVED", 2, 12, __file__)
 
 
-def test_a_batch_size_that_the_function_divides_is_each_ranks(monkeypatch):
+def test_a_batch_size_that_the_function_divides_is_each_ranks(server, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     batches = []
     for rank in range(3):
@@ -82,5 +82,16 @@ def test_a_batch_size_that_the_function_divides_is_each_ranks(monkeypatch):
         assert steps == len(loader) == 2
         batches += loader
     assert [len(batch) for batch in batches] == [4] * 6 and sorted(torch.cat(batches).tolist()) == list(range(24))
+    assert get_json(server.url, "/v1/variants")[1]["variants"] == []  # The calls as real ranks serve nothing.
     with pytest.warns(UserWarning, match="has gone from 12 to 6, and this rank's stays 4"):
         loader.set_params(batch_size=6)
+
+
+def test_a_sampler_that_needs_the_servers_process_group_leaves_the_seed_to_a_lone_script():
+    """As under `if dist.is_initialized()`, which holds on the server alone."""
+    orders = []
+    for seed in (1, 2, 1):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            orders.append(epoch(offloaded.divided()[0]))
+    assert orders[0] == orders[2] != orders[1]

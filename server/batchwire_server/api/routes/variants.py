@@ -82,7 +82,7 @@ async def list_variants(catalog: CatalogDep) -> list[TargetInfo]:
                 idle_seconds=0 if load.users else time.monotonic() - load.last_used,
             )
             for load in catalog.variants
-            if load.target == name
+            if load.target == name and not load.is_rehearsal
         ]
         defaults = {key: value for key, value in offer.defaults.items() if key in offer.open}
         listed = {"open": offer.open, "required": offer.missing(()), "datasets": list(offer.datasets)}
