@@ -7,6 +7,15 @@ from batchwire.wire.params import Params
 from batchwire.wire.settings import Cursor
 
 
+@dataclass(frozen=True)
+class Left:
+    """The place at which a loop was left, in a variant that the loader has since moved on from."""
+
+    cursor: Cursor  # With both parts of the fingerprint.
+    served: Params
+    changed: Params
+
+
 @dataclass
 class Progress:
     """A count of what the training loop has received, never of what was prefetched."""
@@ -18,6 +27,7 @@ class Progress:
     named: int | None = None  # By `set_epoch`, for the next loop.
     place: str | None = None  # In a streamed dataset, where it has moved on from `base`.
     last: bool = False  # That place ends the epoch.
+    left: Left | None = None  # What states hold, until another epoch is named or begun.
 
     @property
     def cursor(self) -> Cursor:
@@ -36,7 +46,7 @@ class Progress:
         """As a loop begins there, or else as a state is restored, which keeps a `set_epoch` of its own epoch."""
         self.base, self.step, self.consumed, self.used = cursor, cursor.step, cursor.consumed, used
         self.named = None if used or self.named != cursor.epoch else self.named
-        self.place, self.last = None, False
+        self.place, self.last, self.left = None, False, None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ _LOOSELY = "If the change is meant, load_state_dict(state, strict=False) goes on
 
 def save(loader: "RemoteLoader") -> dict[str, Any]:
     progress, count, remote = loader._progress, loader._count, loader._remote
+    if (left := progress.left) is not None and progress.named is None:
+        params = SavedParams(left.served, left.changed, loader._params.changed | loader._params.pending)
+        return to_state(with_params(left.cursor, params), left.cursor.place is not None)
     cursor = progress.cursor if loader._running or progress.named is None else progress.upcoming()
     if count is not None and not loader._running and count.named is not None:
         spot = count.upcoming(cursor)

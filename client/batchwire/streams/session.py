@@ -15,7 +15,7 @@ from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.replicas.striping import Striped
 from batchwire.streams.retry import Retry
 from batchwire.streams.stream import Identity, Request, Stream
-from batchwire.streams.variants import build
+from batchwire.streams.variants import await_code, build
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire.wire.messages import Batch, Built, EpochLayout
@@ -90,6 +90,8 @@ class Session:
         """What the dataset route says."""
         if self._info is None:
             self._info = self.ask("", f"ask about {self.dataset!r}")
+            # The answer is kept, so the loader must notice when the code that gave it is replaced.
+            self.identity.code = self.identity.code or self._info.get("code", "")
         return self._info
 
     def ask(self, path: str, purpose: str) -> dict[str, Any]:
@@ -105,12 +107,13 @@ class Session:
         body = {"name": self.dataset, **variant.entries(), **options}
         return self._ask_any(lambda one: build(one, body), f"build {self.dataset!r}")
 
-    def code_for(self, params: str, sampling: Sampling, epoch: int) -> str:
-        """The version of the code that this rank's next loop is to take."""
-        ranks = {"rank": sampling.rank, "world_size": sampling.world_size}
-        return self.build(
-            Variant(params), loop={"epoch": epoch, **ranks, "session": self._id, "number": self._opened}
-        ).code
+    def code_for(self, params: str, sampling: Sampling, epoch: int, begins: bool) -> str:
+        """The version of the code that this rank's next loop is to take. Only one that `begins` binds other ranks."""
+        loop = {"epoch": epoch, "rank": sampling.rank, "world_size": sampling.world_size, "begins": begins}
+        code = self.build(Variant(params), loop={**loop, "session": self._id, "number": self._opened}).code
+        if code and code != self.identity.code and len(self.connections) > 1:
+            await_code(self.connections, self.dataset, Variant(params, code), self._retry_for)
+        return code
 
     def _ask_any(self, ask: Callable[[Connection], Answer], purpose: str) -> Answer:
         """From the first server that answers."""

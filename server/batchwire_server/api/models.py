@@ -120,9 +120,10 @@ class DatasetInfo(BaseModel):
     mix_weights: list[float] | None = Field(description="The weight of each part, where the dataset is a mix.")
     streamed: bool = Field(description="Its samples have no index, and an epoch's length shows only at its end.")
     endless: bool = Field(description="It is a mix with a streamed part, whose epoch has no end.")
+    code: str = Field("", description="The version of the code that gave this, on a server that reloads.")
 
     @classmethod
-    def of(cls, dataset: Description) -> Self:
+    def of(cls, dataset: Description, code: str = "") -> Self:
         served = dataset.defaults
         return cls(
             name=dataset.name,
@@ -137,6 +138,7 @@ class DatasetInfo(BaseModel):
             mix_weights=None if served.mix is None else list(served.mix[1]),
             streamed=dataset.stream is not None,
             endless=isinstance(dataset.stream, MixFacts),
+            code=code,
         )
 
 

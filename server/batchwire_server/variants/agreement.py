@@ -30,12 +30,15 @@ class Agreement:
         self._commons = commons
         self._choices: dict[Hashable, _Choice] = {}
 
-    def choose(self, epoch: Hashable, rank: int, session: str, number: int, newest: str) -> str:
-        """`number` tells a session's loops apart. A loop that asks again gets the same answer."""
-        choice = self._choices.pop(epoch, None)
-        if choice is None or choice.loops.get(rank, (session, number)) != (session, number) or self._is_over(choice):
+    def choose(self, epoch: Hashable, rank: int, loop: tuple[str, int], newest: str, binds: bool) -> str:
+        """`loop` is a session, and a number that tells its loops apart. One that asks again gets the same answer."""
+        choice = self._choices.get(epoch)
+        if choice is None or choice.loops.get(rank, loop) != loop or self._is_over(choice):
             choice = _Choice(newest)
-        choice.loops[rank], choice.asked = (session, number), time.monotonic()
+        if not binds:
+            return choice.code
+        choice.loops[rank], choice.asked = loop, time.monotonic()
+        self._choices.pop(epoch, None)
         self._choices[epoch] = choice
         if len(self._choices) > _KEPT_EPOCHS:
             del self._choices[next(iter(self._choices))]

@@ -65,15 +65,23 @@ class Catalog:
         return self._versions.get(code, self.base.version)
 
     def for_loop(
-        self, name: str, variant: Variant, epoch: int, rank: int, world_size: int, session: str, number: int = 0
+        self,
+        name: str,
+        variant: Variant,
+        epoch: int,
+        rank: int,
+        world_size: int,
+        session: str,
+        number: int = 0,
+        begins: bool = True,
     ) -> Variant:
         """With the version of the code that this epoch takes."""
         if variant.code or not self.settings.reload:
             return variant
         # Attributes of a namespace may differ between ranks.
         params = to_text({key: one for key, one in from_text(variant.params).items() if "." not in key})
-        code = self.agreement.choose((name, params, epoch, world_size), rank, session, number, self.base.version.code)
-        return variant._replace(code=code)
+        key = name, params, epoch, world_size
+        return variant._replace(code=self.agreement.choose(key, rank, (session, number), self.code, begins))
 
     async def take_up(self, version: Version) -> Service:
         """Makes this the newest code, once it has built all that is in use. Raises `BatchwireError` where it cannot."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from batchwire.errors import NotFoundError
@@ -19,6 +20,7 @@ class Version:
     def __init__(self, files: Files) -> None:
         self.files = files  # Also those beside the targets that nothing has imported yet.
         self.used: set[str] = set()
+        self.hidden: set[str] = set()  # Those that only a variant's build has shown to be used.
         self.offers: dict[str, Offer] = {}  # With no trainer's parameters.
         self.read: dict[str, frozenset[str]] = {}  # By target: attributes of namespaces that some build has read.
         self.code = ""  # Its name, on a server that reloads.
@@ -30,12 +32,19 @@ class Version:
             self.read[name] = self.read.get(name, frozenset()) | (offer.read or frozenset())
         for path, text in stock.imported.items():
             self.files.setdefault(path, text)
-        found = set(stock.imported) - self.used
-        while found:  # A worker may import a file only for a rare sample, so one that an import names counts too.
-            self.used |= found
+        if not is_base:
+            self.hidden |= stock.imported.keys() - self.used
+        self.used |= self.reached_from(stock.imported.keys() - self.used)
+
+    def reached_from(self, paths: Iterable[str]) -> set[str]:
+        """These, and the files that their imports name, since a worker may import one only for a rare sample."""
+        reached, found = set[str](), self.files.keys() & paths
+        while found:
+            reached |= found
             lines = (line for path in found for line in _IMPORT.findall(self.files[path]))
             words = {word.decode() for line in lines for word in _WORD.findall(line)}
-            found = {path for path in self.files.keys() - self.used if _module_name(path) in words}
+            found = {path for path in self.files.keys() - reached if _module_name(path) in words}
+        return reached
 
     def name_it(self) -> None:
         """By content, so that replicas with the same code agree."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from batchwire.errors import BatchwireError
-from batchwire_server.ipc.code import Files, read_files
+from batchwire_server.ipc.code import read_files
 from batchwire_server.variants.catalog import Catalog
 from batchwire_server.variants.version import Version
 
@@ -31,13 +31,13 @@ class _Watch:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._pause = _RELOAD_SECONDS if catalog.settings.reload else _NOTICE_SECONDS
-        self._broken: Files | None = None  # What the last attempt read, if it failed.
+        self._handled: _Marks = {}
+        self._broken: _Marks | None = None  # Of what the last attempt read, if it failed.
 
     async def run(self) -> None:
-        handled: _Marks = {}
         while True:
-            if (marks := await self._settled_marks()) != handled:
-                handled = marks
+            if (marks := await self._settled_marks()) != self._handled:
+                self._handled = marks
                 await self._compare(marks)
 
     def _paths(self) -> set[str]:
@@ -71,23 +71,28 @@ class _Watch:
                     "--reload.",
                     _some(names),
                 )
-        elif self._broken is None or any(text != self._broken.get(path) for path, text in files.items()):
-            await self._reload(names, files)
+        elif marks != self._broken:  # Any save tries again, since what was mended may be a package or the data.
+            await self._reload(names)
 
-    async def _reload(self, names: list[str], files: Files) -> None:
-        catalog = self._catalog
+    async def _reload(self, names: list[str]) -> None:
+        catalog, served = self._catalog, self._catalog.base.version
         logger.info("%s changed: reloading.", _some(names))
-        version = Version(await asyncio.to_thread(catalog.launcher.read_code) | files)
-        version.used = catalog.base.version.used & files.keys()
+        marks = await asyncio.to_thread(_marks, {*served.used, *await asyncio.to_thread(catalog.launcher.code_files)})
+        version = Version(await asyncio.to_thread(read_files, marks))
+        # A file that the new code no longer imports must not count in its name, which a restart has to arrive at too.
+        version.hidden = served.hidden & version.files.keys()
+        version.used = version.reached_from(version.hidden)
+        files = {path: version.files[path] for path in version.reached_from(served.used)}
         attempt = asyncio.create_task(catalog.take_up(version))
         try:
             # An edit that hangs must not keep the next one out.
             while not (await asyncio.wait([attempt], timeout=4 * self._pause))[0]:
                 if await asyncio.to_thread(read_files, files) != files:
+                    self._handled = {}
                     return
             attempt.result()
         except BatchwireError as error:
-            catalog.reload_error, self._broken = str(error), dict(version.files)
+            catalog.reload_error, self._broken = str(error), marks
             logger.error("The new code cannot be served, so the earlier code goes on. %s", error)
         else:
             catalog.changed_files, catalog.reload_error, self._broken = [], None, None

@@ -35,10 +35,14 @@ def load_targets(
     offers: dict[str, Offer] = {}
     for name, target in sorted(targets.items(), key=lambda item: isinstance(item[1], MixConfig)):
         try:
+            if isinstance(target, MixConfig):
+                _check_called(target, offers)
             pipelines, offers[name] = _load(name, target, loaded, cache_dir, params)
             for other in (loaded.keys() | targets.keys() - {name}) & pipelines.keys():
                 raise SettingsError(f"one of its loaders would be named {other!r}, as another dataset is.")
             loaded |= pipelines
+            if isinstance(target, MixConfig):
+                offers[name] = replace(offers[name], digest=_digest_of_parts(target, offers))
         except BatchwireError as error:
             raise SettingsError(f"Cannot serve {name!r}: {_without_secrets(str(error), target)}") from None
         except USER_FAILURES as error:
@@ -61,6 +65,20 @@ def as_called(dataset: Description, offer: Offer) -> Description:
         return dataset
     digest = hashlib.sha256(f"{dataset.fingerprint}\0{offer.digest}".encode(errors="replace")).hexdigest()
     return replace(dataset, fingerprint=f"{dataset.defaults.size}-{digest[:16]}", aliases=())
+
+
+def _check_called(target: MixConfig, offers: Mapping[str, Offer]) -> None:
+    for part in target.mix:
+        if part in offers and (missing := offers[part].missing(())):
+            raise SettingsError(
+                f"it mixes {part!r}, which needs the argument {', '.join(missing)}. A mix takes no parameters: fix "
+                "that with args, or serve a function that returns mix(...)."
+            )
+
+
+def _digest_of_parts(target: MixConfig, offers: Mapping[str, Offer]) -> str:
+    """A mix rests on the arguments of the functions that gave its parts."""
+    return "".join(offer.digest for part in target.mix for offer in offers.values() if part in offer.datasets)
 
 
 def _check_taken(targets: Mapping[str, Target], offers: Mapping[str, Offer]) -> None:

@@ -1,4 +1,4 @@
-"""Served functions with arguments. A build takes seconds, so the tests share the variants SMALL and LARGE."""
+"""Served functions with arguments. A build takes seconds, so the tests share a few variants."""
 
 import io
 import json
@@ -16,13 +16,13 @@ from tests.support import Server, assert_same, get_json, is_gone, running, wait_
 from tests.support.apps import variants
 from tests.support.faults import indices_of, warnings_logged
 
-SMALL, LARGE = {"size": 2}, {"size": 8, "count": 40}
-FLAGS = "--arg", "root=s3cret", "--param", "size", "--param", "count", "--workers", 1
+SMALL, LARGE, SEEDED = {"size": 2}, {"size": 8, "count": 40}, {"size": 3, "seed": 7}
+FLAGS = "--arg", "root=s3cret", "--param", "size", "--param", "count", "--param", "seed", "--workers", 1
 
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    targets = [f"{variants.__file__}:{name}" for name in ("train", "flow")]
+    targets = [f"{variants.__file__}:{name}" for name in ("train", "flow", "blend")]
     folder = tmp_path_factory.mktemp("builds")
     main = Server(*targets, *FLAGS, "--share-mb", 16, env={"BUILDS": str(folder)})
     main.folder = folder
@@ -162,6 +162,84 @@ def test_a_run_with_a_change_resumes_at_any_step(remote, options, tmp_path):
         else:
             through_dcp(state, resumed, tmp_path / str(taken))
         assert_same(list(run(resumed, state["epoch"])), whole[taken:], f"after {taken}")
+
+
+def resumed_from(loader, fresh):
+    fresh.load_state_dict(loader.state_dict())
+    return fresh
+
+
+@pytest.mark.parametrize(("name", "change"), [("train", LARGE), ("train", SEEDED), ("flow", {"size": 3})])
+def test_a_change_at_the_last_step_does_not_bring_the_epoch_back(remote, name, change):
+    loader, steps = remote(SMALL, name), len(list(remote(SMALL, name)))
+    for step, _ in enumerate(loader, 1):
+        if step == steps:
+            loader.set_params(**change)
+            state, resumed = loader.state_dict(), resumed_from(loader, remote(SMALL, name))
+    assert state["epoch"] == 0
+    assert epoch_of(resumed, 0) == []
+    assert_same(epoch_of(resumed, 1), epoch_of(remote(change, name), 1))
+    assert_same(epoch_of(loader, 0), list(remote(change, name)))
+
+
+def test_a_seed_that_is_changed_after_a_resume_applies_as_in_an_unbroken_run(remote):
+    list(loader := remote(SMALL))
+    for one in (resumed_from(loader, remote(SMALL)), loader):
+        one.set_params(**SEEDED)
+        assert_same(list(one), epoch_of(remote(SEEDED), 1))
+
+    next(iter(loader := remote(SMALL)))
+    resumed = resumed_from(loader, remote(SMALL))
+    with pytest.raises(StateError, match=r"(?s)seed was 0, and is 7.*set_epoch\(1\) before"):
+        resumed.set_params(**SEEDED)
+    resumed.set_epoch(1)
+    resumed.set_params(**SEEDED)
+    assert_same(list(resumed), epoch_of(remote(SEEDED), 1))
+
+
+def test_a_state_after_a_break_and_a_change_keeps_the_rest_of_the_epoch(remote):
+    loader = remote(SMALL)
+    first = list(islice(loader, 2))
+    loader.set_params(**LARGE)
+    assert len(loader) == 10
+    resumed = resumed_from(loader, remote(SMALL))
+    assert_same(first + list(resumed), list(remote(SMALL)))
+    assert_same(list(resumed), list(loader))
+
+
+@pytest.mark.parametrize(("change", "reason"), [(SMALL | {"count": 24}, "had 40 samples"), (SEEDED, "seed was 0")])
+def test_counted_data_that_cannot_keep_its_place_begins_its_next_epoch(remote, caplog, change, reason):
+    loader = remote(LARGE if "count" in change else SMALL, steps_per_epoch=4)
+    list(loader)
+    loader.set_params(**change)
+    assert_same(list(loader), epoch_of(remote(change), 1)[:4])
+    (line,) = warnings_logged(caplog)
+    assert "the rest of the data's epoch 0 is left out" in line and reason in line
+
+
+def test_a_counted_epoch_can_be_taken_again_after_a_change(remote):
+    loader = remote(SMALL, steps_per_epoch=4)
+    before = epoch_of(loader, 2)
+    loader.set_epoch(2)
+    loader.set_params(size=4)
+    again = list(loader)
+    assert (indices_of(again), sizes(again)) == (indices_of(before), [4] * 4)
+
+
+def test_a_mix_keeps_its_parts_places_through_a_change_of_weights(remote):
+    loader = remote(name="blend")
+    first = torch.cat(list(loader))
+    resumed = resumed_from(loader, remote(name="blend"))
+    resumed.set_epoch(1)
+    for one in (loader, resumed):
+        one.set_params(size=3)
+    later = resumed_from(loader, remote(name="blend"))
+    second = list(loader)
+    assert_same(list(resumed), second)
+    assert_same(list(later), second)
+    assert [int((one >= 100).sum()) for one in (first, torch.cat(second))] == [8, 12]
+    assert len(torch.cat([first, *second]).unique()) == 32
+    assert_same(epoch_of(loader, 0), list(remote({"size": 3}, "blend")))
 
 
 def test_a_pickled_loader_keeps_its_change(remote):

@@ -5,6 +5,8 @@ from itertools import islice
 import pytest
 
 from batchwire import RemoteLoader, StateError
+from batchwire_server.ipc.code import read_files
+from batchwire_server.variants.version import Version
 from tests.support import Server, get_json, running, wait_until
 from tests.support.faults import warnings_logged
 
@@ -14,12 +16,15 @@ import shading
 
 class Shades:
     def __len__(self):
-        return 10**6
+        return 10**6 + shading.shade()
     def __getitem__(self, index):
         import late
         return index, shading.shade(), late.SHADE, bytes(50_000)
 
 train = DataLoader(Shades(), batch_size=4, sampler=range(1200))
+
+def parts():
+    return {f"only{shading.shade()}": DataLoader(range(4), batch_size=4)}
 """
 
 
@@ -27,12 +32,13 @@ class Edited(Server):
     def __init__(self, folder, *flags):
         folder.mkdir()
         (folder / "app.py").write_text(APP)
-        super().__init__("app.py:train", "--workers", 1, "--read-ahead-mb", 1, *flags, cwd=folder)
+        super().__init__("app.py:train", "app.py:parts", "--workers", 1, "--read-ahead-mb", 1, *flags, cwd=folder)
+        (folder / "early.py").touch()
         self.write(1)
 
     def write(self, shade):
         (self.cwd / "late.py").write_text(f"SHADE = {shade}")
-        (self.cwd / "shading.py").write_text(f"def shade():\n    return {shade}")
+        (self.cwd / "shading.py").write_text("import early\n" * (shade == 1) + f"def shade():\n    return {shade}")
 
     def edit(self, shade):
         before = self.output.count("Reloaded.")
@@ -59,10 +65,12 @@ def shades(batches):
 
 def test_an_epoch_ends_on_its_code_and_the_next_takes_the_new(servers, caplog):
     server = servers[0]
+    asked, looked, renamed = server.loader(), server.loader(), RemoteLoader(server.url, "parts.only1")
     with server.loader(rank=0, world_size=2) as early, server.loader(rank=1, world_size=2) as late:
         loop = iter(early)
         seen = list(islice(loop, 2))
         state, workers = early.state_dict(), server.workers()
+        assert (len(asked.dataset), shades([looked.peek()]), len(list(renamed))) == (10**6 + 1, {1}, 1)
         server.edit(2)
         for worker in workers:  # Their replacements must not read the disk.
             worker.kill()
@@ -73,6 +81,19 @@ def test_an_epoch_ends_on_its_code_and_the_next_takes_the_new(servers, caplog):
         assert shades(early) == shades(late) == {2}
         assert (early.last.epoch, late.last.epoch) == (1, 1)
     assert warnings_logged(caplog) == ["train: the server's code has changed, and epoch 1 takes the new."] * 2
+
+    caplog.clear()
+    with renamed:
+        assert len(list(renamed)) == 1
+    (line,) = warnings_logged(caplog)
+    assert "epoch 1 keeps the earlier code" in line and "no dataset named" in line
+    assert (len(asked.dataset), shades([looked.peek()])) == (10**6 + 2, {2})
+
+    # A restarted server, or another replica, knows nothing of early.py, and must give the code the same name.
+    afresh = Version(read_files(map(str, server.cwd.glob("*.py"))))
+    afresh.used = afresh.reached_from([str(server.cwd / "app.py")])
+    afresh.name_it()
+    assert get_json(server.url, "/v1/datasets/train")["code"] == afresh.code
 
     with server.loader(rank=0, world_size=2) as resumed:
         with pytest.raises(StateError, match="strict=False"):
@@ -87,13 +108,15 @@ def test_a_broken_edit_shows_its_traceback_and_the_old_code_goes_on(servers):
     server = servers[0]
     with server.loader(sampler=range(8)) as loader:
         before = shades(loader)
-        (server.cwd / "shading.py").write_text("def shade():\n    return 3\n\nshade(1 / 0)")
+        (server.cwd / "late.py").write_text("SHADE = 3")
+        (edited := server.cwd / "shading.py").write_text("def shade():\n    return 3\n\nopen('table').close()")
         error = wait_until(lambda: server.state()["reload_error"], 90)
         for text in (error, server.output):
-            assert 'shading.py", line 4' in text and "ZeroDivisionError" in text
+            assert 'shading.py", line 4' in text and "FileNotFoundError" in text
         assert shades(loader) == before
-        server.edit(3)
-        assert server.state()["reload_error"] is None
+        (server.cwd / "table").touch()
+        edited.touch()
+        wait_until(lambda: server.state()["reload_error"] is None, 90)
         assert shades(loader) == {3}
 
 
@@ -102,6 +125,9 @@ def test_without_the_flag_an_edit_is_reported_and_no_new_worker_takes_it(servers
     server.write(2)
     wait_until(lambda: server.state()["changed_files"] == ["late.py", "shading.py"])
     assert "shading.py changed on disk, and the server still runs the earlier code" in server.output
+    (server.cwd / "shading.py").rename(server.cwd / "shadows.py")
+    (package := server.cwd / "late").mkdir()
+    (server.cwd / "late.py").rename(package / "__init__.py")
     for process in server.family()[1:]:
         process.kill()
     with server.loader(sampler=range(8)) as loader:

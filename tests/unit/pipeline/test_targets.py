@@ -28,6 +28,9 @@ train, stream, number = DataLoader(Rows()), DataLoader(Stream()), 3
 def needs(argument):
     pass
 
+def rows(scale):
+    return DataLoader(Rows())
+
 def forgets():
     pass
 """
@@ -109,3 +112,14 @@ def test_a_bad_target(load, target, message):
 def test_a_bad_pipeline(dataset, options, message):
     with pytest.raises(SettingsError, match=message):
         Pipeline(dataset, **options)
+
+
+def test_a_mix_rests_on_its_parts_arguments_and_takes_no_parameters(load, tmp_path):
+    def digest(line):
+        tables = f'[datasets.a]\nsource = "shop.py:rows"\n{line}\n[datasets.both]\nmix = {{a = 1}}'
+        (tmp_path / "batchwire.toml").write_text(tables)
+        return load("batchwire.toml").offers["both"].digest
+
+    assert digest("args = {scale = 1}") == digest("args = {scale = 1}") != digest("args = {scale = 2}")
+    with pytest.raises(SettingsError, match=r"needs the argument scale\. A mix takes no parameters"):
+        digest('params = ["scale"]')

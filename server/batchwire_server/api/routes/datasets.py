@@ -26,14 +26,15 @@ Chosen = Annotated[VariantQuery, Query()]
 @router.get("")
 async def list_datasets(catalog: CatalogDep) -> list[DatasetInfo]:
     """Every dataset that needs no parameters, in the order that they were given."""
-    return [DatasetInfo.of(dataset) for dataset in (await catalog.base.ready()).datasets().values()]
+    service = await catalog.base.ready()
+    return [DatasetInfo.of(dataset, service.variant.code) for dataset in service.datasets().values()]
 
 
 @router.get("/{name}")
 async def get_dataset(name: str, query: Chosen, catalog: CatalogDep) -> DatasetInfo:
     """One dataset's size, fields and defaults."""
     async with catalog.using(name, query.variant()) as service:
-        return DatasetInfo.of(service.dataset(name))
+        return DatasetInfo.of(service.dataset(name), service.variant.code)
 
 
 @router.get("/{name}/stats")

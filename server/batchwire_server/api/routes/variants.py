@@ -26,6 +26,7 @@ class Loop(BaseModel):
     world_size: Count
     session: str = Field(max_length=64)
     number: Count = Field(description="Differs from that of the session's other loops.")
+    begins: bool = Field(True, description="False asks what the loop would be given, and binds no other rank.")
 
 
 class VariantRequest(VariantBody):

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import decode_source
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -38,7 +38,20 @@ class _Finder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
+        if spec is None or spec.origin is None or (spec.origin.endswith(".py") and spec.origin not in _pinned):
+            spec = _as_it_was(name, sys.path if path is None else path) or spec
         return spec and pinned(spec)
+
+
+def _as_it_was(name: str, path: Sequence[str]) -> ModuleSpec | None:
+    """A module whose file has since been deleted, renamed, or turned into a package."""
+    folders = [folder for folder in path if isinstance(folder, str)]
+    for place, folder in enumerate(folders):
+        stem = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+        for file in filter(_pinned.__contains__, (os.path.join(stem, "__init__.py"), f"{stem}.py")):
+            earlier = PathFinder.find_spec(name, folders[:place])
+            return earlier if earlier and earlier.origin else spec_from_file_location(name, file)
+    return None
 
 
 def pin(files: Mapping[str, bytes]) -> None:
