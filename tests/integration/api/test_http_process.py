@@ -49,8 +49,8 @@ def with_field(kind, name):
 @pytest.mark.parametrize(
     ("sampling", "refused"),
     [
-        (with_field(Sampling, "params")(), None),
-        (with_field(Sampling, "params")(params=1), "params"),
+        (with_field(Sampling, "later")(), None),
+        (with_field(Sampling, "later")(later=1), "later"),
         (Sampling(sampler=with_field(SamplerSpec, "lanes")(kind="random", lanes=1)), r"sampler\.\S*lanes"),
     ],
     ids=["unused", "a setting", "a sampler's"],

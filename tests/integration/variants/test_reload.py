@@ -128,10 +128,12 @@ def test_without_the_flag_an_edit_is_reported_and_no_new_worker_takes_it(servers
     (server.cwd / "shading.py").rename(server.cwd / "shadows.py")
     (package := server.cwd / "late").mkdir()
     (server.cwd / "late.py").rename(package / "__init__.py")
+    (server.cwd / "app.py").unlink()
     for process in server.family()[1:]:
         process.kill()
     with server.loader(sampler=range(8)) as loader:
         assert shades(loader) == {1}
     assert server.state()["worker_restarts"]
+    (server.cwd / "app.py").write_text(APP)
     server.write(1)
     wait_until(lambda: not server.state()["changed_files"])

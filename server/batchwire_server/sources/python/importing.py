@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from batchwire.errors import SettingsError
 from batchwire.offloading.marks import MARK, ON_CALL
-from batchwire_server.sources.python.pinning import pinned
+from batchwire_server.sources.python.pinning import is_pinned, pinned
 
 logger = logging.getLogger("batchwire")
 
@@ -92,7 +92,7 @@ def _name_for(path: Path) -> str:
 
 
 def _import_file(name: str, path: Path) -> ModuleType:
-    if not path.is_file():
+    if not (path.is_file() or is_pinned(path)):
         raise SettingsError(f"there is no file {path}.")
     if name in sys.modules:
         return sys.modules[name]

@@ -61,6 +61,10 @@ def pin(files: Mapping[str, bytes]) -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
 
 
+def is_pinned(path: Path) -> bool:
+    return os.path.abspath(path) in _pinned
+
+
 def pinned(spec: ModuleSpec) -> ModuleSpec:
     path = spec.origin or ""
     is_library = path.startswith(_STANDARD) or any(folder in path.split(os.sep) for folder in _INSTALLED)
