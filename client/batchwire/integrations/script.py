@@ -22,7 +22,7 @@ def script_epoch() -> int | None:
         code = frame.f_code
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for name in filter(_EPOCH.fullmatch, (*code.co_varnames, *code.co_cellvars, *code.co_names)):
-            if name in arguments or _is_set_by_running_loop(frame, name):
+            if (name in arguments and not _is_a_count(frame, name)) or _is_set_by_running_loop(frame, name):
                 value = frame.f_locals.get(name, frame.f_globals.get(name))
                 if isinstance(value, numbers.Integral):
                     return int(value)
@@ -66,6 +66,19 @@ def _variables() -> Iterator[tuple[str, Any]]:
 
 def _script_frames() -> Iterator[FrameType]:
     return (frame for frame in frames() if module_of(frame).partition(".")[0] not in _LIBRARIES)
+
+
+def _is_a_count(frame: FrameType, name: str) -> bool:
+    """As in `for _ in range(epoch)`."""
+    is_in_range = False
+    for step in dis.get_instructions(frame.f_code):
+        if step.opname.startswith("LOAD_") and step.argval in ("range", "trange"):
+            is_in_range = True
+        elif step.opname.startswith("CALL"):
+            is_in_range = False
+        elif is_in_range and name in (step.argval if type(step.argval) is tuple else [step.argval]):
+            return True
+    return False
 
 
 def _is_set_by_running_loop(frame: FrameType, name: str) -> bool:

@@ -139,6 +139,8 @@ class EpochLoop:
         loader._steps = None if layout.streamed else layout.steps
         if is_unseeded:
             omissions.check_seed(loader, layout)
+        if loader._is_offloaded:
+            omissions.check_twins(loader, layout)
         epoch = layout.cursor.epoch if self._count is None else self._count.loop
         omissions.check_epoch(loader, layout, epoch, self._skipped)
         if self._accelerate is None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -9,7 +10,7 @@ from batchwire.integrations.callers import called_from
 from batchwire.integrations.lightning_runs import calling_trainer, own_seed
 from batchwire.integrations.script import looks_resumed, script_epoch
 from batchwire.loops.cautions import warn_once
-from batchwire.loops.seeds import torch_seed
+from batchwire.loops.seeds import is_left_open, torch_seed
 from batchwire.wire.messages import EpochLayout
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 _LOOKS = 3  # Loops in which to look for the script's epoch, since it may first take a batch or two to look at.
 _TRAINERS_SEED = 42  # The Hugging Face Trainer seeds torch even where the script names no seed.
 _NAME_IT = "Add loader.set_epoch(epoch) before each loop, or restore the loader with load_state_dict."
-_trained: Counter[str] = Counter()  # The epochs of each dataset that this process has begun with gradients on.
+_trained: Counter[object] = Counter()  # The epochs of each order that this process has begun with gradients on.
+_orders = WeakKeyDictionary["RemoteLoader", object]()  # Of each offloaded loader's latest loop.
 
 
 def check_seed(loader: "RemoteLoader", layout: EpochLayout) -> None:
@@ -47,7 +49,8 @@ def check_epoch(loader: "RemoteLoader", layout: EpochLayout, taken: int, skipped
     """Warns a loader that has never been told where it is. `taken` is the epoch that it has begun."""
     if not torch.is_grad_enabled():
         return
-    _trained[dataset := loader._remote.dataset] += 1
+    dataset, cursor = loader._remote.dataset, layout.cursor
+    _trained[order := (dataset, cursor.seed, cursor.sampler)] += 1
     if "epoch" not in loader._unset or taken >= _LOOKS or (not skipped and _is_under_trainer()):
         return
     trainer = calling_trainer()  # It names no epoch to a loader inside a wrapper that has no `sampler`.
@@ -57,8 +60,8 @@ def check_epoch(loader: "RemoteLoader", layout: EpochLayout, taken: int, skipped
         message = f"skip_first_batches is skipping {skipped} batches of epoch 0, whichever epoch is being resumed."
     else:
         loader._unset -= {"epoch"}
-        # The script may have spent its earlier epochs on other data. One that counts from 1 is always one ahead.
-        missed = epoch - taken - (_trained.total() - _trained[dataset])
+        # The script may have spent its earlier epochs in another order. One that counts from 1 is always one ahead.
+        missed = epoch - taken - (_trained.total() - _trained[order])
         if missed < 1 or (missed == 1 and not (skipped or trainer or looks_resumed())):
             return
         message = (
@@ -67,6 +70,24 @@ def check_epoch(loader: "RemoteLoader", layout: EpochLayout, taken: int, skipped
         )
     if loader._count is not None or _is_shuffled(loader, layout):
         warn_once(loader, f"{message} {_NAME_IT}", "epoch")
+
+
+def check_twins(loader: "RemoteLoader", layout: EpochLayout) -> None:
+    """Two `DataLoader`s take turns at torch's generator, so they shuffle independently. One seed gives one order."""
+    cursor = layout.cursor
+    _orders[loader] = order = cursor.seed, cursor.epoch, cursor.draws, cursor.sampler, cursor.order
+    for other, its in list(_orders.items()):
+        is_beside = other is not loader and other._running and abs(other._progress.step - cursor.step) <= 1
+        if not (is_beside and its == order and not layout.streamed and other._ranked().rank == loader._ranked().rank):
+            continue
+        if is_left_open(loader) and is_left_open(other) and _is_shuffled(loader, layout):
+            warn_once(
+                loader,
+                f"{other._remote.dataset!r} and {loader._remote.dataset!r} have one seed and one length, so they are "
+                "shuffled alike, and pair the same samples in every epoch. Give each DataLoader "
+                "generator=torch.Generator().manual_seed(n) with an n of its own, and leave seed= out of offload.",
+                "twins",
+            )
 
 
 def _is_under_trainer() -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from batchwire.errors import SettingsError
 from batchwire.loader import RemoteLoader
 from batchwire.loops.cautions import warn
+from batchwire.loops.seeds import torch_seed
 from batchwire.offloading.absent import Absent
 from batchwire.offloading.ambient import read_globals
 from batchwire.offloading.decorator import Offloaded
@@ -60,6 +61,13 @@ class Call:
                 "that one counts. Only arguments are sent, so pass it as one."
             )
         self.answer = worlds.settle(served, self._rehearse)
+        if served.has_drawn and worlds.is_first and (seed := torch_seed()):  # Other ranks may have seed + rank.
+            warn(
+                f"{self._name} splits or shuffles its data with a global generator, which the script's seed, {seed}, "
+                "does not reach: the server's is 0 in every run, so the split is not the one that a local run gets. "
+                "Pass the seed as an argument, and use it there, as in "
+                "random_split(..., generator=torch.Generator().manual_seed(seed))."
+            )
         if ranks is None and not worlds.is_alone:
             check_agreement(self._name, built.params, _site())
         self._loaders: dict[str, RemoteLoader] = {}

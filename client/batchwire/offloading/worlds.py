@@ -17,13 +17,15 @@ from typing import Any, Self
 import torch.distributed
 
 from batchwire.errors import SettingsError
+from batchwire.integrations.accelerate import _accelerator_state
+from batchwire.integrations.script import mentions
 from batchwire.loops.cautions import warn
 from batchwire.offloading.roles import AS_RANK, GLOBAL_RANKS, SIZES, roles_in, word_of
 from batchwire.offloading.shapes import holds_data
 from batchwire.ranks import find_ranks
 from batchwire.wire.params import Params
 
-_SHARDING_FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning")
+_SHARDING_FRAMEWORKS = ("lightning", "pytorch_lightning")
 
 _calls = Counter[str]()
 
@@ -40,6 +42,7 @@ class Answer:
     asked: tuple[str, ...] = ()  # "rank" and "size", but not for a DistributedSampler alone.
     sources: tuple[str, ...] = ()  # The parameters that it took them from, or "launcher".
     has_counted: bool = False  # It has taken the length of a rank's share.
+    has_drawn: bool = False  # It has split or shuffled with a global generator that it has not seeded.
 
     @classmethod
     def of(cls, shape: Mapping[str, Any]) -> Self:
@@ -75,6 +78,10 @@ class Worlds:
     @property
     def is_alone(self) -> bool:
         return self._size == 1
+
+    @property
+    def is_first(self) -> bool:
+        return self._rank == 0
 
     def options_for(self, loader: str) -> dict[str, Any]:
         return self._options.get(loader, {})
@@ -151,14 +158,17 @@ class Worlds:
                     f"{self._name} seems to give each rank other data for {name}, and only rank 0's is served. Make "
                     "it return the data of all ranks when the world size is 1, or leave the split to the loader."
                 )
-        elif not is_split and facts["order"] == "sequential" and not self._is_sharded_anyway and not self._has_options:
-            if any(one["order"] == "distributed" for one in own.loaders.values()):
+        elif not is_split and not self._is_sharded_anyway and not self._has_options:
+            is_left_whole = any(one["order"] == "distributed" for one in own.loaders.values())
+            if is_left_whole and facts["order"] == "sequential":
                 return options | {"rank": 0, "world_size": 1}  # The script means each rank to loop over all of it.
-            if self._size > 1 and not any(one in sys.modules for one in _SHARDING_FRAMEWORKS):
+            # A shuffled one stays shared, since the ranks have one seed, and would all train on the same batches.
+            is_in_doubt = facts["order"] == "sequential" or (is_left_whole and facts["order"] == "random")
+            if is_in_doubt and self._size > 1 and not _has_sharding_framework():
                 warn(
                     f"{name} has no DistributedSampler, so each rank would loop over all of it. Now each of the "
-                    f"{self._size} gets a share. Give it a DistributedSampler to say that this is meant, or use "
-                    "@batchwire.offload(world_size=1) to keep it whole."
+                    f"{self._size} gets a share. Give it a DistributedSampler to say that this is meant, or return "
+                    "it from a function of its own with @batchwire.offload(world_size=1) to keep it whole."
                 )
         if given is not None and (is_split or given[1] > 1):
             options |= {"rank": given[0], "world_size": given[1]}
@@ -167,6 +177,12 @@ class Worlds:
 
 def _has_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _has_sharding_framework() -> bool:
+    """Transformers imports Accelerate for scripts that never use it."""
+    is_accelerated = bool(_accelerator_state()) or mentions("Accelerator", "accelerator")
+    return is_accelerated or any(one in sys.modules for one in _SHARDING_FRAMEWORKS)
 
 
 def check_agreement(name: str, decisive: str, site: str) -> None:

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
 from batchwire.loops import omissions
 from tests.support.loading import drawn
@@ -148,6 +148,34 @@ def test_other_data_may_follow_in_a_later_epoch_but_a_new_loader_of_the_same_rep
     script(remote(), 3)
     with pytest.warns(UserWarning, match="at epoch 6.*repeats the batches of epoch 0"):
         script(remote(), 6)
+
+
+def test_a_new_loader_with_another_order_repeats_nothing(remote):
+    for epoch in range(3):
+        assert drawn(remote(seed=epoch))
+    omissions._trained.clear()
+    for epoch in range(3):
+        assert drawn(remote(sampler=SubsetRandomSampler(range(epoch, 20))))
+
+
+def test_an_argument_that_counts_the_epochs_is_not_the_scripts_place(remote):
+    def train(loader, epoch):
+        for _ in range(1, epoch + 1):
+            assert drawn(loader)
+
+    train(remote(), 2)
+
+
+def test_offloaded_loaders_that_are_shuffled_alike_side_by_side_are_warned_of(remote):
+    def pair(*loaders):
+        return [(one.tolist(), other.tolist()) for one, other in zip(*map(offloaded, loaders), strict=True)]
+
+    with pytest.warns(UserWarning, match="shuffled alike, and pair the same samples") as caught:
+        assert all(one == other for one, other in pair(remote(), remote()))
+    assert "generator=" in only(caught)
+    for options in ({"shuffle": False}, {"name": "seeded"}):
+        assert pair(remote(**options), remote(**options))
+    assert pair(remote(seed=1), remote(seed=2))
 
 
 def test_skipping_batches_of_an_epoch_that_was_not_named(remote):

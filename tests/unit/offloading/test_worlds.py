@@ -1,12 +1,14 @@
 """Functions that know about ranks. The data is built for a world of one, and all else must be the real rank's."""
 
 import os
+import sys
 from argparse import Namespace
+from types import ModuleType
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
 
 from batchwire import offload
 from tests.support.offloading import settings
@@ -103,15 +105,25 @@ def test_each_rank_gets_its_own_branches_and_values(bridge):
 
 def test_a_loader_that_the_script_leaves_whole_stays_so_or_is_warned_of(bridge, monkeypatch):
     def make(args):
-        return implicit(args), DataLoader(DATA), DataLoader(DATA, shuffle=True)
+        return implicit(args), DataLoader(DATA)
+
+    def shuffled(args):
+        return implicit(args), DataLoader(DATA, shuffle=True)
+
+    def subset(args):
+        return implicit(args), DataLoader(DATA, sampler=SubsetRandomSampler(range(8)))
 
     def alone(args):
         return DataLoader(DATA)
 
-    assert [settings(one)[1:] for one in on_ranks(bridge, make)[1]] == [(None, None), (0, 1), (None, None)]
+    assert [settings(one)[1:] for one in on_ranks(bridge, make)[1]] == [(None, None), (0, 1)]
     monkeypatch.setattr("batchwire.offloading.worlds._SHARDING_FRAMEWORKS", ())
-    with pytest.warns(UserWarning, match="alone has no DistributedSampler"):
-        on_ranks(bridge, alone)
+    monkeypatch.setitem(sys.modules, "accelerate", ModuleType("accelerate"))  # As Transformers imports it.
+    for function in (alone, shuffled, subset):
+        with pytest.warns(UserWarning, match=rf"{function.__name__}(\.1)? has no DistributedSampler"):
+            on_ranks(bridge, function)
+    script = {"__name__": "train", "run": lambda: on_ranks(bridge, alone), "Accelerator": object}
+    exec("Accelerator(); run()", script)
 
 
 def test_batches_that_a_batch_size_cannot_mend_are_warned_of(bridge):

@@ -3,17 +3,27 @@
 import hashlib
 import inspect
 import json
+import pickle
 import random
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from batchwire.errors import SettingsError
 from batchwire.offloading.absent import Absent
-from batchwire.offloading.ambient import read_globals
+from batchwire.offloading.ambient import read_globals, words_of
 from batchwire.offloading.roles import AS_RANK
 from batchwire.offloading.stages import LOADERS, STAGES, is_data_module
 from batchwire.wire.codec.encode import encode_batch
@@ -29,6 +39,13 @@ from batchwire_server.sources.python.results import Parts, Shape, inner_loader
 from batchwire_server.sources.python.world import World, entered
 
 _SHARES = {"num_samples", "total_size", "num_replicas"}  # Attributes of a DistributedSampler that follow its world.
+_ORDERS: dict[str, Any] = {
+    "distributed": DistributedSampler,
+    "sequential": SequentialSampler,
+    "random": RandomSampler | SubsetRandomSampler | WeightedRandomSampler,
+}
+_SHUFFLES = {"random_split", "randperm", "shuffle", "permutation", "sample", "choice", "train_test_split"}
+_SEEDINGS = {"manual_seed", "set_seed", "seed_everything"}
 
 
 class Build(NamedTuple):
@@ -64,6 +81,7 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
     reads = Reads(params, lambda one, frame: world.note_param(one, frame.f_code))
     values = arguments(params, reads.watch)
     seed_globals()
+    seeded = _generators()
     with entered(world) if offer.opens_all else nullcontext():
         code = getattr(inspect.unwrap(function), "__code__", None)
         for one in values:
@@ -76,6 +94,7 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
     assert isinstance(parts, Parts)
     if offer.opens_all:
         account |= {
+            "has_drawn": _has_drawn(function, parts, seeded),  # First, since the facts may load a sample.
             "loaders": {key: _facts(part, is_rehearsal) for key, part in parts.items()},
             "arguments": _changed_arguments(params, values, parts),
             "attributes": {} if run is None else run.changes(parts),
@@ -87,6 +106,22 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
     del values, result, run
     reads.seal(list(parts.values()))
     return Build({} if is_rehearsal else dict(parts), shape, reads.names)
+
+
+def _generators() -> tuple[bytes, bytes]:
+    """The state of torch's, and those of the other two."""
+    return torch.get_rng_state().numpy().tobytes(), pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _has_drawn(function: Any, parts: Parts, seeded: tuple[bytes, bytes]) -> bool:
+    """Whether a split seems to rest on the server's seed. Only torch tells what it was last seeded with."""
+    now, words = _generators(), words_of(function)
+    datasets = [getattr(inner_loader(part), "dataset", part) for part in parts.values()]
+    if torch.initial_seed() or not (words & _SHUFFLES or any(isinstance(one, Subset) for one in datasets)):
+        return False
+    if words & _SEEDINGS and "Generator" not in words:
+        return False
+    return now[0] != seeded[0] or (now[1] != seeded[1] and "seed" not in words)
 
 
 def _world(value: Any) -> World:
@@ -133,8 +168,7 @@ def _facts(part: Any, with_sample: bool) -> dict[str, Any]:
     if loader is not None:
         batches: Any = loader.batch_sampler
         sampler = getattr(batches, "sampler", None) if batches is not None else loader.sampler
-        kinds = {"distributed": DistributedSampler, "sequential": SequentialSampler, "random": RandomSampler}
-        facts["order"] = next((name for name, kind in kinds.items() if isinstance(sampler, kind)), "other")
+        facts["order"] = next((name for name, kind in _ORDERS.items() if isinstance(sampler, kind)), "other")
         limits = {
             name: value
             for name, value in getattr(batches, "__dict__", {}).items()
