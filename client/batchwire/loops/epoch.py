@@ -141,6 +141,7 @@ class EpochLoop:
             omissions.check_seed(loader, layout)
         if loader._is_offloaded:
             omissions.check_twins(loader, layout)
+            omissions.check_spurious_shuffle(loader, layout)
         epoch = layout.cursor.epoch if self._count is None else self._count.loop
         omissions.check_epoch(loader, layout, epoch, self._skipped)
         if self._accelerate is None:

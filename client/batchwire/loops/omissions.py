@@ -90,6 +90,18 @@ def check_twins(loader: "RemoteLoader", layout: EpochLayout) -> None:
             )
 
 
+def check_spurious_shuffle(loader: "RemoteLoader", layout: EpochLayout) -> None:
+    """With no sampler, a local run's evaluation loader goes in order, and its predictions may be matched by place."""
+    if loader._is_seed_open and not torch.is_grad_enabled() and _is_shuffled(loader, layout):
+        warn_once(
+            loader,
+            f"{loader._remote.dataset!r} is shuffled by a DistributedSampler, which its function has made since the "
+            "server has a process group. This run has none. To keep the dataset's order, give that sampler "
+            "shuffle=False, or make it only where the world size is above 1.",
+            "spurious",
+        )
+
+
 def _is_under_trainer() -> bool:
     return called_from("transformers.trainer") is not None
 

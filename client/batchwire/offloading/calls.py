@@ -61,6 +61,11 @@ class Call:
                 "that one counts. Only arguments are sent, so pass it as one."
             )
         self.answer = worlds.settle(served, self._rehearse)
+        if served.sharing:
+            warn(
+                f"{' and '.join(served.sharing)} share a DistributedSampler, and its set_epoch reaches only one of "
+                "them here, so they may fall out of step. Give each its own, and call set_epoch on each."
+            )
         if served.has_drawn and worlds.is_first and (seed := torch_seed()):  # Other ranks may have seed + rank.
             warn(
                 f"{self._name} splits or shuffles its data with a global generator, which the script's seed, {seed}, "

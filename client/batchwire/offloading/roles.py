@@ -6,9 +6,9 @@ from batchwire.wire.params import Params
 
 AS_RANK = "$as"  # A parameter: [rank, world size]. The server calls the function as that rank, and serves nothing.
 
-GLOBAL_RANKS = ("dp_rank", "data_parallel_rank", "global_rank", "world_rank", "rank", "process_index")
-SIZES = ("dp_size", "dp_world_size", "data_parallel_size", "world_size", "num_replicas")
-_RANKS = (*GLOBAL_RANKS, "local_rank", "node_rank", "gpu")
+GLOBAL_RANKS = ("dp_rank", "data_parallel_rank", "global_rank", "world_rank", "ddp_rank", "rank", "process_index")
+SIZES = ("dp_size", "dp_world_size", "data_parallel_size", "ddp_world_size", "world_size", "num_replicas")
+_RANKS = (*GLOBAL_RANKS, "local_rank", "ddp_local_rank", "node_rank", "gpu")
 _UNSURE = ("rank", "gpu")  # Also a matrix's rank, and a count of devices.
 
 

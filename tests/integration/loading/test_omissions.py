@@ -178,6 +178,16 @@ def test_offloaded_loaders_that_are_shuffled_alike_side_by_side_are_warned_of(re
     assert pair(remote(seed=1), remote(seed=2))
 
 
+def test_an_evaluation_that_only_the_servers_process_group_shuffles_is_warned_of(remote):
+    shuffled, in_order = offloaded(remote()), offloaded(remote(shuffle=False))
+    shuffled._is_seed_open = in_order._is_seed_open = True
+    assert drawn(shuffled)
+    with torch.no_grad():
+        assert drawn(in_order)
+        with pytest.warns(UserWarning, match="give that sampler shuffle=False"):
+            drawn(shuffled)
+
+
 def test_skipping_batches_of_an_epoch_that_was_not_named(remote):
     def resume(loader, epoch):
         return len(list(skipping(loader, 3)))

@@ -126,6 +126,28 @@ def test_a_loader_that_the_script_leaves_whole_stays_so_or_is_warned_of(bridge, 
     exec("Accelerator(); run()", script)
 
 
+def test_a_sampler_that_shuffles_two_loaders_is_warned_of(bridge):
+    @bridge.serve
+    @offload
+    def make(shuffle):
+        sampler = DistributedSampler(DATA, shuffle=shuffle)
+        return DataLoader(DATA, sampler=sampler), DataLoader(DATA[::-1], 4, sampler=sampler), sampler
+
+    make(False)
+    with pytest.warns(UserWarning, match=r"make\.0 and make\.1 share a DistributedSampler"):
+        make(True)
+
+
+def test_ranks_under_the_names_of_ddp_share_a_build(bridge):
+    @bridge.serve
+    @offload
+    def make(ddp_rank, ddp_world_size):
+        return DataLoader(DATA[ddp_rank::ddp_world_size])
+
+    assert [settings(make(rank, 2))[1:] for rank in range(2)] == [(0, 2), (1, 2)]
+    assert [pipelines["make"].dataset for pipelines in served(bridge)] == [DATA]
+
+
 def test_batches_that_a_batch_size_cannot_mend_are_warned_of(bridge):
     class Own(BatchSampler):
         pass

@@ -98,6 +98,7 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
             "loaders": {key: _facts(part, is_rehearsal) for key, part in parts.items()},
             "arguments": _changed_arguments(params, values, parts),
             "attributes": {} if run is None else run.changes(parts),
+            "sharing": _sharing_a_sampler(parts),
             "asked": sorted(world.asked),
             "sources": sorted(world.sources),
             "has_counted": world.has_counted or bool(code and _SHARES & {*code.co_names}),
@@ -155,6 +156,17 @@ def _changed_arguments(params: Params, values: dict[str, Any], parts: Parts) -> 
         except SettingsError:
             changes[name] = {"absent": type(value).__name__}
     return changes
+
+
+def _sharing_a_sampler(parts: Parts) -> list[str]:
+    """The loaders that one `set_epoch` would reshuffle together."""
+    users: dict[int, list[str]] = {}
+    for name, part in parts.items():
+        if (loader := inner_loader(part)) is not None:
+            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            if isinstance(sampler, DistributedSampler) and sampler.shuffle:
+                users.setdefault(id(sampler), []).append(name)
+    return [name for names in users.values() if len(names) > 1 for name in names]
 
 
 def _facts(part: Any, with_sample: bool) -> dict[str, Any]:
