@@ -149,6 +149,9 @@ class Worlds:
                 f"{name} makes its own batches, and was built for a world size of 1. If {self._name} divides their "
                 f"size by the world size, they are {self._size} times too large: divide before the call."
             )
+        for key in ("shuffle", "drop_last"):  # As where only a world of several gets the sampler that shuffles.
+            if key in facts and facts[key] != whole.get(key, facts[key]):
+                options[key] = facts[key]
         if name not in first.loaders or name not in last.loaders:
             return options | {"rank": 0, "world_size": 1}
         is_split = facts["order"] == "distributed" or facts["size"] != whole["size"]

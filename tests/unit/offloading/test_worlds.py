@@ -66,6 +66,14 @@ def test_a_batch_size_is_divided_by_the_real_world_size(bridge, size_of):
     assert len(served(bridge)) == 1
 
 
+def test_a_shuffle_and_a_drop_last_that_only_several_ranks_get_are_kept(bridge):
+    def make(args):
+        sampler = DistributedSampler(DATA) if args.world_size > 1 else None
+        return DataLoader(DATA, 5, sampler=sampler, drop_last=args.world_size > 1)
+
+    assert [(one._sampling.shuffle, one._sampling.drop_last) for one in on_ranks(bridge, make)] == [(True, True)] * 2
+
+
 def test_a_count_of_steps_is_one_ranks(bridge):
     def make(args):
         loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA))

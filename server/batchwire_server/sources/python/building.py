@@ -181,6 +181,10 @@ def _facts(part: Any, with_sample: bool) -> dict[str, Any]:
         batches: Any = loader.batch_sampler
         sampler = getattr(batches, "sampler", None) if batches is not None else loader.sampler
         facts["order"] = next((name for name, kind in _ORDERS.items() if isinstance(sampler, kind)), "other")
+        if facts["order"] != "other":
+            facts["shuffle"] = bool(getattr(sampler, "shuffle", facts["order"] == "random"))
+        if type(batches) is BatchSampler:
+            facts["drop_last"] = batches.drop_last
         limits = {
             name: value
             for name, value in getattr(batches, "__dict__", {}).items()
