@@ -12,6 +12,7 @@ from batchwire.errors import NotFoundError, StateError
 from batchwire.integrations.accelerate import AccelerateLoop
 from batchwire.loops import cautions, omissions
 from batchwire.loops.ahead import Before
+from batchwire.loops.kept import check_kept
 from batchwire.progress import Count
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.streams.session import SPECULATIVE_STEPS
@@ -140,6 +141,7 @@ class EpochLoop:
         if is_unseeded:
             omissions.check_seed(loader, layout)
         if loader._is_offloaded:
+            check_kept(loader)
             omissions.check_twins(loader, layout)
             omissions.check_spurious_shuffle(loader, layout)
         epoch = layout.cursor.epoch if self._count is None else self._count.loop

@@ -8,6 +8,7 @@ from typing import Any
 from batchwire.errors import SettingsError
 from batchwire.loader import RemoteLoader
 from batchwire.loops.cautions import warn
+from batchwire.loops.kept import KeptArguments
 from batchwire.loops.seeds import torch_seed
 from batchwire.offloading.absent import Absent
 from batchwire.offloading.ambient import read_globals
@@ -76,6 +77,7 @@ class Call:
         if ranks is None and not worlds.is_alone:
             check_agreement(self._name, built.params, _site())
         self._loaders: dict[str, RemoteLoader] = {}
+        self._kept: KeptArguments | None = None
 
     def _rehearse(self, params: Params) -> Answer:
         return Answer.of(self._remote.build(Variant(to_text(params)), skip_fixed=True).shape)
@@ -95,6 +97,8 @@ class Call:
         loader = RemoteLoader(self._urls, name, **(options | self._options))
         if "batch_size" in options.keys() - self._options.keys():
             loader._divided_from = self._served.loaders[name]["batch_size"]
+        if self._kept is not None:
+            self._kept.watch(loader)
         loader._is_seed_open = self._worlds.has_spurious_sampler(name, self._served)
         loader._params, loader._is_offloaded = Parameters(self._params), True
         loader._remote = loader._remote.successor(Variant(to_text(self._params)))
@@ -112,7 +116,7 @@ class Call:
         )
 
     def change_arguments(self, values: Mapping[str, Any]) -> None:
-        """As the function has changed them."""
+        """As the function has changed them. Any later change is the script's."""
         for path, shape in self.answer.arguments.items():
             root, dot, attribute = path.partition(".")
             if root not in values:
@@ -124,6 +128,7 @@ class Call:
             else:
                 values[root].clear()
                 (values[root].update if type(values[root]) is dict else values[root].extend)(self.value(shape, path))
+        self._kept = KeptArguments(values, self._served.kept)
 
 
 def _site() -> str:

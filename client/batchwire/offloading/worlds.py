@@ -42,6 +42,7 @@ class Answer:
     asked: tuple[str, ...] = ()  # "rank" and "size", but not for a DistributedSampler alone.
     sources: tuple[str, ...] = ()  # The parameters that it took them from, or "launcher".
     has_counted: bool = False  # It has taken the length of a rank's share.
+    kept: tuple[str, ...] = ()  # Attributes of namespaces that its loaders may read as they run.
     sharing: tuple[str, ...] = ()  # Loaders whose shuffling DistributedSampler is another's too.
     has_drawn: bool = False  # It has split or shuffled with a global generator that it has not seeded.
 

@@ -95,3 +95,16 @@ def test_a_sampler_that_needs_the_servers_process_group_leaves_the_seed_to_a_lon
             torch.manual_seed(seed)
             orders.append(epoch(offloaded.divided()[0]))
     assert orders[0] == orders[2] != orders[1]
+
+
+def test_a_later_change_to_an_argument_that_the_dataset_keeps_warns_until_it_is_sent():
+    loader = offloaded.make_loaders(args := flags(world_size=1))[0]
+    args.resume, args.batch_size = "last.pt", 8  # A local loader would not see these either.
+    assert max(epoch(loader)) == 230
+    args.scale = 2
+    with pytest.warns(UserWarning, match=r"args\.scale has changed.*set_params\(scale=args\.scale\)"):
+        assert max(epoch(loader)) == 230
+    loader = offloaded.make_loaders(args := flags(world_size=1))[0]
+    args.scale = 2
+    loader.set_params(scale=args.scale)
+    assert max(epoch(loader)) == 46

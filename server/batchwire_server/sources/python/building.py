@@ -105,7 +105,7 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
         }
         shape = shape | {"call": account}
     del values, result, run
-    reads.seal(list(parts.values()))
+    account["kept"] = reads.seal(list(parts.values()))
     return Build({} if is_rehearsal else dict(parts), shape, reads.names)
 
 

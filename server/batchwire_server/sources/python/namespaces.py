@@ -69,14 +69,19 @@ class Reads:
         else:
             self._marks[number] = 1
 
-    def seal(self, served: Any) -> None:
-        """Where a namespace outlives the call, every name that the code within reach of `served` mentions counts."""
+    def seal(self, served: Any) -> list[str]:
+        """Where a namespace outlives the call, every name that the code within reach of `served` mentions counts.
+
+        Returns those of them that were sent.
+        """
         if any(ref() is not None for ref in self._live):
             gc.collect()
-        if roots := {_watch(one)[1] for ref in self._live if (one := ref()) is not None}:
-            for name in (f"{root}.{word}" for word in _mentioned(served) for root in roots):
-                self._mark(name, self._numbers.get(name))
+        roots = {_watch(one)[1] for ref in self._live if (one := ref()) is not None}
+        kept = {f"{root}.{word}" for word in (_mentioned(served) if roots else ()) for root in roots}
+        for name in kept:
+            self._mark(name, self._numbers.get(name))
         self._is_sealed = True
+        return sorted(kept & self._numbers.keys())
 
 
 class Watched(Namespace):
