@@ -86,6 +86,7 @@ def test_tickets_that_are_sharded_again_are_refused(loader):
 def test_leaving_the_rebuilt_loader_ends_its_stream(served):
     before = set(threading.enumerate())
     loader = RemoteLoader(served.url, "train", prefetch=2)
+    loader.set_epoch(0)
     for _ in rebuilt(loader, 3, None):
         assert set(threading.enumerate()) - before
         break

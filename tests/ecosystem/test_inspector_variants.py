@@ -158,7 +158,7 @@ def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, 
     # Another variant, whose build never ends, takes the only room.
     other = {"name": "pair", "params": {"size": 1, "gate": "shut"}}
     with api.stream("POST", "/v1/variants", json=other, headers={"Accept": "application/msgpack"}):
-        expect(page.locator("#variants li")).to_have_text('gate="shut", size=1building')
+        expect(page.locator("#variants li")).to_have_text(['gate="shut", size=1building'])
     proxy.down = True
     expect(page.locator("#server")).to_have_text("no answer")
     proxy.down = False
