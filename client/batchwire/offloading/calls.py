@@ -39,6 +39,13 @@ def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     return named
 
 
+class AdaptingLoader(RemoteLoader):
+    """A loader whose default is `strict=False`, for frameworks that load its state themselves."""
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = False) -> None:
+        super().load_state_dict(state, strict)
+
+
 class Call:
     """One call that the server has made for this process. `ranks` are those of a framework that shards loaders."""
 
@@ -47,6 +54,7 @@ class Call:
     ) -> None:
         self._urls, self._name, self._options = urls, offloaded.name, dict(offloaded.options)
         params = pack_params(self._options.pop("params", None) or {}) | params
+        self._kind = RemoteLoader if self._options.pop("strict", True) else AdaptingLoader
         self._scope = getattr(inspect.unwrap(target), "__globals__", {})
         self._remote = RemoteLoader(urls, self._name, **self._options)._remote
         self._worlds = worlds = Worlds(self._name, params, self._options, ranks)
@@ -94,7 +102,7 @@ class Call:
 
     def _new_loader(self, name: str) -> RemoteLoader:
         options = self._worlds.options_for(name)
-        loader = RemoteLoader(self._urls, name, **(options | self._options))
+        loader = self._kind(self._urls, name, **(options | self._options))
         if "batch_size" in options.keys() - self._options.keys():
             loader._divided_from = self._served.loaders[name]["batch_size"]
         if self._kept is not None:

@@ -5,7 +5,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from batchwire import StateError
+from batchwire import StateError, offload
 from tests.support import Server, get_json
 from tests.support.apps import offloaded
 
@@ -64,6 +64,9 @@ def test_a_state_fits_a_run_with_other_flags_and_ranks_but_not_other_data():
     assert sorted(seen + epoch(resumed)) == list(range(0, 240, 10))
     with pytest.raises(StateError, match=r"args\.scale was 10, and is 2"):
         offloaded.make_loaders(flags(scale=2))[0].load_state_dict(state)
+    adapting = offload(name="loaders", strict=False)(offloaded.make_loaders.__wrapped__)
+    (resumed := adapting(flags(world_size=1, scale=2))[0]).load_state_dict(state)
+    assert sorted([one // 5 for one in seen] + epoch(resumed)) == list(range(0, 48, 2))
 
 
 def test_a_fixed_argument_is_the_servers_and_replicas_are_listed(server, monkeypatch):
