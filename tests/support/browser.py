@@ -1,11 +1,11 @@
 """The inspector in headless Chromium, behind a proxy that serves it under a path prefix, with a token set."""
 
 import shutil
-import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import http
+from tests.support.web import in_a_thread
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 TOKEN = "inspector-token"
@@ -40,13 +40,8 @@ def prefixed(server):
         proxy.upstream, proxy.paths, proxy.down = upstream, [], False
         proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
         proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
-        thread = threading.Thread(target=proxy.serve_forever, args=(0.05,))
-        thread.start()
-        try:
+        with in_a_thread(proxy):
             yield proxy
-        finally:
-            proxy.shutdown()
-            thread.join()
 
 
 @contextmanager

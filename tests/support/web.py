@@ -41,15 +41,21 @@ class _Files(SimpleHTTPRequestHandler):
 
 
 @contextmanager
+def in_a_thread(server):
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        thread.join()
+
+
+@contextmanager
 def web_server(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Files, directory=folder)) as server:
         server.requests, server.has_ranges = [], True
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.with_password = server.url.replace("//", f"//{USER}:{PASSWORD}@")
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
+        with in_a_thread(server):
             yield server
-        finally:
-            server.shutdown()
-            thread.join()

@@ -60,7 +60,6 @@ def load_targets(
 
 def as_called(dataset: Description, offer: Offer) -> Description:
     """With the arguments in its fingerprint, since a few samples need not show what they change."""
-    dataset = replace(dataset, warnings=[*dataset.warnings, *offer.warnings])
     if not offer.digest:
         return dataset
     digest = hashlib.sha256(f"{dataset.fingerprint}\0{offer.digest}".encode(errors="replace")).hexdigest()

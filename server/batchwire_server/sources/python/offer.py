@@ -26,7 +26,6 @@ class Offer:
     failure: str = ""  # Why an offloaded function gave none with its defaults, which trainers need not use.
     shape: Any = None  # Of what it returned, for the trainer to rebuild.
     read: frozenset[str] | None = None  # The attributes of namespaces that the result rests on. Default: all.
-    warnings: tuple[str, ...] = ()  # For the log, and for every trainer.
     digest: str = ""  # Of the arguments, for the fingerprint.
 
     def has(self, name: str) -> bool:
