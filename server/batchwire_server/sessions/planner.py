@@ -14,6 +14,7 @@ import numpy as np
 
 from batchwire.errors import LimitError, SettingsError
 from batchwire.wire.settings import Batching, Cursor
+from batchwire_server.caching.folder import trim
 from batchwire_server.ipc import jobs
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.keys import Indices, digest
@@ -22,7 +23,6 @@ from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import build_order
 from batchwire_server.sessions.once import once
 from batchwire_server.sessions.stored_lengths import StoredLengths
-from batchwire_server.sources.storage.cache_folder import trim
 
 logger = logging.getLogger("batchwire")
 

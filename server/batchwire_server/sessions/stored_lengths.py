@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from batchwire_server.caching.folder import LENGTHS, hold
 from batchwire_server.sampling.keys import Indices
-from batchwire_server.sources.storage.cache_folder import LENGTHS, hold
 
 logger = logging.getLogger("batchwire")
 

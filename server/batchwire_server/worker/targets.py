@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchwire.errors import BatchwireError, SettingsError
 from batchwire.wire.params import Params
+from batchwire_server.caching.folder import bounds, trim
 from batchwire_server.config.targets import MixConfig, Pickled, Target, python_options
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline
@@ -17,7 +18,6 @@ from batchwire_server.sources.python import source as python
 from batchwire_server.sources.python.building import seed_globals
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.registry import load_source
-from batchwire_server.sources.storage.cache_folder import trim
 from batchwire_server.sources.storage.urls import shown, without_url_secrets
 from batchwire_server.transforms.mix import mix
 
@@ -33,6 +33,7 @@ def load_targets(
 ) -> Loaded:
     loaded: dict[str, Pipeline] = {}
     offers: dict[str, Offer] = {}
+    bounds[cache_dir] = cache_mb
     for name, target in sorted(targets.items(), key=lambda item: isinstance(item[1], MixConfig)):
         try:
             if isinstance(target, MixConfig):

@@ -27,7 +27,7 @@ from PIL import Image
 
 from batchwire import RemoteLoader
 from batchwire.errors import DataError, SettingsError
-from batchwire_server.sources.storage.cache_folder import trim
+from batchwire_server.caching.folder import trim
 from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.stores import base
 from batchwire_server.sources.storage.stores.s3 import disconnect

@@ -11,11 +11,11 @@ import pytest
 from PIL import Image
 
 from batchwire.errors import SettingsError
+from batchwire_server.caching.folder import trim
 from batchwire_server.config.logs import _JsonFormatter, _PlainFormatter
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.pool.admission import Admission
-from batchwire_server.sources.storage.cache_folder import trim
 from batchwire_server.sources.storage.fetched import Fetched
 from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.worker.runner import Runner

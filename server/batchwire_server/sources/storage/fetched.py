@@ -13,7 +13,7 @@ from typing import IO
 from filelock import FileLock
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.storage.cache_folder import FETCHED, MARKER, hold, remove
+from batchwire_server.caching.folder import FETCHED, MARKER, hold, remove
 from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.sources.storage.urls import shown
 

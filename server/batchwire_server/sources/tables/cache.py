@@ -17,7 +17,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.storage.cache_folder import TABLES, hold
+from batchwire_server.caching.folder import TABLES, hold
 
 _BLOCK_BYTES = 16 * 2**20
 _EDGE_BYTES = 2**16

@@ -15,12 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-TABLES, LENGTHS, FETCHED = "tables", "lengths", "fetched"
-MARKER = "batchwire-bytes"  # In each folder of fetched files. It holds their size, and takes the folder's locks.
+TABLES, LENGTHS, FETCHED, SAMPLES = "tables", "lengths", "fetched", "samples"
+MARKER = "batchwire-bytes"  # In each entry that is a folder. It holds the entry's size, and takes its locks.
 
 _KEYED = r".*-[0-9a-f]{20}"
 _OWN_FILES = {TABLES: rf"{_KEYED}\.(arrow|\d+\.partial)", LENGTHS: rf"{_KEYED}\.(bin|[0-9a-f]{{8}}\.partial)"}
 _MB = 2**20
+_LEFT_FREE = (0.05, 10 * 2**30)  # What samples leave of a disk: this share of it, or these bytes if that is less.
+
+bounds: dict[Path, float | None] = {}  # This process's `cache_mb`, by cache folder.
 
 _log = logging.getLogger("batchwire")
 
@@ -88,6 +91,27 @@ def trim(cache_dir: Path, most_mb: float | None) -> None:
         )
 
 
+def make_room(cache_dir: Path, wanted: int) -> tuple[int, str]:
+    """The bytes that samples may take, once unused entries have gone to make that `wanted`, and what limits them."""
+    entries, disk = sorted(_entries(cache_dir)), shutil.disk_usage(cache_dir)
+    on_disk = disk.free - min(int(disk.total * _LEFT_FREE[0]), _LEFT_FREE[1])
+    most_mb = bounds.get(cache_dir)
+    in_bound = disk.total if most_mb is None else int(most_mb * _MB) - sum(entry.size for entry in entries)
+    for entry in entries:
+        # Only the bound is a reason to remove other things than samples.
+        is_needed = in_bound < wanted or (on_disk < wanted and entry.path.parent.name == SAMPLES)
+        if is_needed and remove(entry.path, entry.guard):
+            in_bound, on_disk = in_bound + entry.size, on_disk + entry.size
+            _log.info("Removed %s (%s MB) to make room for samples.", entry.path, f"{entry.size / _MB:,.1f}")
+    if most_mb is not None and in_bound < on_disk:
+        return in_bound, f"--cache-mb is {most_mb:g}"
+    return on_disk, "the disk is nearly full"
+
+
+def folders(cache_dir: Path, kind: str) -> list[Path]:
+    return [path for path in _named(cache_dir / kind, _KEYED) if not path.is_symlink()]
+
+
 def _entries(cache_dir: Path) -> Iterator[_Entry]:
     """Only what batchwire made, since the folder may be one that holds other things."""
     for kind, name in _OWN_FILES.items():
@@ -98,11 +122,10 @@ def _entries(cache_dir: Path) -> Iterator[_Entry]:
                     lock = path.with_suffix("").with_suffix(".lock")
                     guard = lock if path.suffix == ".partial" and lock.exists() else path
                     yield _Entry(status.st_mtime_ns, status.st_size, path, guard)
-    for path in _named(cache_dir / FETCHED, _KEYED):
+    for path in (*folders(cache_dir, FETCHED), *folders(cache_dir, SAMPLES)):
         with suppress(OSError, ValueError):
-            if not path.is_symlink():
-                marker = path / MARKER
-                yield _Entry(marker.stat().st_mtime_ns, int(marker.read_bytes() or 0), path, marker)
+            marker = path / MARKER
+            yield _Entry(marker.stat().st_mtime_ns, int(marker.read_bytes() or 0), path, marker)
 
 
 def _named(folder: Path, name: str) -> list[Path]:

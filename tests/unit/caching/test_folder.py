@@ -8,15 +8,15 @@ import sys
 import numpy as np
 import pytest
 
+from batchwire_server.caching.folder import trim
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.sessions.stored_lengths import StoredLengths
-from batchwire_server.sources.storage.cache_folder import trim
 from batchwire_server.worker.targets import load_targets
 from tests.support.files import load, texts, write
 
 HOLDER = """
 import sys
-from batchwire_server.sources.storage.cache_folder import hold
+from batchwire_server.caching.folder import hold
 print(hold(file := open(sys.argv[1], "rb")), flush=True)
 sys.stdin.read()
 """
