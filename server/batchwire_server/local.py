@@ -17,6 +17,7 @@ from batchwire.errors import BatchwireError, SettingsError, UnavailableError
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings, validated
 from batchwire_server.config.targets import Pickled, Target, check_name, parse_targets
+from batchwire_server.imports import lasting_imports
 from batchwire_server.ipc.registrations import dumps_with_registrations
 from batchwire_server.sources.options import split_python_target
 from batchwire_server.sources.python.options import PythonOptions
@@ -103,7 +104,8 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _serve_for_parent(answer_fd: int) -> None:
-    from batchwire_server.api.server import run_server
+    with lasting_imports():
+        from batchwire_server.api.server import run_server
 
     def answer(outcome: object) -> None:
         with open(answer_fd, "wb") as pipe:

@@ -15,6 +15,7 @@ from batchwire_server.cli.flags import flags_from, given
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings, from_environment, validated
 from batchwire_server.config.targets import Target, parse_targets
+from batchwire_server.imports import lasting_imports
 from batchwire_server.sources.registry import DatasetConfig
 
 FUNCTIONS = "Python code"
@@ -51,7 +52,8 @@ def read_arguments(
 @flags_from(DatasetConfig, FUNCTIONS, only=CALL_FLAGS)
 def serve(targets: Targets = None, **options: Any) -> None:
     """Serve DataLoaders, datasets, functions that make them, and data files to remote trainers."""
-    from batchwire_server.api.server import run_server
+    with lasting_imports():
+        from batchwire_server.api.server import run_server
 
     found, settings = read_arguments(targets, options)
     configure_logs(settings)

@@ -22,6 +22,7 @@ from batchwire_server import forking
 from batchwire_server.config.logs import configure_logs
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.faults import WorkerLost
+from batchwire_server.imports import lasting_imports
 from batchwire_server.ipc import process_setup
 from batchwire_server.ipc.channel import ChildEnd
 from batchwire_server.ipc.loading import LoadSpec
@@ -36,9 +37,10 @@ _DEATH_SECONDS = 2.0  # A killed worker that takes longer is stuck in the kernel
 
 
 def load_runner(spec: LoadSpec, settings: ServerSettings) -> "Runner":
-    from batchwire_server.sources.python.pinning import pin
-    from batchwire_server.worker.runner import Runner
-    from batchwire_server.worker.targets import load_targets
+    with lasting_imports():
+        from batchwire_server.sources.python.pinning import pin
+        from batchwire_server.worker.runner import Runner
+        from batchwire_server.worker.targets import load_targets
 
     pin(spec.code)
     loaded = load_targets(spec.targets, Path(settings.cache_dir).expanduser(), settings.cache_mb, spec.params)

@@ -1,7 +1,6 @@
 """A launcher of jobs on real ranks, forked from one process that has already paid for a framework's import."""
 
 import faulthandler
-import gc
 import importlib
 import os
 import pickle
@@ -18,6 +17,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 
+from batchwire_server.imports import lasting_imports
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "docs/examples"
@@ -77,8 +77,9 @@ def accuracy(output):
 def _serve(module):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    jobs = importlib.import_module(module)
-    gc.freeze()  # Trainers call gc.collect(), which would walk all that is imported, and so copy it into each rank.
+    # Trainers call gc.collect(), which would walk all that is imported, and so copy it into each rank.
+    with lasting_imports():
+        jobs = importlib.import_module(module)
     with suppress(EOFError):
         while True:
             pickle.dump(_launch(jobs, *pickle.load(sys.stdin.buffer)), answers)
