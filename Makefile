@@ -43,7 +43,7 @@ lint: .venv/dev
 
 # For some of them only: make bench ARGS="pad large --only batchwire,dataloader"
 bench: .venv-bench/ready .venv-tf/ready
-	.venv-bench/bin/python -m tests.benchmarks $(ARGS)
+	PYTHONDONTWRITEBYTECODE= .venv-bench/bin/python -m tests.benchmarks $(ARGS)
 
 constraints:
 	{ echo "# The development environment. Regenerate with: make constraints"; \
@@ -66,21 +66,17 @@ $(BIN)/python:
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib || true
 	@touch $@ .venv/server
 
-# It takes 7 GB on Linux, where PyPI's torch comes with CUDA. uv installs that several times faster than pip.
-$(ECOSYSTEM)/ready: pyproject.toml .ci/constraints-ecosystem.txt
+# Each has the extra of its name, and the torch that torchvision needs. That takes 7 GB on Linux, where PyPI's torch
+# comes with CUDA. uv installs it several times faster than pip.
+$(ECOSYSTEM)/ready .venv-bench/ready: .venv-%/ready: pyproject.toml .ci/constraints-ecosystem.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
-	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
+	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[$*]'
 	@touch $@
 
 # The S3 server of tests/integration/sources/test_s3.py, which skips without it. Needs micromamba.
 $(SEAWEEDFS)/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(SEAWEEDFS) --override-channels -c conda-forge seaweedfs=4.18
-
-.venv-bench/ready: pyproject.toml .ci/constraints.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -c .ci/constraints.txt -e '.[bench]'
-	@touch $@
 
 # TensorFlow's pins clash with the other peers', and it has no build for some machines: the run then skips it.
 .venv-tf/ready:
