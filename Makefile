@@ -66,17 +66,24 @@ $(BIN)/python:
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib || true
 	@touch $@ .venv/server
 
-# Each has the extra of its name, and the torch that torchvision needs. That takes 7 GB on Linux, where PyPI's torch
-# comes with CUDA. uv installs it several times faster than pip.
-$(ECOSYSTEM)/ready .venv-bench/ready: .venv-%/ready: pyproject.toml .ci/constraints-ecosystem.txt
+# It takes 7 GB on Linux, where PyPI's torch comes with CUDA. uv installs that several times faster than pip.
+$(ECOSYSTEM)/ready: pyproject.toml .ci/constraints-ecosystem.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
-	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[$*]'
+	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c .ci/constraints-ecosystem.txt -e '.[ecosystem]'
 	@touch $@
 
 # The S3 server of tests/integration/sources/test_s3.py, which skips without it. Needs micromamba.
 $(SEAWEEDFS)/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(SEAWEEDFS) --override-channels -c conda-forge seaweedfs=4.18
+
+# The usual pins, but with torchvision and its torch as tests/ecosystem has them.
+.venv-bench/ready: pyproject.toml .ci/constraints.txt .ci/constraints-ecosystem.txt
+	$(PYTHON) -m venv $(@D)
+	{ grep -v '^torch==' .ci/constraints.txt; grep -E '^torch(vision)?==' .ci/constraints-ecosystem.txt; } > $(@D)/pins
+	$(@D)/bin/python -m pip install --quiet 'uv>=0.9,<0.14'
+	$(@D)/bin/uv --quiet --no-cache pip install --python $(@D) -c $(@D)/pins -e '.[bench]'
+	@touch $@
 
 # TensorFlow's pins clash with the other peers', and it has no build for some machines: the run then skips it.
 .venv-tf/ready:
