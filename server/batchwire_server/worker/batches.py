@@ -8,6 +8,7 @@ from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.encode import Piece, encode_batch, encode_flat
 from batchwire.wire.messages import batch_entries
 from batchwire_server.collate.flat import FlatBatches, from_columns, from_pairs
+from batchwire_server.collate.image_rows import ImageRows
 from batchwire_server.collate.padding import pad_collate
 from batchwire_server.faults import CollationError
 from batchwire_server.ipc.jobs import MAX_BAD_RUN, BatchResult, MakeBatches, name_batch
@@ -102,14 +103,15 @@ def _load(
     fetcher: Fetcher, job: MakeBatches, draws: Draws, is_first: bool, reserve: Reserve | None
 ) -> tuple[Any, list[int], list[tuple[int, str]], int] | None:
     """The batch, its indices, those skipped, and how many are repeats. `None` where it needs substitutes."""
-    samples, indices, skipped = fetcher.fetch(draws.indices)
-    repeated = min(draws.repeated, len(indices))
-    if skipped and not samples:
-        if not is_first or job.substitutes is None:
-            return None
-        samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
-        repeated = 1
-    return fetcher.collate(samples, indices, reserve), indices, skipped, repeated
+    with ImageRows(len(draws.indices), reserve):
+        samples, indices, skipped = fetcher.fetch(draws.indices)
+        repeated = min(draws.repeated, len(indices))
+        if skipped and not samples:
+            if not is_first or job.substitutes is None:
+                return None
+            samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
+            repeated = 1
+        return fetcher.collate(samples, indices, reserve), indices, skipped, repeated
 
 
 def _unsendable(job: MakeBatches, draws: Draws, error: BatchwireError) -> BatchwireError:

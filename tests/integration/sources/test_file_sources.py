@@ -17,6 +17,7 @@ from batchwire import RemoteLoader
 from batchwire.errors import DataError
 from tests.support import Server, assert_same, batchwire_command, http, wait_until
 from tests.support.files import word_piece, write
+from tests.support.images import encoded
 from tests.support.loading import describe
 from tests.support.shards import tar
 
@@ -196,6 +197,10 @@ def server(tmp_path_factory):
     photos = [(folder / "photos" / name / "0.png").read_bytes() for name in ("blue", "red")]
     write(folder, "photos.tar", tar([("0.cls", "0"), ("0.png", photos[0]), ("1.cls", "1"), ("1.png", photos[1])]))
     tables["tar"] = {"source": "photos.tar", "resize": 4}
+    for number in range(12):
+        data = encoded(Image.new("RGB", (40 + number, 50), (20 * number, 0, 0)), quality=100)
+        write(folder, f"shades/red/{number:02}.jpg", data[: -20 if number == 7 else None])
+    tables["recipe"] = {"source": "shades", "random_resized_crop": 400, "flip": True, "on_error": "skip"}
     write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": 1}\n{"text": "b"}\n')
     write(folder, "rough/2.jsonl.gz", gzip.compress(b'{"text": "c"}\n')[:-9])
     tables.update(
@@ -258,6 +263,18 @@ def test_a_torn_photo_is_named_or_counted(server):
     with RemoteLoader(server.url, "skip", batch_size=2) as loader:
         assert [len(batch["labels"]) for batch in loader] == [1]
         assert loader.last.skipped == [1]
+
+
+def test_the_standard_recipe_fills_each_batch_with_its_own_images(server):
+    """The batches are large enough to be made in slots, which the later epochs use again."""
+    with RemoteLoader(server.url, "recipe", batch_size=4, shuffle=True) as loader:
+        for _ in range(3):
+            found = [(batch["pixel_values"], loader.last.indices) for batch in loader]
+            assert sorted(index for _, indices in found for index in indices) == [*range(7), *range(8, 12)]
+            for pixels, indices in found:
+                colours = torch.tensor([[20 * index, 0, 0] for index in indices], dtype=torch.uint8)
+                expected = colours[:, :, None, None].expand(-1, 3, 400, 400)
+                torch.testing.assert_close(pixels, expected, atol=2, rtol=0)
 
 
 def test_a_bad_row_stops_the_server_with_its_place(tmp_path):

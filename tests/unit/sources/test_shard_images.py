@@ -46,7 +46,9 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("name", SOURCES)
-@pytest.mark.parametrize("options", [{"resize": 16}, {"resize": 32, "crop": 20, "flip": True}])
+@pytest.mark.parametrize(
+    "options", [{"resize": 16}, {"resize": 32, "crop": 20, "flip": True}, {"random_resized_crop": 12}]
+)
 def test_the_samples_are_an_image_folders(tmp_path, name, options):
     for at, data in enumerate(PICTURES):
         write(tmp_path, f"folder/{CLASSES[at]}/{at}.{ENDINGS[at]}", data)

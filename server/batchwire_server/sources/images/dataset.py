@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from batchwire.errors import SettingsError
+from batchwire_server.collate.image_rows import stack_images
 from batchwire_server.sources.images.decoder import ONE_SIZE, ImageDecoder
 from batchwire_server.sources.images.listing import Listing
 from batchwire_server.sources.images.options import ImageOptions
@@ -59,4 +60,4 @@ def check_one_size(images: Sequence[torch.Tensor]) -> None:
 
 def collate_images(batch: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
     check_one_size(images := [sample["pixel_values"] for sample in batch])
-    return {"pixel_values": torch.stack(images), "labels": torch.tensor([sample["labels"] for sample in batch])}
+    return {"pixel_values": stack_images(images), "labels": torch.tensor([sample["labels"] for sample in batch])}

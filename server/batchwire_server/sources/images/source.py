@@ -12,7 +12,7 @@ from batchwire_server.sources.class_names import NotAList, class_names_in
 from batchwire_server.sources.images.dataset import ImageFolder, collate_images
 from batchwire_server.sources.images.decoder import with_cut
 from batchwire_server.sources.images.listing import composed, list_images, mostly_images
-from batchwire_server.sources.images.options import ImageOptions
+from batchwire_server.sources.images.options import ImageOptions, later_options
 from batchwire_server.sources.images.remote import holds_images, list_remote_images
 from batchwire_server.sources.storage.fetched import Fetched
 from batchwire_server.sources.storage.urls import local_path
@@ -67,8 +67,9 @@ def shared_names(source: str, cache_dir: Path) -> list[str]:
 def _fingerprint(dataset: ImageFolder, options: ImageOptions) -> str:
     """Holds no absolute path and no time, so that a moved or copied folder still matches its checkpoints."""
     listing = dataset.listing
+    settings = [dataset.label_names, options.resize, options.crop, options.center_crop, options.flip]
     parts = [
-        json.dumps([dataset.label_names, options.resize, options.crop, options.center_crop, options.flip]).encode(),
+        json.dumps([*settings, *later_options(options)]).encode(),
         listing.paths,
         listing.file_sizes.astype("<i8").tobytes(),
     ]

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import LABEL_COLUMNS
+from batchwire_server.collate.image_rows import stack_images
 from batchwire_server.sources.files import Note
 from batchwire_server.sources.images.dataset import check_one_size
-from batchwire_server.sources.images.decoder import opened
+from batchwire_server.sources.images.reading import opened
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.webdataset import IMAGE, TarTable
 from batchwire_server.sources.tables.table import Table, listed, loose
@@ -20,7 +19,8 @@ _CELLS_TRIED = 8
 
 
 def wants_images(options: ShardOptions) -> bool:
-    return any([options.resize, options.crop, options.center_crop, options.keep_shape, options.flip])
+    cuts = options.crop, options.center_crop, options.random_resized_crop, options.keep_shape
+    return any([options.resize, *cuts, options.flip])
 
 
 def names_inputs(options: ShardOptions) -> bool:
@@ -94,4 +94,4 @@ class ImageCollate:
     def __call__(self, batch: Sequence[dict[str, Any]]) -> dict[str, Any]:
         check_one_size(images := [sample["pixel_values"] for sample in batch])
         others = [{key: value for key, value in sample.items() if key != "pixel_values"} for sample in batch]
-        return {"pixel_values": torch.stack(images), **(self._collate(others) if others[0] else {})}
+        return {"pixel_values": stack_images(images), **(self._collate(others) if others[0] else {})}

@@ -18,6 +18,7 @@ from batchwire_server.sources.files import named_format
 from batchwire_server.sources.images import source as image_folders
 from batchwire_server.sources.images.dataset import collate_images
 from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
+from batchwire_server.sources.images.options import later_options
 from batchwire_server.sources.shards.dataset import ImageShards, TableShards
 from batchwire_server.sources.shards.formats import TAR_ENDING
 from batchwire_server.sources.shards.images import ImageCollate, wants_images
@@ -133,6 +134,6 @@ def _known_labels(
 def _recipe(options: ShardOptions, found: Survey, encoder: Encoder) -> str:
     roles = found.roles
     columns = [roles.text, roles.combine, roles.tokens, roles.mask, roles.features, roles.label, roles.label_kind]
-    settings = [getattr(options, name) for name in _RECIPE_OPTIONS]
+    settings = [getattr(options, name) for name in _RECIPE_OPTIONS] + later_options(options)
     facts = [columns, found.image, found.label_names, encoder.identity, encoder.pad_id, settings]
     return digest(b"shards", json.dumps(facts).encode())

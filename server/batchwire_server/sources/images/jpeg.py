@@ -1,0 +1,46 @@
+"""JPEG files decoded in one call, into given memory, and only down to a given row.
+
+Pillow's `load` feeds its decoder in pieces, and cannot stop early. A decoder that is told of a lower height stops
+there, and then reads the remaining markers as it otherwise would. So a damaged file fares alike at any height.
+"""
+
+import struct
+
+from PIL import Image
+
+_BASELINE = (0xC0, 0xC1)  # Frame headers. A progressive file is smoothed by what lies further down.
+_SCAN, _END = 0xDA, b"\xff\xd9"
+_BEFORE_PIXELS = {*_BASELINE, _SCAN, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # With tables and metadata.
+_SEGMENT = struct.Struct(">BBH")  # 0xFF, the marker, and the length.
+_FRAME = struct.Struct(">BHH")  # The precision, the height and the width.
+
+CONTEXT_ROWS = 2  # A row's colour is interpolated from the rows below it, so this many at the end of a part are off.
+
+
+def top_of(data: bytes, size: tuple[int, int], height: int) -> bytearray | None:
+    """The file of this size with a lower height in its header. `None` unless it is a plain baseline one, and whole."""
+    at, frames = 2, []
+    while at + _SEGMENT.size + _FRAME.size <= len(data):
+        fill, marker, length = _SEGMENT.unpack_from(data, at)
+        if fill != 0xFF or marker not in _BEFORE_PIXELS:
+            break
+        if marker in _BASELINE:
+            frames.append(at + _SEGMENT.size)
+        at += 2 + length
+        if marker == _SCAN:
+            # A whole decode would fail at a file's early end, which this one never reaches.
+            is_whole = data.rfind(_END, at) >= 0
+            if is_whole and len(frames) == 1 and _FRAME.unpack_from(data, frames[0]) == (8, size[1], size[0]):
+                _FRAME.pack_into(top := bytearray(data), frames[0], 8, height, size[0])
+                return top
+            break
+    return None
+
+
+def decode_into(image: Image.Image, data: bytes | bytearray, scale: int) -> bool:
+    """Fills an RGB or RGBX image of the file's size over `scale`. If that fails, `load` can say why."""
+    try:
+        image.frombytes(data, "jpeg", "RGB", "", scale, 0)
+    except (ValueError, OSError):
+        return False
+    return True
