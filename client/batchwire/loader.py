@@ -71,6 +71,7 @@ class RemoteLoader(DataLoaderAttributes):
     _divided_from: int | None = None  # The served batch size, of which `@offload` has made this rank's.
     _unset: frozenset[str] = frozenset()  # Which of "seed" and "epoch" neither the script nor a state has chosen.
     _is_seed_open = False  # The served seed is that of a DistributedSampler which a local run would not have.
+    _generator: str | None = None  # The first loader of its offloaded call whose sampler has the same generator.
     _has_own_seed = False  # This process's, which other ranks may not share.
     _before: Before | None = None
 

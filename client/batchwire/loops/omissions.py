@@ -73,14 +73,15 @@ def check_epoch(loader: "RemoteLoader", layout: EpochLayout, taken: int, skipped
 
 
 def check_twins(loader: "RemoteLoader", layout: EpochLayout) -> None:
-    """Two `DataLoader`s take turns at torch's generator, so they shuffle independently. One seed gives one order."""
+    """Two `DataLoader`s take turns at one generator, so they shuffle independently. One seed gives one order."""
     cursor = layout.cursor
     _orders[loader] = order = cursor.seed, cursor.epoch, cursor.draws, cursor.sampler, cursor.order
     for other, its in list(_orders.items()):
         is_beside = other is not loader and other._running and abs(other._progress.step - cursor.step) <= 1
         if not (is_beside and its == order and not layout.streamed and other._ranked().rank == loader._ranked().rank):
             continue
-        if is_left_open(loader) and is_left_open(other) and _is_shuffled(loader, layout):
+        is_shared = loader._generator is not None and loader._generator == other._generator
+        if (is_shared or (is_left_open(loader) and is_left_open(other))) and _is_shuffled(loader, layout):
             warn_once(
                 loader,
                 f"{other._remote.dataset!r} and {loader._remote.dataset!r} have one seed and one length, so they are "

@@ -108,6 +108,7 @@ class Call:
         if self._kept is not None:
             self._kept.watch(loader)
         loader._is_seed_open = self._worlds.has_spurious_sampler(name, self._served)
+        loader._generator = self._served.generators.get(name)
         loader._params, loader._is_offloaded = Parameters(self._params), True
         loader._remote = loader._remote.successor(Variant(to_text(self._params)))
         return loader

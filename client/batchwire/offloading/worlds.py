@@ -44,6 +44,7 @@ class Answer:
     has_counted: bool = False  # It has taken the length of a rank's share.
     kept: tuple[str, ...] = ()  # Attributes of namespaces that its loaders may read as they run.
     sharing: tuple[str, ...] = ()  # Loaders whose shuffling DistributedSampler is another's too.
+    generators: Mapping[str, str] = field(default_factory=dict)  # By loader, the first with its sampler's generator.
     has_drawn: bool = False  # It has split or shuffled with a global generator that it has not seeded.
 
     @classmethod

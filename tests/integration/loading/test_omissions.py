@@ -176,6 +176,10 @@ def test_offloaded_loaders_that_are_shuffled_alike_side_by_side_are_warned_of(re
     for options in ({"shuffle": False}, {"name": "seeded"}):
         assert pair(remote(**options), remote(**options))
     assert pair(remote(seed=1), remote(seed=2))
+    first, second = remote(name="seeded"), remote(name="seeded")
+    first._generator = second._generator = "seeded"
+    with pytest.warns(UserWarning, match="shuffled alike"):
+        assert pair(first, second)
 
 
 def test_an_evaluation_that_only_the_servers_process_group_shuffles_is_warned_of(remote):

@@ -95,10 +95,12 @@ def of_call(name: str, function: Any, offer: Offer, params: Params) -> Build:
     if offer.opens_all:
         account |= {
             "has_drawn": _has_drawn(function, parts, seeded),  # First, since the facts may load a sample.
+            "globals": read_globals(function) | account["globals"],  # Also of the modules that the call has imported.
             "loaders": {key: _facts(part, is_rehearsal) for key, part in parts.items()},
             "arguments": _changed_arguments(params, values, parts),
             "attributes": {} if run is None else run.changes(parts),
             "sharing": _sharing_a_sampler(parts),
+            "generators": _generator_owners(parts),
             "asked": sorted(world.asked),
             "sources": sorted(world.sources),
             "has_counted": world.has_counted or bool(code and _SHARES & {*code.co_names}),
@@ -167,6 +169,18 @@ def _sharing_a_sampler(parts: Parts) -> list[str]:
             if isinstance(sampler, DistributedSampler) and sampler.shuffle:
                 users.setdefault(id(sampler), []).append(name)
     return [name for names in users.values() if len(names) > 1 for name in names]
+
+
+def _generator_owners(parts: Parts) -> dict[str, str]:
+    """For each loader with a generator, the first that has the same. Locally they would take turns at it."""
+    firsts: dict[int, str] = {}
+    owners = {}
+    for name, part in parts.items():
+        if (loader := inner_loader(part)) is not None:
+            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            if (generator := getattr(sampler, "generator", None)) is not None:
+                owners[name] = firsts.setdefault(id(generator), name)
+    return owners
 
 
 def _facts(part: Any, with_sample: bool) -> dict[str, Any]:

@@ -6,16 +6,13 @@ A module keeps its own path, so that what it finds beside `__file__` is still th
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
-_INSTALLED = ("site-packages", "dist-packages")
-_STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
-_OWN = ("batchwire", "batchwire_server")
+from batchwire.offloading.ambient import is_users
 
 _pinned: dict[str, bytes] = {}
 imported: dict[str, bytes] = {}  # The user's files that this process has imported, as it ran them.
@@ -67,8 +64,7 @@ def is_pinned(path: Path) -> bool:
 
 def pinned(spec: ModuleSpec) -> ModuleSpec:
     path = spec.origin or ""
-    is_library = path.startswith(_STANDARD) or any(folder in path.split(os.sep) for folder in _INSTALLED)
-    is_own = spec.name.partition(".")[0] in _OWN
-    if _Finder in sys.meta_path and type(spec.loader) is SourceFileLoader and not is_library and not is_own:
+    is_pinnable = type(spec.loader) is SourceFileLoader and is_users({"__name__": spec.name, "__file__": path})
+    if _Finder in sys.meta_path and is_pinnable:
         spec.loader = _Loader(spec.name, path)
     return spec
