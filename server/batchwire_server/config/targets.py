@@ -80,6 +80,11 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
             f"{as_flags(unused & _CALL_OPTIONS)} can only be used with a function named on the command line, such as "
             "app.py:make_loader. In a TOML file, give the dataset args and params."
         )
+    if "cache_samples" in unused:
+        raise SettingsError(
+            "--cache-samples can only be used with an image folder named on the command line. In a TOML file, give "
+            "the folder cache_samples. In Python, use Pipeline(..., cache=True)."
+        )
     if unused:
         raise SettingsError(f"{as_flags(unused)} can only be used with a data file named on the command line.")
     return targets, settings

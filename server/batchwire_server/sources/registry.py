@@ -15,7 +15,7 @@ from pydantic import create_model
 from pydantic.fields import FieldInfo
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.images.options import ImageOptions
+from batchwire_server.sources.images.options import FolderOptions
 from batchwire_server.sources.options import SourceOptions
 from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.shards.options import ShardOptions
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 # By folder: what messages call the kind, and its options. The first that recognizes a source gets it.
 KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
     "shards": ("streamed shards", ShardOptions),
-    "images": ("an image folder", ImageOptions),
+    "images": ("an image folder", FolderOptions),
     "tables": ("a table", TableOptions),
 }
 
@@ -43,6 +43,8 @@ def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
     others = config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields)))
     if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
         advice = " Files that are served with --stream take those." if model is TableOptions else ""
+        if "cache_samples" in others:
+            advice = " Only an image folder's samples can be cached."
         raise SettingsError(
             f"{shown(config.source)} is read as {kind}, which has no use for {as_flags(others)}.{advice}"
         )

@@ -201,6 +201,7 @@ def server(tmp_path_factory):
         data = encoded(Image.new("RGB", (40 + number, 50), (20 * number, 0, 0)), quality=100)
         write(folder, f"shades/red/{number:02}.jpg", data[: -20 if number == 7 else None])
     tables["recipe"] = {"source": "shades", "random_resized_crop": 400, "flip": True, "on_error": "skip"}
+    tables["cached-recipe"] = {**tables["recipe"], "cache_samples": True}
     write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": 1}\n{"text": "b"}\n')
     write(folder, "rough/2.jsonl.gz", gzip.compress(b'{"text": "c"}\n')[:-9])
     tables.update(
@@ -265,9 +266,10 @@ def test_a_torn_photo_is_named_or_counted(server):
         assert loader.last.skipped == [1]
 
 
-def test_the_standard_recipe_fills_each_batch_with_its_own_images(server):
+@pytest.mark.parametrize("name", ["recipe", "cached-recipe"])
+def test_the_standard_recipe_fills_each_batch_with_its_own_images(server, name):
     """The batches are large enough to be made in slots, which the later epochs use again."""
-    with RemoteLoader(server.url, "recipe", batch_size=4, shuffle=True) as loader:
+    with RemoteLoader(server.url, name, batch_size=4, shuffle=True) as loader:
         for _ in range(3):
             found = [(batch["pixel_values"], loader.last.indices) for batch in loader]
             assert sorted(index for _, indices in found for index in indices) == [*range(7), *range(8, 12)]

@@ -1,6 +1,7 @@
 """Class folders of images, as a dataset of upright uint8 RGB tensors."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.image_rows import stack_images
+from batchwire_server.sources.images.cache import ImageCache
 from batchwire_server.sources.images.decoder import ONE_SIZE, ImageDecoder
 from batchwire_server.sources.images.listing import Listing
 from batchwire_server.sources.images.options import ImageOptions
@@ -24,6 +26,7 @@ class ImageFolder:
 
     def __init__(self, listing: Listing, options: ImageOptions, label_names: Sequence[str] | None = None) -> None:
         self._decoder = ImageDecoder(options)
+        self.cache: ImageCache | None = None
         self.listing = listing
         self.label_names = list(listing.class_names if label_names is None else label_names)
         ids = {name: label for label, name in enumerate(self.label_names)}
@@ -40,7 +43,11 @@ class ImageFolder:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        return {"pixel_values": self._decoder.pixels(self.listing.path(index)), "labels": int(self.labels[index])}
+        pixels = self.cache.pixels(index) if self.cache else self._decoder.pixels(self.listing.path(index))
+        return {"pixel_values": pixels, "labels": int(self.labels[index])}
+
+    def cache_in(self, cache_dir: Path, source: str) -> None:
+        self.cache = ImageCache(self._decoder, self.listing, source, cache_dir)
 
     def spread(self, count: int) -> list[int]:
         """Up to `count` indices, evenly spaced."""

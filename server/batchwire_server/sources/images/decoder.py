@@ -44,6 +44,13 @@ class Stored(NamedTuple):
     orientation: int
 
 
+class Decoded(NamedTuple):
+    """The half of an image's work that no random draw touches."""
+
+    pixels: Pixels
+    stored: Stored
+
+
 class ImageDecoder:
     """The decoder of an image at `path`, or of `data` that `path` only names in messages.
 
@@ -55,7 +62,7 @@ class ImageDecoder:
         if resize is not None and crop is not None and crop > resize:
             raise SettingsError(f"crop={crop} does not fit in images of resize={resize}. Raise resize or lower crop.")
         self.resize, self.crop, self._centered, self._flip = resize, crop, bool(options.center_crop), options.flip
-        self._box_side = options.random_resized_crop
+        self._box_side, self._crops_at_random = options.random_resized_crop, bool(options.crop)
         if self._box_side is not None and self._box_side**2 > MAX_PIXELS:
             raise SettingsError(f"random_resized_crop={self._box_side} is past the limit of {MAX_PIXELS:,} pixels.")
 
@@ -68,6 +75,31 @@ class ImageDecoder:
             reader = self._reader(file, path)
             part = reader.upright_part(*draw_box(*reader.upright_size))
         return self._written(self._scaled(part))
+
+    @property
+    def repeatable_options(self) -> tuple[int | None, ...]:
+        """All that `repeatable` depends on, beside the file."""
+        cut = self.crop if self._centered else None
+        return self.resize, cut, self._crops_at_random, None if self.resize else self._box_side
+
+    def repeatable(self, path: str) -> Decoded:
+        """Upright and resized, but for a random `crop`: Pillow rounds a part of an image otherwise than the whole."""
+        with opened(path) as file:
+            reader = self._reader(file, path)
+            image, stored = reader.image(), Stored(*reader.size, reader.scale, reader.orientation)
+            if self._box_side is not None and self.resize is None:
+                image = upright(image, stored.orientation)
+            elif not self._crops_at_random:
+                image = self._fit(image, stored, path)
+            return Decoded(np.asarray(image), stored)
+
+    def finish(self, decoded: Decoded, path: str) -> torch.Tensor:
+        """What `pixels` gives, from the same random draws."""
+        if self._box_side is not None:
+            return self._from_box(decoded.pixels)
+        if self._crops_at_random:
+            return self._written(self._fit(Image.fromarray(decoded.pixels), decoded.stored, path))
+        return self._written(decoded.pixels)
 
     def check_sizes(self, images: Iterable[tuple[str, bytes | None]]) -> None:
         """Refuses at start-up images that plainly cannot be stacked."""

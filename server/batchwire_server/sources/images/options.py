@@ -1,4 +1,4 @@
-"""The options of an image folder."""
+"""The options of images, and of a folder of them."""
 
 from pydantic import Field
 
@@ -18,6 +18,12 @@ class ImageOptions(LabelOptions):
     )
     keep_shape: bool = Field(False, description="Resize without cutting, for images that all have one shape.")
     flip: bool = Field(False, description="Mirror half of the images at random.")
+
+
+class FolderOptions(ImageOptions):
+    """The options of an image folder."""
+
+    cache_samples: bool = Field(False, description="Keep an image folder's decoded pixels in the cache folder.")
 
 
 def later_options(options: ImageOptions) -> list[tuple[str, int]]:

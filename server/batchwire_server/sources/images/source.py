@@ -12,10 +12,10 @@ from batchwire_server.sources.class_names import NotAList, class_names_in
 from batchwire_server.sources.images.dataset import ImageFolder, collate_images
 from batchwire_server.sources.images.decoder import with_cut
 from batchwire_server.sources.images.listing import composed, list_images, mostly_images
-from batchwire_server.sources.images.options import ImageOptions, later_options
+from batchwire_server.sources.images.options import FolderOptions, ImageOptions, later_options
 from batchwire_server.sources.images.remote import holds_images, list_remote_images
 from batchwire_server.sources.storage.fetched import Fetched
-from batchwire_server.sources.storage.urls import local_path
+from batchwire_server.sources.storage.urls import local_path, shown
 
 # Reading every image would take as long as an epoch, so the fingerprint holds all names and sizes, and these bytes.
 _FILES_READ = 16
@@ -29,7 +29,7 @@ def recognizes(source: str) -> bool:
     return bool(local) and (path := Path(local).expanduser()).is_dir() and mostly_images(path)
 
 
-def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
+def load(options: FolderOptions, cache_dir: Path) -> Pipeline:
     """Serves the class folders in `options.source`. Those behind a URL are fetched into `cache_dir` first."""
     options = with_cut(options)
     names = shared_names(options.labels_from, cache_dir) if options.labels_from else None
@@ -41,6 +41,8 @@ def load(options: ImageOptions, cache_dir: Path) -> Pipeline:
         with copies.naming_urls():
             dataset = ImageFolder(replace(list_images(copies.folder), keeper=copies), options, names)
             dataset.check_sizes()
+    if options.cache_samples:
+        dataset.cache_in(cache_dir, shown(options.source) if local is None else str(dataset.listing.root))
     return Pipeline(
         dataset,
         collate_fn=collate_images,
