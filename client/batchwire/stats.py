@@ -13,7 +13,7 @@ _ADVICE = {
     "workers": "The server cannot make batches fast enough. Give it more CPUs and --workers, make loading cheaper, "
     "or add replicas.",
     "network": "Batches wait on the server to be sent. Send fewer bytes (uint8 images, normalised on the device), "
-    "use a faster link or replicas, or end TLS outside the trainer's process.",
+    "or use a faster link or replicas.",
     "unknown": "The loop waits for data, and the server did not say why.",
 }
 

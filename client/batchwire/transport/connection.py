@@ -23,6 +23,7 @@ from batchwire.errors import (
 from batchwire.transport.socket import Interrupt, send
 from batchwire.wire.frames import MEDIA_TYPE
 
+_SESSIONS = "/v1/sessions"
 _MAX_JSON_BYTES = 2**28
 _MAX_PROBLEM_BYTES = 2**20
 # How every release of the server refuses a key that it does not know.
@@ -59,13 +60,13 @@ class Connection:
 
     @contextmanager
     def stream(
-        self, body: dict[str, Any], interrupt: Interrupt, path: str = "/v1/sessions"
+        self, body: dict[str, Any], interrupt: Interrupt, path: str = _SESSIONS
     ) -> Iterator[Callable[[memoryview], int]]:
         """Opens a stream of frames, and yields its `readinto`."""
         body = {**body, "heartbeat": min(max(self.timeout / 4, 0.05), 5)}
         options: dict[str, Any] = {
             "content": json.dumps(body, separators=(",", ":")),  # As ASCII, which can hold an undecodable path.
-            "extensions": {"interrupt": interrupt},
+            "extensions": {"interrupt": interrupt, "bulk": path == _SESSIONS and body.get("stop") != 0},
         }
         with self._request("POST", path, MEDIA_TYPE, self.timeout, **options) as response:
             yield response.extensions["readinto"]

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import httpx
 
+from batchwire.transport import relay
 from batchwire.transport.response import Body
 
 _CONNECT_SECONDS = 10.0
@@ -37,7 +38,28 @@ class Interrupt:
 
 
 def send(request: httpx.Request, tls: ssl.SSLContext | None, timeout: float) -> httpx.Response:
+    """The request's extensions may hold an `interrupt`, and `bulk` where the response will be large."""
     url, interrupt = request.url, request.extensions.get("interrupt") or Interrupt()
+    relayed = tls is not None and request.extensions.get("bulk")
+    connection = (_connect_relayed if relayed else _connect)(url, tls, timeout, interrupt)
+    try:
+        lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
+        lines += [b"%s: %s" % header for header in request.headers.raw]
+        unsent = memoryview(b"\r\n".join([*lines, b"", request.read()]))
+        with suppress(BrokenPipeError, ConnectionResetError):  # A refusal can come before the request is out.
+            while unsent:
+                unsent = unsent[connection.send(unsent[: 2**20]) :]
+            if relayed and not isinstance(connection, ssl.SSLSocket):
+                connection.shutdown(socket.SHUT_WR)  # Tells the decryptor that the request is whole.
+        body = Body(connection, timeout)
+        status, headers = body.read_head()
+    except BaseException:
+        connection.close()
+        raise
+    return httpx.Response(status, headers=headers, stream=body, extensions={"readinto": body.readinto})
+
+
+def _connect(url: httpx.URL, tls: ssl.SSLContext | None, timeout: float, interrupt: Interrupt) -> socket.socket:
     host = url.raw_host.decode()
     address = host, url.port or (443 if tls else 80)
     connection = socket.create_connection(address, min(timeout, _CONNECT_SECONDS))
@@ -48,15 +70,26 @@ def send(request: httpx.Request, tls: ssl.SSLContext | None, timeout: float) -> 
         if tls is not None:
             connection = tls.wrap_socket(connection, server_hostname=host)
             interrupt.watch(connection)
-        lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
-        lines += [b"%s: %s" % header for header in request.headers.raw]
-        unsent = memoryview(b"\r\n".join([*lines, b"", request.read()]))
-        with suppress(BrokenPipeError, ConnectionResetError):  # A refusal can come before the request is out.
-            while unsent:
-                unsent = unsent[connection.send(unsent[: 2**20]) :]
-        body = Body(connection, timeout)
-        status, headers = body.read_head()
     except BaseException:
         connection.close()
         raise
-    return httpx.Response(status, headers=headers, stream=body, extensions={"readinto": body.readinto})
+    return connection
+
+
+def _connect_relayed(url: httpx.URL, tls: ssl.SSLContext | None, timeout: float, interrupt: Interrupt) -> socket.socket:
+    """Through the decryptor, or else directly. So every failure to connect is raised by a direct connection."""
+    connection = _connect(url, tls, timeout, interrupt)
+    assert isinstance(connection, ssl.SSLSocket)
+    if not (reason := relay.obstacle()):
+        try:
+            pair = relay.reconnect(connection, min(timeout, _CONNECT_SECONDS), interrupt.watch)
+        except OSError as error:
+            if interrupt.is_set():
+                raise
+            reason = error.strerror or str(error)
+        else:
+            pair.settimeout(timeout)
+            return pair
+        connection = _connect(url, tls, timeout, interrupt)
+    relay.warn(reason)
+    return connection

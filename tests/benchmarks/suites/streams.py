@@ -56,10 +56,13 @@ def tls(options):
     authority.issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(scratch() / "server.pem")
     entrants = [replace(one, arguments={"tls": str(scratch())}) for one in (BATCHWIRE, RAW)]
     result = Result("Ready-made 9.6 MB batches over TLS", ["trainer", "batchwire MB/s", "bare TLS socket MB/s"])
-    # A starved reader takes seconds over each batch.
+    # The bare socket starves, and then takes seconds over each batch.
     rates = _compare(result, entrants, _LOADS, replace(options, workers=[1]), min(options.rounds, 2))
     for name, pair in rates.items():
         result.target(f"{name}: share of a bare TLS socket", ratio(*pair), form="{:.0%}")
+    result.target(
+        f"{_SPIN}: share of the idle rate", ratio(rates[_SPIN][0], rates[_IDLE][0]), "at least", 0.25, "{:.0%}"
+    )
     return result
 
 
