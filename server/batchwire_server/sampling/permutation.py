@@ -1,6 +1,7 @@
 """A keyed shuffle of range(size) that can be read at any position, with no index array for large sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from batchwire_server.sampling.keys import Indices, Words, derive_key, hash_word
 
 # A Feistel network over a few bits reaches only some permutations, so small sizes sort random words instead.
 _TABLE_SIZE = 4096
-_ROUNDS = 6
+_ROUNDS = 6  # An even number, so that the halves end where they began.
 _WORDS_AT_ONCE = 2**18  # Sorted together, where many small laps are read.
+
+_Round = Callable[[Indices], Words]
 
 
 class Permutation:
@@ -27,23 +30,30 @@ class Permutation:
         """The values at `positions`, each of which must be in range(size)."""
         if self._table is not None:
             return self._table[positions]
-        values = self._encrypt(positions.astype(np.uint64))
+        bits = (self._size - 1).bit_length()
+        widths = bits // 2, bits - bits // 2  # Of the left half and the right, which change places in each round.
+        rounds: list[_Round] = [partial(_mix, key, widths[at % 2]) for at, key in enumerate(self._round_keys)]
+        if len(positions) >= 1 << widths[1]:  # Then it costs less to work each round out for all its inputs.
+            rounds = [mix(np.arange(1 << widths[1])).take for mix in rounds]
+        values = _encrypt(positions.astype(np.uint64), rounds, widths[1])
         # Cycle walking: the network permutes the next power of two, and a value past the end goes round again.
         outside = np.flatnonzero(values >= self._size)
         while outside.size:
-            values[outside] = again = self._encrypt(values[outside])
+            values[outside] = again = _encrypt(values[outside], rounds, widths[1])
             outside = outside[again >= self._size]
         return values.astype(np.int64)
 
-    def _encrypt(self, values: Words) -> Words:
-        bits = (self._size - 1).bit_length()
-        left_bits, right_bits = bits // 2, bits - bits // 2
-        left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
-        for key in self._round_keys:
-            left, right = right, left ^ (hash_words(key, right) >> np.uint64(64 - left_bits))
-            left_bits, right_bits = right_bits, left_bits
-        joined: Words = (left << np.uint64(right_bits)) | right
-        return joined
+
+def _mix(key: int, bits: int, half: Indices) -> Words:
+    return hash_words(key, half) >> np.uint64(64 - bits)
+
+
+def _encrypt(values: Words, rounds: Sequence[_Round], right_bits: int) -> Words:
+    left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
+    for mix in rounds:
+        left, right = right, left ^ mix(right.view(np.int64))
+    joined: Words = (left << np.uint64(right_bits)) | right
+    return joined
 
 
 def read_laps(size: int, key_of_lap: Callable[[int], int], positions: Indices) -> Indices:

@@ -112,3 +112,10 @@ def test_balanced_draws_are_even_over_classes_and_within_each():
     sampler = Sampler("balanced", "balanced", len(labels))
     drawn = np.concatenate([draws(sampler, epoch=epoch, labels=labels) for epoch in range(400)])
     assert_fits(np.bincount(drawn), 1 / np.bincount(labels)[labels])
+
+
+@pytest.mark.parametrize("size", [4097, 8192, 8193, 100_000, 2**21 + 5])
+def test_many_positions_at_once_are_those_read_a_few_at_a_time(size):
+    permutation, positions = Permutation(size, 7), np.arange(size - 4096, size)
+    few = [permutation.at(part) for part in np.split(positions, 128)]
+    assert permutation.at(positions).tolist() == np.concatenate(few).tolist()
