@@ -22,6 +22,7 @@ from batchwire.loops.states import restore, save
 from batchwire.progress import Count, Parameters, Progress
 from batchwire.ranks import find_ranks
 from batchwire.stats import Meter, Stats
+from batchwire.streams.link import Link
 from batchwire.streams.session import Session
 from batchwire.transport.connection import connect
 from batchwire.wire.batching import rank_draws
@@ -58,6 +59,8 @@ class RemoteLoader(DataLoaderAttributes):
         device: Where tensors are delivered. Default: the CPU.
         pin_memory: Default: on for a CUDA device.
         prefetch: Batches to receive ahead. Default: as many as fit 64 MB, from 2 to 256.
+        palette: Send floats that were made from 8-bit pixels as a byte each, losslessly. Default: while the link is
+            the bottleneck.
         token: Default: `BATCHWIRE_TOKEN`.
         ca: A PEM file of the authority that signed the server's certificate. Default: `BATCHWIRE_CA`.
         timeout: Seconds of silence after which a connection counts as lost. A working server is never silent.
@@ -95,6 +98,7 @@ class RemoteLoader(DataLoaderAttributes):
         device: torch.device | str | int | None = None,
         pin_memory: bool | None = None,
         prefetch: int | None = None,
+        palette: bool | None = None,
         token: str | None = None,
         ca: str | os.PathLike[str] | None = None,
         timeout: float = 30,
@@ -107,6 +111,8 @@ class RemoteLoader(DataLoaderAttributes):
         check_int("rank", self._rank, 0, (self._world_size or MAX_WORLD_SIZE) - 1, optional=True)
         check_int("prefetch", prefetch, 1, optional=True)
         check_int("steps_per_epoch", steps_per_epoch := integer(steps_per_epoch), 1, optional=True)
+        if palette is not None and type(palette) is not bool:
+            raise SettingsError(f"palette must be True, False or None, not {palette!r:.80}.")
         check_seconds("timeout", timeout, 0.1, 86_400)
         check_seconds("retry_for", retry_for, 0, float("inf"))
         self._sampling = Sampling(
@@ -123,6 +129,7 @@ class RemoteLoader(DataLoaderAttributes):
         self._params = Parameters(pack_params({} if params is None else params))
         connections = connect(url, token=token, ca=ca, timeout=timeout)
         self._remote = Session(connections, dataset, retry_for, prefetch, to_text(self._params.given))
+        self._remote.link = Link(palette, on_host=self._device.type != "cuda")
         self._progress = Progress(Cursor(seed=generator_seed(sampler) if seed is None else None))
         self._unset = frozenset({"epoch", "seed"} if seed is None and self._progress.base.seed is None else {"epoch"})
         self._count = None if steps_per_epoch is None else Count(steps_per_epoch)
@@ -194,7 +201,7 @@ class RemoteLoader(DataLoaderAttributes):
 
     def stats(self) -> Stats:
         """Time waited, throughput, and the bottleneck with what to change. Print it."""
-        return self._meter.read(self._remote.sessions())
+        return self._meter.read(self._remote.sessions(), self._remote.link.forced)
 
     @property
     def batch_size(self) -> int | None:

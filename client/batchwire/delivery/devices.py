@@ -10,6 +10,7 @@ from batchwire.delivery.buffers import Buffers
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.decode import Placed, Placement, decode_arrays
+from batchwire.wire.codec.expansion import Compact, expand
 from batchwire.wire.messages import Batch
 from batchwire.wire.reader import LARGE_BYTES
 
@@ -29,11 +30,11 @@ class Delivery:
         self._placement = Placement(device, pin) if pin or device.type != "cpu" else None
 
     def allocate(self, size: int) -> Array | torch.Tensor:
-        """Memory to receive a large array into. Runs on the reader's thread."""
+        """Memory to receive a large array into. Runs on the reader's thread, and on the loop's to expand one."""
         return self._buffers.take(size)
 
     def stage(self, message: Batch) -> Staged:
-        arrays = decode_arrays(message)
+        arrays = decode_arrays(message, self.allocate)
         if self._device.type != "cpu":
             arrays = [one.to(self._device) if isinstance(one, torch.Tensor) else one for one in arrays]
         elif self._pin:
@@ -63,6 +64,9 @@ class CudaDelivery(PinnedDelivery):
 
     Neither end of a copy is reused too early. torch's allocator holds a pinned block back until the copies that read
     it have finished, and `record_stream` does the same for device memory that the training stream reads.
+
+    Compact arrays are copied as they came, and expanded on the side stream too. What that needs in passing is
+    allocated, used and freed on the one stream, whose own order protects it.
     """
 
     ahead = True
@@ -72,16 +76,21 @@ class CudaDelivery(PinnedDelivery):
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def stage(self, message: Batch) -> Staged:
-        arrays = decode_arrays(message)
+        arrays = decode_arrays(message, self._buffers.take, expand=False)
+        compact = {place: one for place, one in enumerate(arrays) if isinstance(one, Compact)}
         tensors = {place: one for place, one in enumerate(arrays) if isinstance(one, torch.Tensor)}
+        tensors |= {place: one.data for place, one in compact.items()}
         small = {place: one for place, one in tensors.items() if 0 < one.nbytes < LARGE_BYTES}
         with torch.cuda.stream(self._stream):
             if len(small) > 1:
                 for place, moved in zip(small, self._copy_together(list(small.values())), strict=True):
-                    arrays[place] = moved
+                    # Views would keep each other alive, and share autograd's count of in-place edits.
+                    arrays[place] = moved if place in compact else moved.clone()
                     del tensors[place]
             for place, one in tensors.items():
                 arrays[place] = self._copy(one.pin_memory() if self._pin and one.nbytes else one)
+            for place, (spec, _) in compact.items():
+                arrays[place] = expand(spec, arrays[place])
             return arrays, self._stream.record_event()
 
     def _copy_together(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -93,8 +102,7 @@ class CudaDelivery(PinnedDelivery):
         for span, one in zip(spans, tensors, strict=True):
             host[span].view(one.dtype).view(one.shape).copy_(one)
         joined = self._copy(host)
-        # Cloned on the device: views would keep each other alive, and share autograd's count of in-place edits.
-        return [joined[span].view(one.dtype).view(one.shape).clone() for span, one in zip(spans, tensors, strict=True)]
+        return [joined[span].view(one.dtype).view(one.shape) for span, one in zip(spans, tensors, strict=True)]
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)

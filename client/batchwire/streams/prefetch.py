@@ -4,6 +4,7 @@ It only receives bytes. Building tensors gives up the GIL many times a batch, so
 """
 
 import threading
+import time
 from collections import deque
 from contextlib import closing, suppress
 
@@ -45,8 +46,9 @@ class Prefetcher:
         """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
         with self._lock:
             while not self._items and not self.complete and not self._closed:
-                self._loop_waits = True
+                self._loop_waits, since = True, time.perf_counter()
                 self._changed.wait()
+                self.stream.request.link.waited(since)
             self._loop_waits = False
             if self._closed:
                 raise BatchwireError("The loader was closed, or given another state, while this loop was running.")

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from batchwire.errors import BatchwireError, UnavailableError
+from batchwire.streams.link import Link
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.replicas.striping import Striped
 from batchwire.streams.retry import Retry
-from batchwire.streams.stream import Identity, Request, Stream
+from batchwire.streams.stream import OPTIONAL_SECONDS, Identity, Request, Stream
 from batchwire.streams.variants import await_code, build
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
@@ -24,7 +25,6 @@ from batchwire.wire.reader import Allocate
 from batchwire.wire.settings import Cursor, Sampling
 
 SPECULATIVE_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
-_OPTIONAL_SECONDS = 2.0  # For requests whose failure does not matter.
 _PICKLED = ("content", "streamed", "params", "code", "served_seed")  # Of the identity.
 
 Answer = TypeVar("Answer")
@@ -42,7 +42,7 @@ class Session:
         self.connections, self.dataset, self.params = connections, dataset, params
         self._replicas = [Replica(connection) for connection in connections]
         self.identity = Identity(replicas=len(connections) > 1)
-        self._retry_for, self._prefetch = retry_for, prefetch
+        self._retry_for, self._prefetch, self.link = retry_for, prefetch, Link()
         self._name = secrets.token_hex(6)
         self._has_session, self._opened = False, 0
         self._open: set[Prefetcher] = set()
@@ -54,9 +54,10 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.connections, self.dataset, self._retry_for, self._prefetch, *filter(None, [self.params])
-        return Session, arguments, {name: getattr(self.identity, name) for name in _PICKLED}
+        return Session, arguments, {name: getattr(self.identity, name) for name in _PICKLED} | {"link": self.link}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.link = state.pop("link", self.link)
         vars(self.identity).update(state)
 
     @property
@@ -67,11 +68,11 @@ class Session:
         """The same session on the server, for another variant."""
         other = Session(self.connections, self.dataset, self._retry_for, self._prefetch, variant.params)
         other._name, other._has_session, other.identity.code = self._name, self._has_session, variant.code
-        other._opened = self._opened
+        other._opened, other.link = self._opened, self.link
         return other
 
     def _request(self, sampling: Sampling, cursor: Cursor, session: str | None = None) -> Request:
-        return Request(self.dataset, sampling, cursor, session, variant=self.variant)
+        return Request(self.dataset, sampling, cursor, session, variant=self.variant, link=self.link)
 
     @property
     def url(self) -> str | list[str]:
@@ -215,7 +216,7 @@ class Session:
             if self._has_session and not replica.outage:
                 with suppress(BatchwireError):
                     path = f"/v1/sessions/{self._id}"
-                    answers.append(replica.connection.json(method, path, timeout=_OPTIONAL_SECONDS))
+                    answers.append(replica.connection.json(method, path, timeout=OPTIONAL_SECONDS))
         return answers
 
 

@@ -3,10 +3,12 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from batchwire.errors import ProtocolError, StateError, UnavailableError, quoted
+from batchwire.errors import BatchwireError, ProtocolError, StateError, UnavailableError, quoted
+from batchwire.streams.link import Link
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
@@ -20,6 +22,8 @@ from batchwire.wire.settings import Batching, Cursor, Sampling, fields_in_use
 
 logger = logging.getLogger("batchwire")
 
+OPTIONAL_SECONDS = 2.0  # For requests whose failure does not matter.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -31,9 +35,11 @@ class Request:
     session: str | None = None
     strict: bool = True  # Otherwise the server adapts the cursor to the data that it has.
     variant: Variant = Variant()  # noqa: RUF009
+    link: Link = field(default_factory=Link, compare=False)
 
-    def body(self, start: int | None, stop: int | None) -> dict[str, Any]:
-        options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": ENCODINGS}
+    def body(self, start: int | None, stop: int | None, palette: bool = False) -> dict[str, Any]:
+        encodings = *ENCODINGS, *self.link.encodings(palette)
+        options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": encodings}
         options |= self.variant.entries() | ({} if self.strict else {"strict": False})
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
 
@@ -115,7 +121,8 @@ def read_span(
 
     `aside` is given a streamed dataset's notices, and the end of its epoch.
     """
-    with connection.stream(request.body(start, stop), interrupt) as readinto:
+    link, palette = request.link, request.link.palette
+    with connection.stream(request.body(start, stop, palette), interrupt) as readinto:
         reader = FrameReader(readinto, allocate)
         due = last = -1
         places: dict[int, tuple[str, bool]] | None = None  # Of a streamed dataset's coming steps.
@@ -130,6 +137,10 @@ def read_span(
                     place, ends = places.pop(due)
                     message, last = message._replace(place=place, last=ends), due + 1 if ends else last
                 due += 1
+                if message.transit is not None:
+                    link.received(message.size, message.transit)
+                    if link.palette != palette and request.session is not None and due < last:
+                        _switch_palette(connection, request.session, palette := not palette)
                 yield message
             elif isinstance(message, EpochLayout) and due < 0:
                 places = {} if message.streamed else None
@@ -149,6 +160,12 @@ def read_span(
                     rest = "its epoch had not ended there" if places is not None else f"{last} were due"
                     raise ProtocolError(f"The server ended the stream at step {due}, and {rest}.")
                 return
+
+
+def _switch_palette(connection: Connection, session: str, palette: bool) -> None:
+    """Beside the stream, since a new one would lose what the server has made ahead, or replay an iterable dataset."""
+    with suppress(BatchwireError):  # A released server cannot. Otherwise the next stream asks for it by itself.
+        connection.json("PATCH", f"/v1/sessions/{session}", {"palette": palette}, OPTIONAL_SECONDS)
 
 
 def _text(value: object) -> str:

@@ -15,7 +15,9 @@ MEDIA_TYPE = "application/msgpack"
 COMPACT_ENCODINGS = ("mask", "narrow")  # See `codec.arrays`.
 TYPES = "types"  # See `codec.types`.
 PLACES = "places"  # The frames of a streamed dataset. See `messages.Places`.
-ENCODINGS = (*COMPACT_ENCODINGS, TYPES, PLACES)  # All that a client may ask for.
+ENCODINGS = (*COMPACT_ENCODINGS, TYPES, PLACES)  # Those that this client always asks for.
+PALETTE = "palette"  # See `codec.palettes`.
+PALETTE_STANDBY = "palette-standby"  # The reader knows that encoding, and will tell its session when it wants it.
 MAX_BATCH_BYTES = 2**31  # Of one frame, on the wire and once decoded.
 
 SIZE_KEY = b"\xa4size\xce"
@@ -31,12 +33,21 @@ _MAX_ENTRIES = 12  # A fixmap holds 15, of which `size`, `tree` and `arrays` tak
 _packers = threading.local()
 
 
+class Transit(NamedTuple):
+    """The arrival of a frame that has a palette, or has arrays that might."""
+
+    began: float  # With its header, by `time.perf_counter`.
+    ended: float
+    spared: int  # The bytes that palettes have saved.
+
+
 class Frame(NamedTuple):
     """One frame as it was received. `messages.parse` says what it means."""
 
     header: dict[str, Any]
     payloads: list[Any]  # The bytes of each array.
     size: int  # On the wire, in bytes.
+    transit: Transit | None = None
 
 
 def pack_header(header: dict[str, Any], layout: bytes = b"") -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from batchwire.errors import BatchwireError, ProtocolError, from_code, quoted
-from batchwire.wire.frames import Frame, pack_header
+from batchwire.wire.frames import Frame, Transit, pack_header
 from batchwire.wire.settings import MAX_COUNT, Cursor
 
 HEARTBEAT = pack_header({"type": "heartbeat"})
@@ -58,6 +58,7 @@ class Batch(NamedTuple):
     size: int  # On the wire, in bytes.
     place: str | None = None  # These two are a streamed dataset's, from the `places` frame before it.
     last: bool = False
+    transit: Transit | None = None
 
 
 class Places(NamedTuple):
@@ -117,13 +118,14 @@ def error_frame(error: BatchwireError) -> bytes:
 
 
 def parse_batch(frame: Frame) -> Batch:
-    header, payloads, size = frame
+    header, payloads, size, transit = frame
     step, consumed, indices = header.get("step", ""), header.get("consumed", ""), header.get("indices", [])
     skipped, repeated = header.get("skipped", ()), header.get("repeated", 0)
     is_whole = type(step) is int and type(consumed) is int and "tree" in header and "arrays" in header
     if not (is_whole and type(indices) is list and type(skipped) in (list, tuple) and type(repeated) is int):
         raise ProtocolError(f"The server's batch frame cannot be read: {quoted(header)}")
-    return Batch(step, consumed, indices, skipped, repeated, header["tree"], header["arrays"], payloads, size)
+    tree, specs = header["tree"], header["arrays"]
+    return Batch(step, consumed, indices, skipped, repeated, tree, specs, payloads, size, None, False, transit)
 
 
 def parse(frame: Frame, url: str) -> EpochLayout | Batch | Places | Notice | End | Built | None:

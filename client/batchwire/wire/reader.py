@@ -5,6 +5,8 @@
 - Reads are few and large, and nothing else here gives up the GIL: a thread waits up to 5 ms to get it back.
 """
 
+import math
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -16,7 +18,9 @@ import torch
 from batchwire.errors import LimitError, ProtocolError, UnavailableError
 from batchwire.wire import frames
 from batchwire.wire.codec.arrays import Array, Payload, measure
-from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, SIZE_KEY, Frame
+from batchwire.wire.codec.expansion import Allocate as Allocate
+from batchwire.wire.codec.palette_layout import may_have_palette
+from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, SIZE_KEY, Frame, Transit
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
@@ -24,8 +28,8 @@ _TRUSTED_HEADER_BYTES = 4096
 _SHARED_LAYOUTS, _SHARED_LAYOUT_BYTES = 2048, 1024
 _ALIGNMENT = 64  # As torch's own allocator.
 
-Allocate = Callable[[int], Array | torch.Tensor]
-_Arrays = tuple[list[tuple[int, bytes]], int]  # The length and the head of each `bin`, and the bytes to rebuild all.
+# The length and the head of each `bin`; the bytes to rebuild all; those that palettes save, if any array may have one.
+_Arrays = tuple[list[tuple[int, bytes]], int, int | None]
 
 
 def allocate_aligned(size: int) -> Array:
@@ -51,19 +55,20 @@ class FrameReader:
         self._max_bytes = max_bytes
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data
         self._start = self._end = 0
+        self._first_read = _BUFFER_BYTES  # The most that is received while waiting for a frame to begin.
 
     def read(self) -> Frame:
         """The next frame. A stream closes with a frame of its own, so running out of bytes is always an error."""
         if self._end - self._start < HEAD.size:
-            self._need(HEAD.size)
+            self._need(HEAD.size, self._first_read)
         marker, key, size = HEAD.unpack_from(self._buffer, self._start)
         if marker & 0xF0 != FIXMAP or key != SIZE_KEY or size < HEAD.size:
             found = bytes(self._buffer[self._start : min(self._end, self._start + 40)])
             raise ProtocolError(f"Expected a batchwire frame, and found {found!r}.")
         self._check(size)
-        header, (bins, decoded) = _read_header(self._take(size))
+        header, (bins, decoded, spared) = _read_header(self._take(size))
         self._check(size + decoded)
-        payloads = []
+        payloads, began = [], 0.0 if spared is None else time.perf_counter()
         for due, head in bins:
             start = self._start + BIN_HEAD.size
             if due < LARGE_BYTES and start + due <= self._end:  # Most arrays are small, and have already arrived.
@@ -75,7 +80,10 @@ class FrameReader:
                 raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
             payloads.append(self._take_array(due) if payload is None else bytearray(payload))
             size += BIN_HEAD.size + due
-        return Frame(header, payloads, size)
+        if spared is None:
+            return Frame(header, payloads, size)
+        self._first_read = _TRUSTED_HEADER_BYTES  # So that the link's time is not taken for the server's.
+        return Frame(header, payloads, size, Transit(began, time.perf_counter(), spared))
 
     def _check(self, size: int) -> None:
         if size > self._max_bytes:
@@ -97,11 +105,11 @@ class FrameReader:
         self._fill((memory.numpy() if isinstance(memory, torch.Tensor) else memory).data)
         return memory
 
-    def _need(self, size: int) -> None:
+    def _need(self, size: int, most: int = _BUFFER_BYTES) -> None:
         """Moves what is held to the front of the buffer, and receives until that is `size` bytes."""
         held = self._end - self._start
         self._buffer[:held] = self._buffer[self._start : self._end]
-        self._start, self._end = 0, self._receive(self._buffer, held, size)
+        self._start, self._end = 0, self._receive(self._buffer[:most], held, size)
 
     def _fill(self, view: memoryview) -> memoryview:
         held = min(self._end - self._start, len(view))
@@ -156,7 +164,13 @@ def _measure_all(header: dict[str, Any]) -> _Arrays:
         raise ProtocolError("A frame's `arrays` is not a list.")
     sizes = list(map(measure, specs))
     # A length that a head cannot hold is past the limit on a frame, and is refused as such.
-    return [(due, BIN_HEAD.pack(BIN32, due % 2**32)) for due, _ in sizes], sum([decoded for _, decoded in sizes])
+    bins = [(due, BIN_HEAD.pack(BIN32, due % 2**32)) for due, _ in sizes]
+    spared = [
+        decoded - due
+        for (library, name, shape, _), (due, decoded) in zip(specs, sizes, strict=True)
+        if may_have_palette(library, name, math.prod(shape))
+    ]
+    return bins, sum([decoded for _, decoded in sizes]), sum(spared) if spared else None
 
 
 def _unpack(data: bytes | memoryview) -> dict[str, Any]:

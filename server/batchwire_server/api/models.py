@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.wire import fingerprints
-from batchwire.wire.frames import ENCODINGS
+from batchwire.wire.frames import ENCODINGS, PALETTE, PALETTE_STANDBY
 from batchwire.wire.params import Variant, from_text, to_text
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
@@ -57,7 +57,8 @@ class StreamOptions(_Strict):
     heartbeat: float = Field(5, ge=0.05, le=3600, description="The most seconds between frames while the server works.")
 
     def known_encodings(self) -> list[str]:
-        return sorted({name for names in self.encodings for name in names.split(",")} & set(ENCODINGS))
+        named = {name for names in self.encodings for name in names.split(",")}
+        return sorted(named & {*ENCODINGS, PALETTE, PALETTE_STANDBY})
 
 
 class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions, VariantBody):  # type: ignore[misc]
@@ -178,6 +179,9 @@ class SessionInfo(BaseModel):
     step: int = Field(description="Steps sent. The training loop is behind by what it has prefetched.")
     steps: int | None
     waiting_for: Literal["workers", "trainer"] | None = Field(description="None with no stream open.")
+    palette: bool = Field(description="Whether its trainer wants that encoding.")
+    unfit: int = Field(description="Batches whose floats did not fit a palette.")
+    levers: list[str] = Field(description="The options that would make its dataset cheaper, and are not in use.")
     totals: dict[str, int | float]
     rates: dict[str, float] = Field(description="Each total's growth per second, over the last 5 to 10 seconds.")
     errors: list[SessionError]
@@ -206,6 +210,9 @@ class SessionInfo(BaseModel):
             step=session.step,
             steps=session.steps,
             waiting_for=session.waiting_for,
+            palette=session.palette,
+            unfit=session.unfit,
+            levers=list(session.dataset.levers),
             rates=session.recent_rates(),
             totals=vars(session.totals),
             errors=[SessionError(time=when, message=printable(message)) for when, message in session.errors],

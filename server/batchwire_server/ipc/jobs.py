@@ -47,6 +47,7 @@ class Description:
     warnings: list[str] = field(default_factory=list)  # For the start-up log, and for every trainer.
     slow_epochs: bool = False  # The dataset's `set_epoch` is too slow to call for an epoch that may not come.
     has_loader: bool = False  # The user's own, whose order `check` can compare.
+    levers: tuple[str, ...] = ()  # Options that would make its batches cheaper, for `loader.stats()` to name.
     stream: StreamFacts | None = None  # Where the dataset is streamed. Its `defaults.size` is then 0.
 
     def padded(self, lengths: Indices) -> Indices:
@@ -66,6 +67,7 @@ class MakeBatches:
     epoch: int
     batches: list[Draws]
     encodings: tuple[str, ...] = ()
+    palette: bool = False  # That encoding comes and goes within a stream.
     preview: "Preview | None" = None
     substitutes: list[int] | None = None  # In skip mode: draws that may replace the first batch, if all of it is bad.
     rows: dict[int, Row] | None = None  # Of a streamed dataset: each draw's own.
@@ -101,6 +103,7 @@ class BatchResult:
     ends: list[int] = field(default_factory=list)  # Of each batch, in the payload.
     shortened: set[int] = field(default_factory=set)  # The steps that lost a sample.
     shared: bool = False  # The batches were computed for another job.
+    unfit: int = 0  # Batches whose floats were to have a palette, and have none.
 
 
 @dataclass(frozen=True)

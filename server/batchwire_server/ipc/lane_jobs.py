@@ -54,6 +54,7 @@ class ReadLane:
 
     most: int
     dry: int = 0  # So many of the first are only counted.
+    palette: bool = False
 
 
 class Made(NamedTuple):
@@ -64,6 +65,7 @@ class Made(NamedTuple):
     size: int  # Samples in it, with those skipped.
     skipped: tuple[tuple[int, str], ...] = ()  # The place of each in the batch, and the reason.
     end: int = 0  # In the payload.
+    unfit: bool = False  # As in `BatchResult`.
 
 
 class Shortcut(NamedTuple):

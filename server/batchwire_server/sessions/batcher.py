@@ -10,6 +10,7 @@ from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sessions.budget import Cost
 from batchwire_server.sessions.commons import Commons
+from batchwire_server.sessions.encodings import WantsPalette, never
 from batchwire_server.sessions.read_ahead import ReadAhead, Steps
 
 
@@ -37,6 +38,7 @@ class Batcher:
         steps: Steps,
         encodings: Sequence[str] = (),
         preview: Preview | None = None,
+        palette: WantsPalette = never,
     ) -> ReadAhead:
         prototype = MakeBatches(
             dataset=dataset.name,
@@ -47,7 +49,8 @@ class Batcher:
             preview=preview,
         )
         cut = settings.cut
-        cost = Cost() if preview else self._cost(dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings)
+        kind = dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings, palette()
+        cost = Cost() if preview else self._cost(*kind)
         # Shared work goes by a batch's indices, and a stream's draw numbers do not say which samples they are.
         shared = None if preview or dataset.stream else self._shared
-        return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype)
+        return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype, palette)

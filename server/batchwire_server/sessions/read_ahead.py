@@ -13,6 +13,7 @@ from batchwire_server.pool.backend import Reply
 from batchwire_server.pool.scheduler import ATTEMPTS, Pool
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.budget import Budget, Cost
+from batchwire_server.sessions.encodings import WantsPalette, never
 from batchwire_server.sessions.sharing import SharedWork
 
 _FIRST_JOB_PARTS = 8  # A stream's first job is this much smaller than the others, since a trainer is waiting for it.
@@ -78,8 +79,9 @@ class ReadAhead:
         cost: Cost,
         steps: Steps,
         prototype: MakeBatches,
+        palette: WantsPalette = never,
     ) -> None:
-        self._shared = shared
+        self._shared, self._palette = shared, palette
         self._pool, self._budget, self._cost, self._steps, self._prototype = pool, budget, cost, steps, prototype
         self._window: deque[_Pending] = deque()
         self._held = 0
@@ -155,6 +157,8 @@ class ReadAhead:
         self._window.extendleft(reversed([pending for part in parts for pending in self._request(part)]))
 
     def _request(self, batches: list[Draws]) -> list[_Pending]:
+        if self._palette() != self._prototype.palette:
+            self._prototype = replace(self._prototype, palette=not self._prototype.palette)
         job = self._steps.job(self._prototype, batches)
         parts = [(job, self._submit(job))] if self._shared is None else self._shared.request(job, self._submit)
         return [self._track(*part) for part in parts]

@@ -21,6 +21,7 @@ from batchwire_server.sampling.samplers import continued
 from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.commons import Commons
+from batchwire_server.sessions.encodings import Encodings, negotiate, never
 from batchwire_server.sessions.planner import Planner
 from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
 from batchwire_server.sessions.session import Session
@@ -124,7 +125,8 @@ class Service:
         plan = await self._plan(dataset, settings, cursor)
         plan.batch(step)
         self.commons.check_room_for_stream()
-        async with aclosing(self._read_ahead(dataset, plan, step, step + 1, (), preview).results()) as results:
+        ahead = self._read_ahead(dataset, plan, step, step + 1, Encodings((), never), preview)
+        async with aclosing(ahead.results()) as results:
             return bytes((await anext(results))[1]), plan.rank_steps
 
     async def _plan(self, dataset: Description, settings: Resolved, cursor: Cursor) -> Plan:
@@ -132,11 +134,12 @@ class Service:
         return await self.planner.plan(dataset, settings, cursor)
 
     def _read_ahead(
-        self, dataset: Description, plan: Plan, start: int, stop: int, encodings: Sequence[str], preview: Preview | None
+        self, dataset: Description, plan: Plan, start: int, stop: int, encodings: Encodings, preview: Preview | None
     ) -> ReadAhead:
         self._batcher.check_batch_size(plan.largest_batch)
         steps = PlannedSteps(plan, start, stop)
-        return self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, encodings, preview)
+        names, palette = encodings
+        return self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, names, preview, palette)
 
     def _layout(self, dataset: Description, way: Plan | Flow) -> EpochLayout:
         return EpochLayout(
@@ -177,6 +180,7 @@ class Service:
     ) -> AsyncGenerator[Chunk]:
         """Whole frames: `start`, batches, and then `end` or `error`. Each chunk is good until the next is asked for."""
         start, stop = cursor.step if start is None else start, MAX_COUNT if stop is None else stop
+        agreed = negotiate(session, encodings)
         session.streams += 1
         self.budget.streams += 1
         try:
@@ -185,12 +189,12 @@ class Service:
                 plan = await self._plan(dataset, settings, cursor)
                 layout = self._layout(dataset, plan)
                 chunks = self._planned(
-                    session, layout.cursor, self._read_ahead(dataset, plan, start, stop, encodings, None), start
+                    session, layout.cursor, self._read_ahead(dataset, plan, start, stop, agreed, None), start
                 )
             else:
                 serving.check_reader(dataset, encodings)
                 flow = await self.streamers.open(dataset, settings, cursor)
-                layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, encodings)
+                layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, agreed)
             session.begin(layout, start)
             yield layout._replace(changes=changes).pack(session.id)
             async with aclosing(chunks):

@@ -51,6 +51,8 @@ class Session:
     step: int = 0  # Sent, which is ahead of what the training loop has taken.
     steps: int | None = None
     waiting_for: Party | None = None
+    palette: bool = False  # As the latest stream or the latest switch has asked.
+    unfit: int = 0  # Batches whose floats did not fit a palette.
     totals: Totals = field(default_factory=Totals)
     errors: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
     skipped: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
@@ -74,6 +76,7 @@ class Session:
     def sending(self, result: BatchResult, size: int) -> None:
         """Counts batches that are about to go out, after which it is the trainer's turn."""
         self.wait_for("trainer")
+        self.unfit += result.unfit
         self.skipped.extend(result.skipped)
         for index, reason in result.skipped:
             logger.warning("%s: skipped sample %d, which %s", self.dataset.name, index, reason)

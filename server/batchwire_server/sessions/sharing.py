@@ -55,7 +55,7 @@ class SharedWork:
     def request(self, job: MakeBatches, submit: Submit) -> list[tuple[MakeBatches, asyncio.Future[Reply]]]:
         """The job in parts. As with a worker's reply, each part's may hold only its first batches, or none."""
         parts = []
-        keyed = [(_key(self._scope, job, draws), draws) for draws in job.batches]
+        keyed = [(self._key(job, draws), draws) for draws in job.batches]
         for known, run in groupby(keyed, lambda pair: pair[0] in self._kept or pair[0] in self._claims):
             keys, batches = map(list, zip(*run, strict=True))
             part = replace(job, batches=batches)
@@ -69,6 +69,12 @@ class SharedWork:
                 future.add_done_callback(partial(self._settle, keys, batches, claim))
             parts.append((part, future))
         return parts
+
+    def _key(self, job: MakeBatches, draws: Draws) -> bytes:
+        """A job on standby takes another's palettes, but one that wants them takes no raw batch."""
+        plain = _key(self._scope, job, draws)
+        small = plain + b"+"
+        return small if job.palette or small in self._kept or small in self._claims else plain
 
     def _settle(self, keys: list[bytes], batches: list[Draws], claim: _Claim, future: asyncio.Future[Reply]) -> None:
         entries = {}

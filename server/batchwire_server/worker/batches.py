@@ -6,6 +6,7 @@ from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.encode import Piece, encode_batch, encode_flat
+from batchwire.wire.codec.palettes import Palettes
 from batchwire.wire.messages import batch_entries
 from batchwire_server.collate.flat import FlatBatches, from_columns, from_pairs
 from batchwire_server.collate.image_rows import ImageRows
@@ -18,6 +19,7 @@ from batchwire_server.pipeline.torch_internals import Reserve
 from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sources.simple import SimpleDataset
 from batchwire_server.sources.tables.dataset import CachedDataset
+from batchwire_server.worker.palette_work import Scratch, palettes_of
 from batchwire_server.worker.preview.document import preview_json
 
 # A job is sized to some milliseconds from past cost. Where it turns out far larger, the rest is handed back.
@@ -84,15 +86,18 @@ def _collated(
     fetcher: Fetcher, job: MakeBatches, result: BatchResult, max_bytes: int, reserve: Reserve | None
 ) -> _Frames:
     fetcher.begin(job.epoch)
+    palettes = palettes_of(fetcher) if job.palette else None
     for draws in job.batches:
-        into = None if job.preview else reserve
+        into = None if job.preview else Scratch().reserve if palettes and palettes.fitting else reserve
         made = fetcher.seeded(job.seed, job.epoch, draws.position, _load, fetcher, job, draws, not result.count, into)
         if made is None:
             result.needs_substitutes = True
             return
         batch, indices, skipped, repeated = made
         header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
-        pieces = _encode(fetcher, job, draws, header, batch, max_bytes)
+        pieces = _encode(fetcher, job, draws, header, batch, max_bytes, palettes)
+        if palettes and palettes.failing:
+            result.unfit += 1
         if skipped:
             result.skipped += skipped
             result.shortened.add(draws.step)
@@ -120,13 +125,19 @@ def _unsendable(job: MakeBatches, draws: Draws, error: BatchwireError) -> Batchw
 
 
 def _encode(
-    fetcher: Fetcher, job: MakeBatches, draws: Draws, header: dict[str, Any], batch: Any, max_bytes: int
+    fetcher: Fetcher,
+    job: MakeBatches,
+    draws: Draws,
+    header: dict[str, Any],
+    batch: Any,
+    max_bytes: int,
+    palettes: Palettes | None,
 ) -> Sequence[Piece]:
     try:
         if job.preview is not None:
             place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
             return [preview_json(place, batch, fetcher.pipeline, job.preview)]
-        return encode_batch(batch, header, job.encodings, max_bytes)
+        return encode_batch(batch, header, job.encodings, max_bytes, palettes)
     except BatchwireError as error:
         raise _unsendable(job, draws, error) from None
     except USER_FAILURES as error:  # A container may run code of its own as it is read.

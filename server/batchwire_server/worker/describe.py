@@ -22,6 +22,7 @@ from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
 from batchwire_server.transforms.packed_rows import PackedRows
 from batchwire_server.worker.fingerprint import Examination, Fingerprint
+from batchwire_server.worker.levers import unused_levers
 from batchwire_server.worker.loader_subclasses import check_subclass
 from batchwire_server.worker.user_samplers import begin_sampler, check_sampler, yields_lists
 
@@ -58,6 +59,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
         slow_epochs=fetcher.epochs.slow,
         attributes=exposed(pipeline),
+        levers=unused_levers(fetcher.dataset),
         has_loader=pipeline.defaults.loader is not None,
     )
 

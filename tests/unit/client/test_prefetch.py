@@ -2,10 +2,12 @@
 
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from batchwire import BatchwireError, DataError
+from batchwire.streams.link import Link
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.wire.messages import Batch
 from tests.support import wait_until
@@ -18,6 +20,7 @@ class Steps:
 
     def __init__(self, steps, size=1, fail_at=None, hang_at=None):
         self.steps, self.size, self.fail_at, self.hang_at = steps, size, fail_at, hang_at
+        self.request = SimpleNamespace(link=Link())
         self.sent, self.reads, self.closed = 0, [], threading.Event()
 
     def read(self, stop=None, *, speculative=False):

@@ -4,6 +4,7 @@ The encoding is `raw` (little-endian, C order) unless the reader has asked for t
 
 - `narrow`: int64 values in the narrowest integer type that holds them. The encoding is that type's name.
 - `mask`: rows of ones and zeros as one uint32 count of ones per row. The encoding is `ones-first` or `ones-last`.
+- `palette`: floats as a byte each, and a table for each channel. See `palettes`.
 """
 
 import math
@@ -19,6 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from batchwire.errors import ProtocolError
+from batchwire.wire.codec.palette_layout import PaletteLayout
 
 Array = NDArray[Any]
 Spec = Sequence[Any]
@@ -44,7 +46,7 @@ _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _NARROW = [(name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("uint8", "int8", "uint16", "int16")]
 _NARROW += [("int32", -(2**31), 2**31 - 1)]
 _NARROW_NAMES = {name for name, _, _ in _NARROW}
-_MASKS = ("ones-first", "ones-last")
+MASKS = ("ones-first", "ones-last")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _COUNT = np.dtype("<u4")
 
@@ -71,8 +73,8 @@ def encode_stand_in(value: Narrow | Mask, narrow: bool, mask: bool) -> tuple[Spe
     if type(value) is Mask:
         counts, width = value
         if mask and width > _COUNT.itemsize and (size := len(counts) * width) >= _MIN_COMPACT_ELEMENTS:
-            return ("torch", "int64", (len(counts), width), _MASKS[0]), counts.astype(_COUNT), 8 * size
-        values = mask_rows(width, "uint8", _MASKS[0])[counts]
+            return ("torch", "int64", (len(counts), width), MASKS[0]), counts.astype(_COUNT), 8 * size
+        values = mask_rows(width, "uint8", MASKS[0])[counts]
     else:
         values = value[0]
     name, itemsize = ("int64", 8) if values.dtype.kind in "iu" else (_NUMPY_NAMES[values.dtype], values.itemsize)
@@ -145,7 +147,7 @@ def _as_counts(bits: Array) -> tuple[str, Array] | None:
     counts = np.add.reduce(bits, axis=1, dtype=_COUNT)
     expected = bits.tobytes()
     with suppress(IndexError):  # Bytes that were only viewed as booleans may be above one.
-        for encoding in _MASKS:
+        for encoding in MASKS:
             if mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
                 return encoding, counts
     return None
@@ -196,8 +198,10 @@ def _sizes(library: str, name: str, encoding: str, *shape: int) -> tuple[int, in
             return size, size
         if encoding in _NARROW_NAMES and name == "int64":
             return count * _NUMPY[encoding].itemsize, size
-        if encoding in _MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
+        if encoding in MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
             return shape[0] * _COUNT.itemsize, size
+        if layout := PaletteLayout.of((library, name, shape, encoding)):
+            return layout.size, size
     raise ValueError
 
 
@@ -210,7 +214,7 @@ def _itemsize(library: str, name: str) -> int:
 
 
 def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
-    """The array for a spec that `measure` has passed. A raw one takes `payload` as its memory."""
+    """The array for a spec with no palette, which `measure` has passed. A raw one takes `payload` as its memory."""
     library, name, shape, encoding = spec
     if isinstance(payload, torch.Tensor):
         if library == "torch" and encoding == "raw":
@@ -223,7 +227,7 @@ def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
             dtype = TORCH_DTYPES[name]
             return torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype.itemsize], payload)).view(dtype)
         values = np.ndarray(shape, _NUMPY.get(name, name), payload)
-    elif encoding in _MASKS:
+    elif encoding in MASKS:
         values = mask_rows(shape[1], name, encoding)[np.frombuffer(payload, _COUNT).astype(np.intp)]
     else:
         values = np.ndarray(shape, _NUMPY[encoding], payload).astype(np.int64)

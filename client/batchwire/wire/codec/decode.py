@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from batchwire.errors import BatchwireError, ProtocolError, SettingsError
-from batchwire.wire.codec.arrays import TORCH_DTYPES, decode_array
+from batchwire.wire.codec.arrays import TORCH_DTYPES, Payload, Spec, decode_array
 from batchwire.wire.codec.containers import BY_TAG
+from batchwire.wire.codec.expansion import Allocate, Compact, checked_bytes, expand_on_host
+from batchwire.wire.codec.palette_layout import PREFIX
 from batchwire.wire.codec.registration import BY_NAME, full_name, line_to_add
 from batchwire.wire.codec.types.kind import Kind, listed
 from batchwire.wire.codec.types.objects import CONTENTS, TensorSubclass
@@ -52,11 +54,21 @@ class _NotTheServers(Exception):
     """The carrier of a failure on the trainer's own side, such as a full GPU. Its cause is raised as it is."""
 
 
-def decode_arrays(message: Batch) -> list[Any]:
+def decode_arrays(message: Batch, allocate: Allocate | None = None, *, expand: bool = True) -> list[Any]:
+    """`allocate` gives the memory for large expansions. Without `expand`, a tensor that is not raw stays `Compact`."""
     try:
-        return list(map(decode_array, message.arrays, message.payloads))
+        if expand and message.transit is None:  # It has no palette.
+            return list(map(decode_array, message.arrays, message.payloads))
+        return [_decode(*array, allocate, expand) for array in zip(message.arrays, message.payloads, strict=True)]
     except Exception as error:
         raise ProtocolError(f"The server sent an array that this client cannot build: {error!r}") from error
+
+
+def _decode(spec: Spec, payload: Payload, allocate: Allocate | None, expand: bool) -> Any:
+    library, _, shape, encoding = spec
+    if not expand and library == "torch" and encoding != "raw" and all(shape):
+        return Compact(spec, checked_bytes(spec, payload))
+    return expand_on_host(spec, payload, allocate) if encoding.startswith(PREFIX) else decode_array(spec, payload)
 
 
 def build_batch(message: Batch, arrays: list[Any]) -> Any:

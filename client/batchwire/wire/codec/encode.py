@@ -27,6 +27,7 @@ from batchwire.wire.codec.arrays import (
 )
 from batchwire.wire.codec.containers import BY_TAG, LIST, OBJECTS, Container, Items, container_of
 from batchwire.wire.codec.losses import DROPPED, lost_attributes, pruned
+from batchwire.wire.codec.palettes import Palettes
 from batchwire.wire.codec.registration import BY_CLASS, full_name, line_to_add, wire_name
 from batchwire.wire.codec.types.kind import Kind, Parts
 from batchwire.wire.codec.types.registry import how_to_register, kind_of, name_class
@@ -48,7 +49,11 @@ _UPGRADE = 'Upgrade batchwire on the trainer: its client does not ask for the en
 
 
 def encode_batch(
-    batch: Any, header: dict[str, Any], encodings: Collection[str] = (), max_bytes: int = MAX_BATCH_BYTES
+    batch: Any,
+    header: dict[str, Any],
+    encodings: Collection[str] = (),
+    max_bytes: int = MAX_BATCH_BYTES,
+    palettes: Palettes | None = None,
 ) -> list[Piece]:
     """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries."""
     narrow, mask, typed = "narrow" in encodings, "mask" in encodings, TYPES in encodings
@@ -56,12 +61,17 @@ def encode_batch(
         tensors = batch.values() if type(batch) is dict else batch
         with suppress(Unsupported):  # The walk below sends it in another way, or says which it is.
             specs, data = zip(*[encode_tensor(one, narrow, mask, typed) for one in tensors], strict=True)
+            if palettes is not None:
+                specs, data = zip(*map(palettes.encode, specs, data), strict=True)
             return _frame(header, _flat_layout(form, specs), data, sum([one.nbytes for one in tensors]), max_bytes)
     encoder = _Encoder(narrow, mask, typed)
     try:
         tree = encoder.node(batch, 0)
     except Unsupported as error:
         raise DataError(f"batch{''.join(reversed(encoder.path))} is {error}.") from None
+    if palettes is not None:
+        for place, spec in enumerate(encoder.specs):
+            encoder.specs[place], encoder.data[place] = palettes.encode(spec, encoder.data[place])
     return _frame(header, pack_layout(tree, encoder.specs), encoder.data, encoder.size, max_bytes)
 
 

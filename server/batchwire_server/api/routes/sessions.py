@@ -80,6 +80,12 @@ async def get_session(id: str, catalog: CatalogDep) -> SessionInfo:
     return SessionInfo.of(catalog.commons.session(id))
 
 
+@router.patch("/{id}", status_code=204)
+async def switch_palette(id: str, palette: bool, catalog: CatalogDep) -> None:
+    """Turns the `palette` encoding on or off, for batches yet to be made in the streams that can read it."""
+    catalog.commons.session(id).palette = palette
+
+
 @router.delete("/{id}", status_code=204)
 async def close_session(id: str, catalog: CatalogDep) -> None:
     """Forgets the session. A stream that is open goes on until its reader closes it."""

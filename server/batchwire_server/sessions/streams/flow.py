@@ -8,6 +8,7 @@ from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import BatchResult, Description, Preview
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.rows import RowSource
+from batchwire_server.sessions.encodings import WantsPalette, never
 
 
 class Sent(NamedTuple):
@@ -31,7 +32,12 @@ class Flow(Protocol):
     end: Cursor | None  # Once `results` has met the end of the epoch: all ranks' steps, and `draws == consumed`.
 
     def results(
-        self, start: int, stop: int, encodings: Sequence[str], preview: Preview | None = None
+        self,
+        start: int,
+        stop: int,
+        encodings: Sequence[str],
+        preview: Preview | None = None,
+        palette: WantsPalette = never,
     ) -> AsyncGenerator[Sent | Notice | Skip]:
         """The steps from `start`, which is not before the cursor's. Closing it drops the outstanding work."""
         ...

@@ -15,6 +15,7 @@ from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved, resolve
 from batchwire_server.sampling.streams.facts import LaneFacts
 from batchwire_server.sessions.batcher import Batcher
+from batchwire_server.sessions.encodings import Encodings
 from batchwire_server.sessions.session import Session
 from batchwire_server.sessions.streams.flow import Flow, Sent, Skip, Streamer
 from batchwire_server.sessions.streams.lanes.streamer import LaneStreamer
@@ -64,12 +65,12 @@ def _check_start(flow: Flow, step: int) -> None:
 
 
 async def frames(
-    flow: Flow, session: Session, start: int, stop: int, encodings: Sequence[str]
+    flow: Flow, session: Session, start: int, stop: int, encodings: Encodings
 ) -> AsyncGenerator[bytes | memoryview]:
     """All that follows the `start` frame."""
     name, step, has_warned = session.dataset.name, start, False
     _check_start(flow, start)
-    async with aclosing(flow.results(start, stop, encodings)) as items:
+    async with aclosing(flow.results(start, stop, encodings.names, None, encodings.palette)) as items:
         async for item in items:
             if isinstance(item, Sent):
                 session.step = step = item.places.step + item.result.count

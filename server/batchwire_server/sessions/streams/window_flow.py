@@ -14,6 +14,7 @@ from batchwire_server.ipc.jobs import MAX_BAD_RUN, MakeBatches, Preview
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.places import Place
+from batchwire_server.sessions.encodings import WantsPalette, never
 from batchwire_server.sessions.read_ahead import ReadAhead, Steps
 from batchwire_server.sessions.streams.blocks import Blocks, Tell
 from batchwire_server.sessions.streams.dealer import Dealer, Dealt
@@ -23,7 +24,7 @@ _NOTICE_SECONDS = 5
 _TURN_SECONDS = 0.005  # Steps that are ready at once are dealt for this long before other streams get a turn.
 _SUBSTITUTES = list(range(-1, -9, -1))  # The stream's first samples, which every worker can read by itself.
 
-MakeReadAhead = Callable[[Steps, Sequence[str], Preview | None], ReadAhead]
+MakeReadAhead = Callable[[Steps, Sequence[str], Preview | None, WantsPalette], ReadAhead]
 
 
 class _Upcoming:
@@ -102,7 +103,12 @@ class WindowFlow:
         self._told: deque[Notice | Skip] = deque()
 
     async def results(
-        self, start: int, stop: int, encodings: Sequence[str], preview: Preview | None = None
+        self,
+        start: int,
+        stop: int,
+        encodings: Sequence[str],
+        preview: Preview | None = None,
+        palette: WantsPalette = never,
     ) -> AsyncGenerator[Sent | Notice | Skip]:
         if start >= stop:
             return
@@ -113,7 +119,8 @@ class WindowFlow:
                 async for notice in self._skip(steps, dealer, start):
                     yield notice
                 upcoming = _Upcoming(steps, stop, self._check_size)
-                async with aclosing(self._send(upcoming, self._read_ahead(upcoming, encodings, preview))) as items:
+                ahead = self._read_ahead(upcoming, encodings, preview, palette)
+                async with aclosing(self._send(upcoming, ahead)) as items:
                     async for item in items:
                         yield item
             if upcoming.has_ended:

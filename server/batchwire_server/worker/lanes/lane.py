@@ -9,6 +9,7 @@ from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.encode import Piece, encode_batch
+from batchwire.wire.codec.palettes import Palettes
 from batchwire_server.faults import CollationError
 from batchwire_server.ipc.jobs import MAX_BAD_RUN
 from batchwire_server.ipc.lane_jobs import LaneResult, Made, PassSpec, ReadLane, Replay
@@ -43,6 +44,7 @@ class Lane:
         can_skip = spec.facts.repeats and not spec.facts.replays_work and self._pass.keyed is None
         self._recorder = Recorder(self._pass.dataset if can_skip else None)
         self._shortcut: Iterator[None] = iter(())
+        self._palettes: Palettes | None = None  # While they are wanted.
 
     def run(self, job: Replay | ReadLane, write: Write) -> LaneResult:
         result, started = LaneResult(), time.perf_counter()
@@ -96,6 +98,7 @@ class Lane:
 
     def _read(self, job: ReadLane, result: LaneResult, write: Write, deadline: float) -> None:
         size, written = self._spec.batch_size, 0
+        self._palettes = (self._palettes or Palettes()) if job.palette else None
         while not self._ended and len(result.made) < job.most:
             started, items = time.perf_counter(), self._take(size)
             if not self._ended:
@@ -106,7 +109,8 @@ class Lane:
             if items and (len(items) == size or not self._spec.drop_last):
                 pieces, skipped = self._finish(items, is_dry=len(result.made) < job.dry)
                 written = write(pieces) if pieces else written
-                result.made.append(Made(self._taken, self._digest(), len(items), tuple(skipped), written))
+                unfit = self._palettes is not None and self._palettes.failing
+                result.made.append(Made(self._taken, self._digest(), len(items), tuple(skipped), written, unfit))
             if written > _JOB_BYTES or time.perf_counter() > deadline:
                 break
         if self._ended and self._spec.facts.replays_work and self._pass.forgets_work:
@@ -185,7 +189,7 @@ class Lane:
             if spec.preview is not None:
                 place = {"dataset": spec.dataset, "epoch": spec.epoch, "indices": [0] * size}
                 return [preview_json(place, batch, self._pass.pipeline, spec.preview)]
-            return encode_batch(batch, {}, spec.encodings, self._max_bytes)
+            return encode_batch(batch, {}, spec.encodings, self._max_bytes, self._palettes)
         except BatchwireError as error:
             kind = CollationError if isinstance(error, DataError) else type(error)
             raise kind(f"Cannot send {what} of {spec.name!r}: {error}") from None

@@ -19,6 +19,7 @@ from batchwire.wire.messages import Notice
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.sampling.streams.lane_places import Place
+from batchwire_server.sessions.encodings import WantsPalette, never
 from batchwire_server.sessions.streams.lanes.lane import Lane
 from batchwire_server.sessions.streams.lanes.overlap import Overlap
 from batchwire_server.sessions.streams.lanes.workers import LaneWorkers
@@ -40,6 +41,7 @@ class Entry:
     skipped: list[tuple[int, str]]  # Also those of batches before it that were left with no sample.
     data: bytes  # Empty where it was only counted.
     is_sent: bool
+    unfit: bool  # As in `BatchResult`.
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class Seat:
     ranks: int
     rank: int
     warned: int = 0
+    palette: WantsPalette = never
 
 
 class Hub:
@@ -177,6 +180,10 @@ class Hub:
         first, stop = self._wanted
         return (first - self.head) // live, -((self.head - stop) // live)
 
+    def wants_palette(self) -> bool:
+        """For all ranks if for one, since a lane does not know whose batch it makes. Their `spec` says that all can."""
+        return any(seat.palette() for seat in self.seats)
+
     def notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
@@ -230,7 +237,7 @@ class Hub:
         self._place = self._place.after(lane.number, made.size, made.taken, self._digests[lane.number] ^ made.digest)
         self._digests[lane.number] = made.digest
         if len(made.skipped) < made.size:
-            self._log.append(Entry(self._place, made.size, self.left_over, data, is_sent=not data))
+            self._log.append(Entry(self._place, made.size, self.left_over, data, is_sent=not data, unfit=made.unfit))
             self._numbers[self._place], self.left_over = self.head, []
             self.bytes += len(data) + _ENTRY_BYTES
             self._trim()

@@ -29,6 +29,8 @@ class Owner(Protocol):
         """Of each lane's coming batches: how many nobody will read, and the most that anybody may."""
         ...
 
+    def wants_palette(self) -> bool: ...
+
     def notify(self) -> None: ...
 
     def watch(self, lane: int, marks: list[str]) -> None: ...
@@ -127,7 +129,7 @@ class Lane:
             await self.room.wait()
         # After a death each batch goes alone, so that those before a deadly one are delivered.
         most = 1 if self._careful > 0 or not self._seconds else min(most, _JOB_BATCHES)
-        result, payload = await self._ask(ReadLane(most, max(0, dry)))
+        result, payload = await self._ask(ReadLane(most, max(0, dry), self._owner.wants_palette()))
         start = 0
         for made in result.made:
             self.queue.append((made, payload[start : made.end]))

@@ -12,6 +12,7 @@ from batchwire_server.ipc.jobs import BatchResult, Preview
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.lane_places import Dealing, Place
+from batchwire_server.sessions.encodings import WantsPalette, never
 from batchwire_server.sessions.streams.flow import Sent, Skip
 from batchwire_server.sessions.streams.lanes.hub import Entry, Seat
 from batchwire_server.sessions.streams.lanes.hubs import Hubs
@@ -32,7 +33,12 @@ class LaneFlow:
         self._step, self._place = cursor.step, place  # The last step whose place is known.
 
     async def results(
-        self, start: int, stop: int, encodings: Sequence[str], preview: Preview | None = None
+        self,
+        start: int,
+        stop: int,
+        encodings: Sequence[str],
+        preview: Preview | None = None,
+        palette: WantsPalette = never,
     ) -> AsyncGenerator[Sent | Notice | Skip]:
         if self.cursor.finished:
             self.end = self.cursor
@@ -41,6 +47,7 @@ class LaneFlow:
         while self.end is None and start < stop:
             skip, count = (start - self._step) * ranks, (stop - start - 1) * ranks + self._dealing.sight
             with self._hubs.seat(spec, self._place, skip, count, ranks, rank, was_left) as seat:
+                seat.palette = palette
                 async with aclosing(self._read(seat, seat.at - skip, start, stop)) as items:
                     async for item in items:
                         yield item
@@ -91,6 +98,7 @@ class LaneFlow:
             size += sum(map(len, frame))
             result.ends.append(size)
             result.count += 1
+            result.unfit += entry.unfit
             result.samples += len(_indices(entry)) if entry.skipped else entry.size
             if rank < count:
                 result.skipped += entry.skipped
