@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.benchmarks import report
 from tests.benchmarks.processes import ROOT
-from tests.benchmarks.race import BATCHWIRE, DATALOADER, NO_WORKERS, PEERS, RAW, SHARD_PEERS
+from tests.benchmarks.race import ENTRANTS
 from tests.benchmarks.results import CPUS, Failed, Options, Result, Skipped
 
 BENCHMARKS = {
@@ -22,9 +22,13 @@ BENCHMARKS = {
     "large": "throughput:large",
     "tokenize": "throughput:tokenize",
     "jpeg": "throughput:jpeg",
+    "imagenet": "images:imagenet",
+    "imagenet-user": "images:imagenet_user",
     "stream": "streams:stream",
     "tls": "streams:tls",
     "link": "streams:link",
+    "floats": "floats:floats",
+    "floats-cpu": "floats:floats_cpu",
     "wire": "sizes:wire",
     "steps": "trainers:steps",
     "crowd": "trainers:crowd",
@@ -47,7 +51,7 @@ BENCHMARKS = {
     "shuffle": "shuffle:shuffle",
 }
 ON_REQUEST = ["imports-jsonl", "imports-parquet"]
-CONTENDERS = ["batchwire-simple", *(one.key for one in (BATCHWIRE, DATALOADER, NO_WORKERS, *PEERS, RAW, *SHARD_PEERS))]
+CONTENDERS = ["batchwire-simple", *(one.key for one in ENTRANTS)]
 
 
 def _positive(kind):
@@ -121,7 +125,7 @@ def main():
             entry = {**result, **circumstances, "options": asdict(options), "seconds": time.monotonic() - began}
             entries[name] = entry
             if result["rows"] or result["failed"] or not options.only:
-                report.save(out, name, entry, BENCHMARKS)
+                entries[name] = report.save(out, name, entry, BENCHMARKS)
             print(f"{report.section(name, entry, aligned=True)}\n\nTook {entry['seconds']:.0f} s.\n", flush=True)
     print(f"{report.targets(entries, aligned=True)}\n\nResults are in {out}.")
     return any(entry["failed"] for entry in entries.values())

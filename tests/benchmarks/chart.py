@@ -23,7 +23,7 @@ def _bars(entry):
     """(median, lowest, highest, label, whether batchwire's), from the fastest down."""
     bars = []
     for key, lane in entry["figures"].get("lanes", {}).items():
-        if rates := [turn["rate"] for turn in lane["turns"] if not key.endswith("-equal")]:
+        if rates := [turn["rate"] for turn in lane["turns"] if not key.endswith(("-equal", "-release"))]:
             bars.append((median(rates), min(rates), max(rates), lane["label"], key.startswith("batchwire")))
     return sorted(bars, reverse=True)
 

@@ -21,11 +21,11 @@ _EXIT_SECONDS = 30
 class Child:
     """Builds `target` ("module:Class", in this package) in the background. It needs a `close` method."""
 
-    def __init__(self, target, python=sys.executable, **arguments):
+    def __init__(self, target, python=sys.executable, env=None, **arguments):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [python, "-m", "tests.benchmarks.child", target, json.dumps(arguments)]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, cwd=ROOT, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, cwd=ROOT, env=env, text=True
         )
         self.pid = self._process.pid
         self._built = False

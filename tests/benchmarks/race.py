@@ -21,18 +21,24 @@ class Entrant:
     target: str
     arguments: dict = field(default_factory=dict)
     python: str = sys.executable
+    env: dict | None = None
 
 
 BATCHWIRE = Entrant("batchwire", "batchwire", "remote:Batchwire")
 DATALOADER = Entrant("dataloader", "DataLoader", "local:WithWorkers")
 NO_WORKERS = Entrant("dataloader-0", "DataLoader, no workers", "local:NoWorkers")
 RAW = Entrant("raw", "raw TCP", "raw:Raw")
+RELEASE = Entrant("batchwire-release", "batchwire, the last release", "remote:Release")
+FILLING = Entrant("batchwire-filling", "batchwire, filling its cache", "vision:Filling")
+CACHED = Entrant("batchwire-cached", "batchwire, from its cache", "vision:Cached")
+SPDL = Entrant("spdl", "SPDL", "spdl:Spdl")
+TF_DATA = Entrant("tf-data", "tf.data service", "tf_service:TfService", python=str(ROOT / ".venv-tf/bin/python"))
 PEERS = [
     Entrant("stateful", "StatefulDataLoader", "local:Stateful"),
     Entrant("grain", "Grain", "grain:Grain"),
-    Entrant("spdl", "SPDL", "spdl:Spdl"),
+    SPDL,
     Entrant("ray-data", "Ray Data", "ray_data:RayData"),
-    Entrant("tf-data", "tf.data service", "tf_service:TfService", python=str(ROOT / ".venv-tf/bin/python")),
+    TF_DATA,
 ]
 TOKENIZER = Entrant("tokenizer", "the tokenizer alone", "text:TokenizerAlone")
 DATASETS = Entrant("datasets", "datasets", "text:Datasets")
@@ -40,6 +46,7 @@ ZEPHON = Entrant("zephon", "Zephon", "zephon:Zephon")
 ZEPHON_STOCK = Entrant("zephon-stock", "Zephon, its own tokenizer call", "zephon:Stock")
 WEBDATASET = Entrant("webdataset", "WebDataset", "tars:WebDataset")
 SHARD_PEERS = [TOKENIZER, DATASETS, ZEPHON, ZEPHON_STOCK, WEBDATASET]
+ENTRANTS = [BATCHWIRE, RELEASE, FILLING, CACHED, DATALOADER, NO_WORKERS, *PEERS, RAW, *SHARD_PEERS]
 
 
 @dataclass
@@ -89,7 +96,7 @@ class Race:
         for one in self._entrants:
             if Path(one.python).exists():
                 arguments = {"name": self._workload, "workers": self.options.workers, **one.arguments}
-                self._children[one.key] = Child(f"contenders.{one.target}", one.python, **arguments)
+                self._children[one.key] = Child(f"contenders.{one.target}", one.python, one.env, **arguments)
             else:
                 self.result.skipped[one.label] = "its environment is missing; make bench creates it"
         return self
@@ -111,15 +118,15 @@ class Race:
     def _running(self):
         return [(one, self._children[one.key]) for one in self._entrants if one.key in self._children]
 
-    def tune(self, seconds):
-        """Gives each entrant a lane at its best setting."""
+    def tune(self, seconds, **fixed):
+        """Gives each entrant a lane at its best setting. `fixed` is added to every setting."""
         for one, child in self._running():
             with self._noting(one.label, child):
                 self.result.figures.setdefault("versions", {}).update(child.call("version"))
         settle(family()[1:])
         for one, child in self._running():
             with self._noting(one.label, child):
-                settings = child.call("settings")
+                settings = [{**setting, **fixed} for setting in child.call("settings")]
                 best = settings[0]
                 if not self.options.quick and len(settings) > 1:
                     tried = [(_turn(child, setting, seconds * _SWEEP_SHARE)["rate"], setting) for setting in settings]

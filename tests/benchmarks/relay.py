@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from tests.benchmarks.child import Child
 
 LOOPBACK = "127.0.0.1"
+GIGABIT = 125e6  # Bytes a second.
 
 _CHUNK_BYTES = 2**18
 _CHUNKS = 128  # In flight each way: 10 ms at over 3 GB/s.

@@ -44,12 +44,16 @@ class Result:
     skipped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
-    def target(self, measure, value, relation=None, bound=None, form="{:.2f}x"):
-        """Without a bound, the figure is only reported. A value of `None` was not measured, and is left out."""
+    def target(self, measure, value, relation=None, bound=None, form="{:.2f}x", peer=None):
+        """Without a bound, the figure is only reported. A value of `None` was not measured, and is left out.
+
+        `peer` names the fastest of several, which may be another in the next run.
+        """
         if value is not None:
             self.targets.append(
                 {
                     "measure": measure,
+                    "peer": peer,
                     "value": value,
                     "shown": form.format(value),
                     "target": "" if bound is None else f"{relation} {form.format(bound)}",

@@ -44,6 +44,7 @@ def _collate(data, samples):
 
 
 pad, large, tokenize, jpeg = (partial(data_loader, name) for name in ("pad", "large", "tokenize", "jpeg"))
+normalised = partial(data_loader, "normalised")
 
 
 def pad_simple():

@@ -1,19 +1,24 @@
 """Starting `batchwire serve` for a benchmark."""
 
+from tests.benchmarks import photos
 from tests.benchmarks.corpora import CROP, GPT2, RESIZE, ROW, shard_files
-from tests.benchmarks.workloads import pad_file
+from tests.benchmarks.workloads import SIDE, pad_file
 from tests.support import Server, running
 
 PACKED_BYTES = ["--stream", "--text", "text", "--pack", ROW]
 PACKED_TOKENS = [*PACKED_BYTES, "--tokenizer", GPT2]
 CROPPED = ["--stream", "--label", "cls", "--resize", RESIZE, "--center-crop", CROP]
 
+_PHOTOS = {"photos": [], "photos_cached": ["--cache-samples"]}
 
-def target(source):
-    """The arguments that serve `source` under that name: "pad_file", or a name in served.py."""
+
+def target(source, folder=None):
+    """The arguments that serve `source` under that name: files, or a name in served.py or recipes.py."""
     if source == "pad_file":
         return [f"{source}={pad_file()}", "--tokens", "tokens", "--label", "label"]
-    return [f"tests.benchmarks.served:{source}"]
+    if source in _PHOTOS:
+        return [f"{source}={folder or photos.folder()}", "--random-resized-crop", SIDE, "--flip", *_PHOTOS[source]]
+    return [f"tests.benchmarks.{'recipes' if source.startswith('user_') else 'served'}:{source}"]
 
 
 def serving(*commands):

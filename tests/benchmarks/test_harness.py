@@ -2,15 +2,19 @@
 
 import json
 import pkgutil
+import re
 import subprocess
 import sys
+from dataclasses import asdict
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from tests.benchmarks import photos, report
 from tests.benchmarks.__main__ import BENCHMARKS
-from tests.benchmarks.results import Failed
+from tests.benchmarks.results import Failed, Result
 from tests.benchmarks.suites.shuffle import quality
 from tests.benchmarks.workloads import Pad
 from tests.support import ROOT
@@ -45,7 +49,7 @@ def test_shuffle_figures_tell_sorted_from_shuffled():
 
 
 def test_wrong_data_is_caught():
-    data = Pad()
+    data = Pad(1000)
     good = ids, mask, labels = data.load(data.epoch(0)[0])
     data.verify([good])
     for batches, problem in [
@@ -58,3 +62,27 @@ def test_wrong_data_is_caught():
     ]:
         with pytest.raises(Failed, match=problem):
             data.verify(batches)
+
+
+def test_a_crop_is_traced_to_its_box_and_only_in_its_own_photo(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_SCRATCH", str(tmp_path))
+    box = 31, 102, 207, 251
+    with Image.open(photos.original(0)) as photo:
+        pixels = np.asarray(photo.crop(box).resize((224, 224), Image.Resampling.BILINEAR))
+    assert photos.trace(pixels[:, ::-1], 0) == (box, True, 0)
+    assert photos.trace(pixels, 1)[2] > 20
+
+
+def test_targets_range_over_runs_of_the_same_code(tmp_path):
+    def row(value, peer="Grain", code="a", failed=()):
+        result = Result("", [], failed=dict.fromkeys(failed, "wrong data"))
+        result.target("against the fastest", value, "at least", 2, peer=peer)
+        entry = {**asdict(result), "code": code, "time": "", "commit": "", "hardware": "", "versions": {}}
+        report.save(tmp_path, "gpu", {**entry, "options": {"quick": False}}, BENCHMARKS)
+        return re.search(r"\| `gpu` \| against the fastest (.*) \|", (tmp_path / "results.md").read_text("utf-8"))[1]
+
+    assert row(3) == "(Grain) | 3.00x | 1 | at least 2.00x | yes"
+    row(9, failed=["SPDL"])
+    assert row(10, "SPDL") == "(Grain, SPDL) | 3.00x to 10.00x | 2 | at least 2.00x | yes"
+    assert row(1) == "(Grain, SPDL) | 1.00x to 10.00x | 3 | at least 2.00x | **in 2 of 3**"
+    assert row(1.5, code="b") == "(Grain) | 1.50x | 1 | at least 2.00x | **no**"

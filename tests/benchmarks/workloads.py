@@ -13,6 +13,7 @@ from tests.benchmarks.processes import ROOT, scratch
 from tests.benchmarks.results import Skipped, require
 
 SIDE = 224
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TOKENIZER = "distilbert/distilbert-base-uncased"
 
 
@@ -67,13 +68,17 @@ class Workload:
             for got, expected in zip(batch, self.load(indices), strict=True):
                 forms = [f"{array.dtype}{list(array.shape)}" for array in (got, expected)]
                 require(forms[0] == forms[1], f"A field is {forms[0]}, not {forms[1]}.")
-                require(np.array_equal(got, expected) or self._close(got, expected), "A batch has wrong values.")
+                require(got.tobytes() == expected.tobytes() or self._close(got, expected), "A batch has wrong values.")
             seen += indices
+        self.verify_order(seen)
+
+    @staticmethod
+    def verify_order(seen):
         require(len(set(seen)) == len(seen), "A sample came twice.")
         require(seen != sorted(seen), "The samples were not shuffled.")
 
     def _close(self, got, expected):
-        return np.abs(got.astype(np.int64) - expected).mean() <= self.tolerance
+        return self.tolerance and np.abs(got.astype(np.int64) - expected).mean() <= self.tolerance
 
 
 class Tokens(Workload):
@@ -96,9 +101,9 @@ class Tokens(Workload):
 class Pad(Tokens):
     batch_size = 32
 
-    def __init__(self):
+    def __init__(self, size=100_000):
         draw = np.random.default_rng(0)
-        lengths = np.clip(draw.lognormal(4.3, 0.7, 100_000), 4, 512).astype(np.int64)
+        lengths = np.clip(draw.lognormal(4.3, 0.7, size), 4, 512).astype(np.int64)
         self.offsets = np.concatenate([[0], lengths.cumsum()])
         self.tokens = draw.integers(1, 30_000, self.offsets[-1])
         self.labels = draw.integers(0, 10, len(lengths))
@@ -165,6 +170,15 @@ class Large(Images):
         return self.images[index % len(self.images)], index
 
 
+class Normalised(Large):
+    """Images as `ToTensor` and `Normalize` leave them. They are made beforehand, so that loading takes little time."""
+
+    def __init__(self):
+        pixels = np.random.default_rng(0).integers(0, 256, (128, 3, SIDE, SIDE), np.uint8)
+        mean, std = (np.array(values, np.float32)[:, None, None] for values in (MEAN, STD))
+        self.images = (pixels.astype(np.float32) / 255 - mean) / std
+
+
 class Jpeg(Images):
     tolerance = 1  # TensorFlow brings a decoder of its own.
 
@@ -200,7 +214,21 @@ class Ready(Workload):
         require(all(np.array_equal(got, self.batch) for (got,) in batches), "A batch has wrong values.")
 
 
-_KINDS = {"pad": Pad, "large": Large, "tokenize": Tokenize, "jpeg": Jpeg, "ready": Ready}
+def _imagenet():
+    from tests.benchmarks.photos import ImageNet  # It imports this module.
+
+    return ImageNet()
+
+
+_KINDS = {
+    "pad": Pad,
+    "large": Large,
+    "normalised": Normalised,
+    "tokenize": Tokenize,
+    "jpeg": Jpeg,
+    "imagenet": _imagenet,
+    "ready": Ready,
+}
 
 
 @functools.cache

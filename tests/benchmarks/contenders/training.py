@@ -1,44 +1,54 @@
-"""Contenders that train a small convolutional network on their batches, and time the device."""
+"""Contenders that train a convolutional network on their batches, and time the device."""
 
+import math
 import time
 from contextlib import closing
+from itertools import repeat
 
 import torch
 from torch import nn
 
 from tests.benchmarks.contenders.local import WithWorkers
 from tests.benchmarks.contenders.remote import Batchwire
+from tests.benchmarks.results import require
+from tests.benchmarks.workloads import workload
 
-_WARM_STEPS = {"cuda": 20, "cpu": 1}
-_WIDTH = {"cuda": 128, "cpu": 2}
+_WARM_STEPS = {"cuda": 10, "cpu": 1}
+_FIRST_WIDTH = {"cuda": 64, "cpu": 2}  # Every width is a multiple of it.
+_MOST_WIDTH = 4096
 _CLASSES = 10
 
 
-class _Training:
-    def __init__(self, name, workers, device):
-        super().__init__(name, workers)
-        self.device, width = device, _WIDTH[device]
+class Network:
+    """Its `width` sets how long a step keeps the device busy, while the trainer's own work stays the same."""
+
+    def __init__(self, device, width=None):
+        self.device = device
+        self._build(width or _FIRST_WIDTH[device])
+
+    def _build(self, width):
         layers = [nn.Conv2d(3, width, 8, 8), nn.ReLU()]
         for _ in range(4):
             layers += [nn.Conv2d(width, width, 3, padding=1), nn.ReLU()]
-        self.model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, _CLASSES)).to(
-            device
-        )
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, _CLASSES))
+        self.width, self.optimizer = width, torch.optim.SGD(self.model.to(self.device).parameters(), lr=0.001)
 
-    def check(self, setting):
-        with closing(self.batches(**setting)) as stream:
-            batches = [next(stream) for _ in range(self.data.checked_batches)]
-            self.data.verify([[field.cpu().numpy() for field in batch] for batch in batches])
+    def calibrate(self, step_seconds):
+        """Widens it until a step takes that long on a batch that is on the device. Gives the width and the time."""
+        data, unit = workload("large"), _FIRST_WIDTH[self.device]
+        batch = [torch.from_numpy(field).to(self.device) for field in data.load(range(data.batch_size))]
+        while (seconds := 1 / self.train(repeat(batch), 5 * step_seconds)["rate"]) < step_seconds:
+            require(self.width < _MOST_WIDTH, f"The widest network's step takes only {1000 * seconds:.0f} ms.")
+            self._build(unit * math.ceil(1.2 * self.width / unit))
+        return self.width, seconds
 
-    def turn(self, setting, seconds, load=None):
-        with closing(self.batches(**setting)) as stream:
-            for _ in range(_WARM_STEPS[self.device]):
-                self._step(*next(stream))
-            began, spans = self._now(), []
-            while not spans or time.perf_counter() < began + seconds:
-                spans.append(self._step(*next(stream)))
-            elapsed = self._now() - began
+    def train(self, batches, seconds):
+        for _ in range(_WARM_STEPS[self.device]):
+            self._step(*next(batches))
+        began, spans = self._now(), []
+        while not spans or time.perf_counter() < began + seconds:
+            spans.append(self._step(*next(batches)))
+        elapsed = self._now() - began
         busy = sum(start.elapsed_time(end) / 1000 if self.device == "cuda" else end - start for start, end in spans)
         return {"rate": len(spans) / elapsed, "idle_share": 1 - busy / elapsed}
 
@@ -61,6 +71,24 @@ class _Training:
         if self.device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+    def close(self):
+        pass
+
+
+class _Training:
+    def __init__(self, name, workers, device, width):
+        super().__init__(name, workers)
+        self.device, self._network = device, Network(device, width)
+
+    def check(self, setting):
+        with closing(self.batches(**setting)) as stream:
+            batches = [next(stream) for _ in range(self.data.checked_batches)]
+            self.data.verify([[field.cpu().numpy() for field in batch] for batch in batches])
+
+    def turn(self, setting, seconds, load=None):
+        with closing(self.batches(**setting)) as stream:
+            return self._network.train(stream, seconds)
 
 
 class Remote(_Training, Batchwire):

@@ -4,18 +4,16 @@ from dataclasses import replace
 
 from tests.benchmarks.processes import scratch
 from tests.benchmarks.race import BATCHWIRE, RAW, Race
-from tests.benchmarks.relay import LOOPBACK
+from tests.benchmarks.relay import GIGABIT, LOOPBACK
 from tests.benchmarks.results import Result, ratio, spread
 from tests.benchmarks.workloads import workload
-
-_GIGABIT = 125e6  # Bytes a second.
 
 _IDLE, _STEPS, _SPIN = "idle", "10 ms of Python between batches", "main thread always in Python"
 _LOADS = {_IDLE: {}, _STEPS: {"load": ["python", 0.01]}, _SPIN: {"load": ["spin"]}}
 _LINKS = {
     "20 ms round trip": {"link": {"round_trip": 0.02}},
-    "1 Gbit/s": {"link": {"bytes_per_second": _GIGABIT}},
-    "1 Gbit/s and 20 ms": {"link": {"round_trip": 0.02, "bytes_per_second": _GIGABIT}},
+    "1 Gbit/s": {"link": {"bytes_per_second": GIGABIT}},
+    "1 Gbit/s and 20 ms": {"link": {"round_trip": 0.02, "bytes_per_second": GIGABIT}},
 }
 
 

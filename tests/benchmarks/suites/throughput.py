@@ -1,9 +1,11 @@
 """Batches per second and CPU per batch on each workload, beside every peer."""
 
+import os
 from dataclasses import replace
 
-from tests.benchmarks.race import BATCHWIRE, DATALOADER, NO_WORKERS, PEERS, Lane, Race, describe
-from tests.benchmarks.results import Result, number, ratio, spread
+from tests.benchmarks.processes import ROOT, scratch
+from tests.benchmarks.race import BATCHWIRE, DATALOADER, NO_WORKERS, PEERS, RELEASE, Lane, Race, describe
+from tests.benchmarks.results import Result, Skipped, number, ratio, spread
 from tests.benchmarks.workloads import pad_file, workload
 
 _COLUMNS = ["loader", "best setting", "batches/s", "trainer's process, CPU µs/batch", "all processes, CPU µs/batch"]
@@ -52,12 +54,27 @@ def _against_fastest(result, race, what, wanted=lambda setting: True, bound=None
     peers = [lane for key, lane in race.lanes.items() if not key.startswith("batchwire") and wanted(lane.setting)]
     if peers:
         best = max(peers, key=Lane.median)
-        result.target(f"against the fastest {what} ({best.label})", _against(race, best.key), "at least", bound)
+        result.target(f"against the fastest {what}", _against(race, best.key), "at least", bound, peer=best.label)
 
 
 def _cpu_target(result, race):
     share = ratio(race.median("batchwire", "trainer_cpu"), race.median("dataloader", "total_cpu"))
     result.target("trainer CPU per batch, against all of DataLoader's processes", share, "at most", 0.1, "{:.1%}")
+
+
+def _release():
+    """Its entrant, with the tree taken from git."""
+    import pytest
+
+    from tests.support.release.versions import RELEASES, export
+
+    try:
+        code = export(list(RELEASES)[-1], scratch() / "release")
+    except pytest.skip.Exception as error:
+        raise Skipped(error.msg) from None
+    env = {**os.environ, **code.env, "PYTHONPATH": os.pathsep.join([code.env["PYTHONPATH"], str(ROOT)])}
+    env["BATCHWIRE_CACHE_DIR"] = str(scratch() / "release-cache")
+    return replace(RELEASE, arguments={"source": "pad_file", "root": str(code.root)}, env=env)
 
 
 def pad(options):
@@ -69,10 +86,18 @@ def pad(options):
         ),
         *(DATALOADER, NO_WORKERS, *PEERS),
     ]
+    skipped = {}
+    try:
+        entrants.insert(1, _release())
+    except Skipped as error:
+        skipped[RELEASE.label] = str(error)
     result, race, _ = _race("Token lists, padded in batches of 32", "pad", entrants, options)
+    result.skipped |= skipped
     _against_fastest(result, race, "peer that uses workers", _uses_workers, 6)
-    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 3)
+    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 8)
     result.target("against DataLoader with no workers", _against(race, "dataloader-0"), "at least", 1.5)
+    share = ratio(*(race.median(one.key, "total_cpu") for one in (BATCHWIRE, RELEASE)))
+    result.target("CPU per batch over all processes, against the last release's", share, "at most", 0.5, "{:.0%}")
     _cpu_target(result, race)
     return result
 
@@ -80,14 +105,14 @@ def pad(options):
 def pad_user(options):
     title = "The same, through a user's Dataset and NumPy collate"
     result, race, _ = _race(title, "pad", [BATCHWIRE, DATALOADER], options)
-    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 3)
+    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 3.5)
     return result
 
 
 def large(options):
     title = "Batches of 64 x 3 x 224 x 224 bytes, stacked from memory"
     result, race, _ = _race(title, "large", [BATCHWIRE, DATALOADER, NO_WORKERS, *PEERS], options)
-    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 1.3)
+    result.target("against DataLoader with workers", _against(race, "dataloader"), "at least", 1.7)
     result.target("against tf.data service", _against(race, "tf-data"), "at least", 1.8)
     _against_fastest(result, race, "peer")
     return result

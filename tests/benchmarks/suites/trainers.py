@@ -10,6 +10,7 @@ from tests.benchmarks.servers import serving, target
 from tests.benchmarks.workloads import workload
 
 _STEP_SECONDS = 0.02
+_DEVICE_STEP_SECONDS = 0.05  # Several times what a batch of `large` takes to make, so that loading can hide behind it.
 _CROWD = 32
 _RUNS = 10
 
@@ -77,9 +78,12 @@ def gpu(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     name = torch.cuda.get_device_name() if device == "cuda" else "the CPU, only to try the code"
     result = Result(f"Training on `large`, on {name}", ["loader", "best setting", "step ms", "device idle, %"])
+    with Child("contenders.training:Network", device=device) as network:
+        width, alone = network.call("calibrate", step_seconds=_DEVICE_STEP_SECONDS)
+    result.rows.append(["none: one batch, already on the device", f"width {width}", number(1000 * alone), ""])
     entrants = [
-        replace(BATCHWIRE, target="training:Remote", arguments={"device": device}),
-        replace(DATALOADER, target="training:Local", arguments={"device": device}),
+        replace(BATCHWIRE, target="training:Remote", arguments={"device": device, "width": width}),
+        replace(DATALOADER, target="training:Local", arguments={"device": device, "width": width}),
     ]
     with Race(result, "large", entrants, options) as race:
         race.tune(2 * options.seconds)
@@ -89,4 +93,5 @@ def gpu(options):
         result.rows.append([lane.label, describe(lane.setting), step, spread(lane.values("idle_share"), 100)])
     if device == "cuda":
         result.target("steps a second, against DataLoader", ratio(race.median("batchwire"), race.median("dataloader")))
+        result.target("steps a second, against no loader", ratio(race.median("batchwire"), 1 / alone), form="{:.0%}")
     return result
