@@ -14,7 +14,7 @@ _WINDOW_SECONDS, _WINDOW_FRAMES = 1.0, 3  # The least that is judged. A stream's
 _CALM_SECONDS = 5.0  # The same, to turn it off. Each time that is done, the next takes twice as long.
 _CALM_WINDOWS = 2  # In a row, since one may hold a pause for validation or a checkpoint.
 _WAITING_SHARE = 0.05
-_BUSY_SHARE, _CALM_SHARE = 0.85, 0.7  # Of the time that raw frames take, or would take, on the link.
+_BUSY_SHARE, _CALM_SHARE = 0.85, 0.8  # Of the time that raw frames take, or would take, on the link.
 # Bytes a second. From here on, one core encodes more slowly than the link carries raw. It is above 10 Gbit/s.
 _FAST_LINK = 1.5e9
 _HOST_EXPANSION = 0.7e9  # Bytes a second that the loop's own thread expands, with a margin.

@@ -123,12 +123,12 @@ def test_every_16_bit_pattern_among_pixels(dtype):
     assert through(images)[1] != ["raw"]
 
 
-def test_entries_that_share_a_slot_become_patches(monkeypatch):
-    monkeypatch.setattr(palettes, "_MULTIPLIERS", 0)  # So neighbours share their top bits.
+def test_entries_that_share_a_slot_are_never_confused(monkeypatch):
+    monkeypatch.setattr(palettes, "_MULTIPLIERS", 1)  # So neighbours share their top bits.
     values = torch.ones(20_000)
     values[::100] += torch.finfo().eps
     values[5::100] += 2 * torch.finfo().eps
-    assert through(values)[1] in (["raw"], ["palette-all-400"])
+    assert through(values)[1] == ["raw"]
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from batchwire.wire.codec.arrays import MASKS, TORCH_DTYPES, Array, Payload, Spe
 from batchwire.wire.codec.palette_layout import TABLE_SIZE, PaletteLayout
 
 # Values that are looked up at once. Each needs an int32 index, so a whole batch's would take as much as the batch.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**16, 2**22
+# On a larger block torch would wake its other CPU threads, which costs ten times the work where cores are busy.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**15, 2**22
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALLOCATED_BYTES = 2**20  # From this size, fresh memory costs more than asking for some that has been used.
 

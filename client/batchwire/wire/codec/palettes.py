@@ -52,9 +52,9 @@ class _Tables:
             self._index(channel)
 
     def _index(self, channel: int) -> None:
-        hashes = entries = self._entries[channel]
-        for attempt in range(_MULTIPLIERS if self._shift else 0):
-            self._multipliers[channel] = pow(_GOLDEN, attempt + 1, 2**64) >> (64 - 8 * entries.itemsize) | 1
+        entries = self._entries[channel]
+        for attempt in range(_MULTIPLIERS):  # The first is 1. That spares a pass, and serves most float32 pixels.
+            self._multipliers[channel] = pow(_GOLDEN, attempt, 2**64) >> (64 - 8 * entries.itemsize) | 1
             hashes = entries * self._multipliers[channel]
             if len(np.unique(hashes >> self._shift)) == len(hashes):
                 break
@@ -81,13 +81,12 @@ class _Tables:
         """Writes each value's byte. Returns the places of those that it would get wrong, unless they exceed `most`."""
         flat, patches, count = bits.reshape(-1), [np.empty(0, np.intp)], 0
         scratch = [np.empty(_BLOCK, dtype) for dtype in (bits.dtype, bits.dtype, np.intp)]
+        multiplies = (self._multipliers != 1).any()
         for span, first, multipliers, offsets in self._blocks(*_planes(bits, self.axis).shape):
             size = span.stop - span.start
             hashes, work, keys = scratch if size == _BLOCK else [one[:size] for one in scratch]
-            if self._shift:
-                keys[:] = np.right_shift(np.multiply(flat[span], multipliers[:size], hashes), self._shift, work)
-            else:
-                keys[:] = hashes = flat[span]
+            hashes = np.multiply(flat[span], multipliers[:size], hashes) if multiplies else flat[span]
+            keys[:] = np.right_shift(hashes, self._shift, work) if self._shift else hashes
             if offsets is not None:
                 keys += offsets[:size]
             self._slots[first:].take(keys, out=work, mode="wrap")  # No key wraps, but the default mode makes a copy.
