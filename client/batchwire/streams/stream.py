@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +14,8 @@ from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire.wire import fingerprints
-from batchwire.wire.frames import ENCODINGS
+from batchwire.wire.bundles import unbundle
+from batchwire.wire.frames import BUNDLES, ENCODINGS
 from batchwire.wire.messages import Batch, End, EpochLayout, Notice, Places, parse
 from batchwire.wire.params import Variant
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
@@ -38,7 +39,7 @@ class Request:
     link: Link = field(default_factory=Link, compare=False)
 
     def body(self, start: int | None, stop: int | None, palette: bool = False) -> dict[str, Any]:
-        encodings = *ENCODINGS, *self.link.encodings(palette)
+        encodings = *ENCODINGS, BUNDLES, *self.link.encodings(palette)
         options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": encodings}
         options |= self.variant.entries() | ({} if self.strict else {"strict": False})
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}
@@ -123,11 +124,9 @@ def read_span(
     """
     link, palette = request.link, request.link.palette
     with connection.stream(request.body(start, stop, palette), interrupt) as readinto:
-        reader = FrameReader(readinto, allocate)
         due = last = -1
         places: dict[int, tuple[str, bool]] | None = None  # Of a streamed dataset's coming steps.
-        while True:
-            message = parse(reader.read(), connection.url)
+        for message in _messages(FrameReader(readinto, allocate), connection.url):
             if isinstance(message, Batch):
                 if message.step != due or not 0 <= due < last:
                     raise ProtocolError(f"Step {due} was due, and the server sent step {message.step}.")
@@ -160,6 +159,15 @@ def read_span(
                     rest = "its epoch had not ended there" if places is not None else f"{last} were due"
                     raise ProtocolError(f"The server ended the stream at step {due}, and {rest}.")
                 return
+
+
+def _messages(reader: FrameReader, url: str) -> Iterator[object]:
+    """Without end, since running out of bytes is an error."""
+    while True:
+        if (frame := reader.read()).header["type"] == "bundle":
+            yield from unbundle(frame)
+        else:
+            yield parse(frame, url)
 
 
 def _switch_palette(connection: Connection, session: str, palette: bool) -> None:

@@ -20,7 +20,7 @@ from batchwire.wire import frames
 from batchwire.wire.codec.arrays import Array, Payload, measure
 from batchwire.wire.codec.expansion import Allocate as Allocate
 from batchwire.wire.codec.palette_layout import may_have_palette
-from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_KEY, SIZE_KEY, Frame, Transit
+from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_HEAD, LAYOUT_KEY, SIZE_KEY, Frame, Transit
 
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
@@ -136,7 +136,7 @@ def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
         if found and len(layout) <= _SHARED_LAYOUT_BYTES and own[0] > FIXMAP + 2:
             try:
                 header = _unpack(bytes([own[0] - 2]) + own[1:])
-                entries, arrays = _shared_layout(layout)
+                entries, arrays = _shared_layout(LAYOUT_HEAD + LAYOUT_KEY + layout)
                 header.update(entries)
             except ProtocolError:  # Those bytes were part of a value, or the frame is damaged.
                 header = None
@@ -150,12 +150,19 @@ def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
     return header, arrays
 
 
-@lru_cache(maxsize=_SHARED_LAYOUTS)
-def _shared_layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
-    entries = _unpack(bytes([FIXMAP + 2]) + LAYOUT_KEY + layout)
-    if "arrays" not in entries:
-        raise ProtocolError("A frame's layout is not at its end.")
+def read_layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
+    """From the map of a batch's `tree` and `arrays`. Batches of one layout share its objects."""
+    return _shared_layout(layout) if len(layout) <= _SHARED_LAYOUT_BYTES else _layout(layout)
+
+
+def _layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
+    entries = _unpack(layout)
+    if type(entries) is not dict or entries.keys() != {"tree", "arrays"}:
+        raise ProtocolError("A batch's layout is not a map of its tree and its arrays.")
     return entries, _measure_all(entries)
+
+
+_shared_layout = lru_cache(maxsize=_SHARED_LAYOUTS)(_layout)
 
 
 def _measure_all(header: dict[str, Any]) -> _Arrays:

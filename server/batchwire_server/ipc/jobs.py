@@ -100,7 +100,7 @@ class BatchResult:
     error: BatchwireError | None = None  # Of the next batch.
     needs_substitutes: bool = False  # Every sample of the next batch is bad.
     skipped: list[tuple[int, str]] = field(default_factory=list)  # Index and reason.
-    ends: list[int] = field(default_factory=list)  # Of each batch, in the payload.
+    ends: list[int] = field(default_factory=list)  # Of each batch in the payload, unless they are bundled.
     shortened: set[int] = field(default_factory=set)  # The steps that lost a sample.
     shared: bool = False  # The batches were computed for another job.
     unfit: int = 0  # Batches whose floats were to have a palette, and have none.

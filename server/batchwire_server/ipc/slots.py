@@ -119,7 +119,8 @@ class SlotWriter:
         if self._reserved:
             pieces = self._around_reserved(pieces)
         for piece in pieces:
-            self._grow(end := self.end + len(piece))
+            if (end := self.end + len(piece)) > len(self._memory):
+                self._grow(end)
             self._memory[self.end : end] = piece
             self.end = end
         return self.end - self.start

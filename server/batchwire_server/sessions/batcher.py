@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from batchwire.errors import LimitError
+from batchwire.wire.frames import BUNDLES
 from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved
@@ -40,17 +41,17 @@ class Batcher:
         preview: Preview | None = None,
         palette: WantsPalette = never,
     ) -> ReadAhead:
+        # Shared work goes by a batch's indices, and a stream's draw numbers do not say which samples they are.
+        shared = None if preview or dataset.stream else self._shared
         prototype = MakeBatches(
             dataset=dataset.name,
             seed=settings.seed,
             epoch=epoch,
             batches=[],
-            encodings=tuple(encodings),
+            encodings=tuple(name for name in encodings if name != BUNDLES or shared is None),  # It keeps single frames.
             preview=preview,
         )
         cut = settings.cut
         kind = dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings, palette()
         cost = Cost() if preview else self._cost(*kind)
-        # Shared work goes by a batch's indices, and a stream's draw numbers do not say which samples they are.
-        shared = None if preview or dataset.stream else self._shared
         return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype, palette)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
+from batchwire.wire.bundles import Bundler
 from batchwire.wire.codec.encode import Piece, encode_batch, encode_flat
 from batchwire.wire.codec.palettes import Palettes
+from batchwire.wire.frames import BUNDLES
 from batchwire.wire.messages import batch_entries
 from batchwire_server.collate.flat import FlatBatches, from_columns, from_pairs
 from batchwire_server.collate.image_rows import ImageRows
@@ -55,10 +57,11 @@ def make_batches(
 ) -> BatchResult:
     result = BatchResult()
     started = time.perf_counter()
+    bundler = Bundler(max_bytes) if BUNDLES in job.encodings and len(job.batches) > 1 else None
     if flat is None or job.preview is not None:
-        frames = _collated(fetcher, job, result, max_bytes, reserve)
+        frames = _collated(fetcher, job, result, max_bytes, reserve, bundler)
     else:
-        frames = _gathered(flat, job, max_bytes)
+        frames = _gathered(flat, job, max_bytes, bundler)
     try:
         for pieces, samples in frames:
             result.ends.append(written := write(pieces))
@@ -68,22 +71,29 @@ def make_batches(
                 break
     except BatchwireError as error:
         result.error = error
+    if bundler is not None:
+        write(bundler.flush())
     result.seconds = time.perf_counter() - started
     return result
 
 
-def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int) -> _Frames:
+def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int, bundler: Bundler | None) -> _Frames:
     for draws, leaves in zip(job.batches, flat.gather([draws.indices for draws in job.batches]), strict=True):
         header = batch_entries(draws.step, draws.consumed, draws.indices, (), draws.repeated)
         try:
-            pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes)
+            pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes, bundler)
         except BatchwireError as error:
             raise _unsendable(job, draws, error) from None
         yield pieces, len(draws.indices)
 
 
 def _collated(
-    fetcher: Fetcher, job: MakeBatches, result: BatchResult, max_bytes: int, reserve: Reserve | None
+    fetcher: Fetcher,
+    job: MakeBatches,
+    result: BatchResult,
+    max_bytes: int,
+    reserve: Reserve | None,
+    bundler: Bundler | None,
 ) -> _Frames:
     fetcher.begin(job.epoch)
     palettes = palettes_of(fetcher) if job.palette else None
@@ -95,7 +105,7 @@ def _collated(
             return
         batch, indices, skipped, repeated = made
         header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
-        pieces = _encode(fetcher, job, draws, header, batch, max_bytes, palettes)
+        pieces = _encode(fetcher, job, draws, header, batch, max_bytes, palettes, bundler)
         if palettes and palettes.failing:
             result.unfit += 1
         if skipped:
@@ -132,12 +142,13 @@ def _encode(
     batch: Any,
     max_bytes: int,
     palettes: Palettes | None,
+    bundler: Bundler | None,
 ) -> Sequence[Piece]:
     try:
         if job.preview is not None:
             place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
             return [preview_json(place, batch, fetcher.pipeline, job.preview)]
-        return encode_batch(batch, header, job.encodings, max_bytes, palettes)
+        return encode_batch(batch, header, job.encodings, max_bytes, palettes, bundler)
     except BatchwireError as error:
         raise _unsendable(job, draws, error) from None
     except USER_FAILURES as error:  # A container may run code of its own as it is read.

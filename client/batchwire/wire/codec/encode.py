@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from batchwire.errors import DataError, LimitError
+from batchwire.wire.bundles import Bundler
 from batchwire.wire.codec.arrays import (
     Array,
     Mask,
@@ -54,8 +55,12 @@ def encode_batch(
     encodings: Collection[str] = (),
     max_bytes: int = MAX_BATCH_BYTES,
     palettes: Palettes | None = None,
-) -> list[Piece]:
-    """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries."""
+    bundler: Bundler | None = None,
+) -> Sequence[Piece]:
+    """The pieces of a `batch` frame, which may share memory with `batch`. `header` gives its other entries.
+
+    A `bundler` keeps a small batch back, and the pieces begin with what it has to send by now.
+    """
     narrow, mask, typed = "narrow" in encodings, "mask" in encodings, TYPES in encodings
     if (form := _flat_form(batch)) is not None:
         tensors = batch.values() if type(batch) is dict else batch
@@ -63,7 +68,8 @@ def encode_batch(
             specs, data = zip(*[encode_tensor(one, narrow, mask, typed) for one in tensors], strict=True)
             if palettes is not None:
                 specs, data = zip(*map(palettes.encode, specs, data), strict=True)
-            return _frame(header, _flat_layout(form, specs), data, sum([one.nbytes for one in tensors]), max_bytes)
+            size = sum([one.nbytes for one in tensors])
+            return _frame(header, _flat_layout(form, specs), specs, data, size, max_bytes, bundler)
     encoder = _Encoder(narrow, mask, typed)
     try:
         tree = encoder.node(batch, 0)
@@ -72,7 +78,8 @@ def encode_batch(
     if palettes is not None:
         for place, spec in enumerate(encoder.specs):
             encoder.specs[place], encoder.data[place] = palettes.encode(spec, encoder.data[place])
-    return _frame(header, pack_layout(tree, encoder.specs), encoder.data, encoder.size, max_bytes)
+    layout = pack_layout(tree, encoder.specs)
+    return _frame(header, layout, encoder.specs, encoder.data, encoder.size, max_bytes, bundler)
 
 
 def encode_flat(
@@ -81,11 +88,13 @@ def encode_flat(
     header: dict[str, Any],
     encodings: Collection[str],
     max_bytes: int,
-) -> list[Piece]:
+    bundler: Bundler | None = None,
+) -> Sequence[Piece]:
     """As `encode_batch` of a dict with these keys, or else a tuple, of the tensors that `leaves` stand for."""
     narrow, mask = "narrow" in encodings, "mask" in encodings
     specs, data, sizes = zip(*[encode_stand_in(leaf, narrow, mask) for leaf in leaves], strict=True)
-    return _frame(header, _flat_layout(tuple if keys is None else keys, specs), data, sum(sizes), max_bytes)
+    layout = _flat_layout(tuple if keys is None else keys, specs)
+    return _frame(header, layout, specs, data, sum(sizes), max_bytes, bundler)
 
 
 def _flat_form(batch: Any) -> _Form | None:
@@ -106,11 +115,21 @@ def _flat_layout(form: _Form, specs: tuple[Spec, ...]) -> bytes:
     return pack_layout(leaves if form is list else {"t": "tuple", "v": leaves}, specs)
 
 
-def _frame(header: dict[str, Any], layout: bytes, arrays: Sequence[Array], size: int, max_bytes: int) -> list[Piece]:
+def _frame(
+    header: dict[str, Any],
+    layout: bytes,
+    specs: Sequence[Spec],
+    arrays: Sequence[Array],
+    size: int,
+    max_bytes: int,
+    bundler: Bundler | None,
+) -> Sequence[Piece]:
+    if bundler is not None and (due := bundler.add(header, layout, specs, arrays, size)) is not None:
+        return due
     _check_size(size, max_bytes)
     joined = pack_header({"type": "batch", **header}, layout)
     _check_size(size + len(joined), max_bytes)
-    pieces: list[Piece] = []
+    pieces: list[Piece] = [] if bundler is None else [*bundler.flush()]
     for data in arrays:
         head = BIN_HEAD.pack(BIN32, count := data.nbytes)
         if count + len(joined) < _JOINED_BYTES:
