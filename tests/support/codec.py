@@ -7,6 +7,7 @@ import torch
 
 from batchwire.delivery.devices import Delivery
 from batchwire.wire import frames
+from batchwire.wire.bundles import unbundle
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.codec.encode import encode_batch
 from batchwire.wire.messages import parse_batch
@@ -31,6 +32,15 @@ def reader_of(data, at_once=None, **options):
     """A reader that is given at most `at_once` bytes by each read."""
     source = io.BytesIO(data)
     return FrameReader(lambda view: source.readinto(view[:at_once]), **options)
+
+
+def messages_in(data):
+    """The batches of some frames, bundled or not."""
+    reader, messages = reader_of(data), []
+    while sum(one.size for one in messages) < len(data):
+        frame = reader.read()
+        messages += unbundle(frame) if frame.header["type"] == "bundle" else [parse_batch(frame)]
+    return messages
 
 
 def batch_of(frame):

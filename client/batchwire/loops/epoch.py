@@ -87,7 +87,7 @@ class EpochLoop:
         """One epoch's batches from `start`, or else from the cursor, up to `stop`. Returns the cursor after them."""
         loader, progress, meter = self._loader, self._progress, self._loader._meter
         source, parked = self._remote.open(self._sampling, cursor, self._delivery.allocate, start), False
-        notices = source.stream.warnings
+        notices, attributes = source.stream.warnings, vars(loader)  # Its guard on assignments would slow each batch.
         try:
             layout = self._begin(source)
             base, may_speculate = layout.cursor, not layout.slow_epochs and not layout.streamed
@@ -100,9 +100,11 @@ class EpochLoop:
                 if may_speculate and (source.complete or step + SPECULATIVE_STEPS >= layout.steps):
                     may_speculate = False
                     self._remote.speculate(self._sampling, base.at_epoch(base.epoch + 1), self._delivery.allocate)
-                loader.last = BatchInfo(base.epoch, step, indices, [*skipped], repeated)
+                attributes["last"] = BatchInfo(base.epoch, step, indices, [*skipped], repeated)
                 counted = None if self._count is None else vars(self._count).copy()
-                self._before = loader._before = Before(vars(progress).copy(), counted, self._remote, self._params)
+                self._before = attributes["_before"] = Before(
+                    vars(progress).copy(), counted, self._remote, self._params
+                )
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 progress.place, progress.last = message.place, message.last
                 self._advance(message)

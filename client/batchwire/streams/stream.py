@@ -15,7 +15,7 @@ from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire.wire import fingerprints
 from batchwire.wire.bundles import unbundle
-from batchwire.wire.frames import BUNDLES, ENCODINGS
+from batchwire.wire.frames import BUNDLES, ENCODINGS, RAGGED
 from batchwire.wire.messages import Batch, End, EpochLayout, Notice, Places, parse
 from batchwire.wire.params import Variant
 from batchwire.wire.reader import Allocate, FrameReader, allocate_aligned
@@ -39,7 +39,7 @@ class Request:
     link: Link = field(default_factory=Link, compare=False)
 
     def body(self, start: int | None, stop: int | None, palette: bool = False) -> dict[str, Any]:
-        encodings = *ENCODINGS, BUNDLES, *self.link.encodings(palette)
+        encodings = *ENCODINGS, BUNDLES, RAGGED, *self.link.encodings(palette)
         options: dict[str, Any] = {"id": self.session, "start": start, "stop": stop, "encodings": encodings}
         options |= self.variant.entries() | ({} if self.strict else {"strict": False})
         return {"dataset": self.dataset, **fields_in_use(self.sampling), "cursor": self.cursor.to_dict(), **options}

@@ -25,7 +25,7 @@ from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_HEAD, LA
 LARGE_BYTES = 256 * 1024  # From this size an array is received in place, not copied out of the read buffer.
 _BUFFER_BYTES = 1024 * 1024
 _TRUSTED_HEADER_BYTES = 4096
-_SHARED_LAYOUTS, _SHARED_LAYOUT_BYTES = 2048, 1024
+SHARED_LAYOUTS, SHARED_LAYOUT_BYTES = 2048, 1024
 _ALIGNMENT = 64  # As torch's own allocator.
 
 # The length and the head of each `bin`; the bytes to rebuild all; those that palettes save, if any array may have one.
@@ -133,7 +133,7 @@ def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
     if len(data) <= _TRUSTED_HEADER_BYTES:
         # Frames share their layout's objects. Fresh ones would wait in the queue and keep the garbage collector busy.
         own, found, layout = data.tobytes().partition(LAYOUT_KEY)
-        if found and len(layout) <= _SHARED_LAYOUT_BYTES and own[0] > FIXMAP + 2:
+        if found and len(layout) <= SHARED_LAYOUT_BYTES and own[0] > FIXMAP + 2:
             try:
                 header = _unpack(bytes([own[0] - 2]) + own[1:])
                 entries, arrays = _shared_layout(LAYOUT_HEAD + LAYOUT_KEY + layout)
@@ -151,18 +151,14 @@ def _read_header(data: memoryview) -> tuple[dict[str, Any], _Arrays]:
 
 
 def read_layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
-    """From the map of a batch's `tree` and `arrays`. Batches of one layout share its objects."""
-    return _shared_layout(layout) if len(layout) <= _SHARED_LAYOUT_BYTES else _layout(layout)
-
-
-def _layout(layout: bytes) -> tuple[dict[str, Any], _Arrays]:
+    """From the map of a batch's `tree` and `arrays`."""
     entries = _unpack(layout)
     if type(entries) is not dict or entries.keys() != {"tree", "arrays"}:
         raise ProtocolError("A batch's layout is not a map of its tree and its arrays.")
     return entries, _measure_all(entries)
 
 
-_shared_layout = lru_cache(maxsize=_SHARED_LAYOUTS)(_layout)
+_shared_layout = lru_cache(maxsize=SHARED_LAYOUTS)(read_layout)
 
 
 def _measure_all(header: dict[str, Any]) -> _Arrays:

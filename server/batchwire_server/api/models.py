@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire.wire import fingerprints
-from batchwire.wire.frames import BUNDLES, ENCODINGS, PALETTE, PALETTE_STANDBY
+from batchwire.wire.frames import BUNDLES, ENCODINGS, PALETTE, PALETTE_STANDBY, RAGGED
 from batchwire.wire.params import Variant, from_text, to_text
 from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
 from batchwire_server.config.sampling import sampling_model
@@ -58,7 +58,7 @@ class StreamOptions(_Strict):
 
     def known_encodings(self) -> list[str]:
         named = {name for names in self.encodings for name in names.split(",")}
-        return sorted(named & {*ENCODINGS, BUNDLES, PALETTE, PALETTE_STANDBY})
+        return sorted(named & {*ENCODINGS, BUNDLES, RAGGED, PALETTE, PALETTE_STANDBY})
 
 
 class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions, VariantBody):  # type: ignore[misc]

@@ -8,7 +8,7 @@ from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.bundles import Bundler
 from batchwire.wire.codec.encode import Piece, encode_batch, encode_flat
 from batchwire.wire.codec.palettes import Palettes
-from batchwire.wire.frames import BUNDLES
+from batchwire.wire.frames import BUNDLES, RAGGED
 from batchwire.wire.messages import batch_entries
 from batchwire_server.collate.flat import FlatBatches, from_columns, from_pairs
 from batchwire_server.collate.image_rows import ImageRows
@@ -23,13 +23,14 @@ from batchwire_server.sources.simple import SimpleDataset
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.worker.palette_work import Scratch, palettes_of
 from batchwire_server.worker.preview.document import preview_json
+from batchwire_server.worker.ragged_bundles import ragged_bundles
 
 # A job is sized to some milliseconds from past cost. Where it turns out far larger, the rest is handed back.
 _JOB_SECONDS = 0.1
 _JOB_BYTES = 8 * 2**20
 
 Write = Callable[[Sequence[Piece]], int]  # Copies the pieces at once, and returns the bytes written so far.
-_Frames = Iterator[tuple[Sequence[Piece], int]]  # Each batch, and the samples in it.
+_Frames = Iterator[tuple[Sequence[Piece], int, int]]  # What to write, and the batches and the samples that are done.
 
 
 def flat_batches(pipeline: Pipeline) -> FlatBatches | None:
@@ -63,9 +64,9 @@ def make_batches(
     else:
         frames = _gathered(flat, job, max_bytes, bundler)
     try:
-        for pieces, samples in frames:
+        for pieces, count, samples in frames:
             result.ends.append(written := write(pieces))
-            result.count += 1
+            result.count += count
             result.samples += samples
             if written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS:
                 break
@@ -78,13 +79,17 @@ def make_batches(
 
 
 def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int, bundler: Bundler | None) -> _Frames:
+    if bundler is not None and RAGGED in job.encodings and (bundles := ragged_bundles(flat, job.batches, max_bytes)):
+        for frame, batches in bundles:
+            yield frame, len(batches), sum([len(draws.indices) for draws in batches])
+        return
     for draws, leaves in zip(job.batches, flat.gather([draws.indices for draws in job.batches]), strict=True):
         header = batch_entries(draws.step, draws.consumed, draws.indices, (), draws.repeated)
         try:
             pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes, bundler)
         except BatchwireError as error:
             raise _unsendable(job, draws, error) from None
-        yield pieces, len(draws.indices)
+        yield pieces, 1, len(draws.indices)
 
 
 def _collated(
@@ -111,7 +116,7 @@ def _collated(
         if skipped:
             result.skipped += skipped
             result.shortened.add(draws.step)
-        yield pieces, len(indices)
+        yield pieces, 1, len(indices)
 
 
 def _load(

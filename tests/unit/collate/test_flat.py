@@ -7,7 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from batchwire.wire.codec.decode import build_batch, decode_arrays
+from batchwire.wire.codec.expansion import Compact, expand
 from batchwire_server import PadCollate, Pipeline, SimpleDataset, pad_collate
+from batchwire_server.collate.flat import from_columns
 from batchwire_server.ipc.jobs import MakeBatches
 from batchwire_server.ipc.slots import Inline
 from batchwire_server.pipeline.fetcher import Fetcher
@@ -15,6 +18,8 @@ from batchwire_server.sampling.plan import Draws
 from batchwire_server.sources.tables.cache import Column
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.worker.batches import flat_batches, make_batches
+from tests.support import assert_same
+from tests.support.codec import built, messages_in
 
 ENCODINGS = st.sampled_from([(), ("mask",), ("narrow",), ("mask", "narrow")])
 CHANCE = st.integers(0, 2**32).map(np.random.default_rng)
@@ -32,6 +37,47 @@ def frames(pipeline, flat, batches, encodings, max_bytes):
     return output.data, None
 
 
+def assert_bundles_agree(pipeline, flat, batches, max_bytes):
+    """They give the very batches, on the host and by the operations that follow a copy to a device."""
+    (bundled, error), (plain, expected) = (
+        frames(pipeline, *way, max_bytes) for way in [(flat, batches, ("bundles", "ragged")), (None, batches, ())]
+    )
+    assert error == expected
+    messages = messages_in(bundled)
+    for got, single in zip(messages, messages_in(plain), strict=True):
+        assert got[:5] == single[:5]
+        assert_same(built(got), built(single))
+        arrays = [expand(*one) if type(one) is Compact else one for one in decode_arrays(got, expand=False)]
+        assert_same(build_batch(got, arrays), built(single))
+    return messages
+
+
+@pytest.mark.parametrize(("pad", "dtype"), [(0, "uint16"), (50_256, "uint16"), (250_001, "uint8"), (1, "int32")])
+def test_much_padded_rows_are_sent_without_their_padding(pad, dtype):
+    chance = np.random.default_rng(0)
+    offsets = np.concatenate([[0], np.minimum(chance.exponential(60, 500), 400).astype(np.int64).cumsum()])
+    ids, tags = (chance.integers(np.iinfo(dtype).max, size=offsets[-1]).astype(dtype) for _ in range(2))
+    stored = {"input_ids": (ids, offsets), "labels": (tags, offsets), "weight": (chance.random(500, "f4"), None)}
+    samples = [
+        {
+            name: values[row] if ends is None else values[ends[row] : ends[row + 1]].astype(np.int64)
+            for name, (values, ends) in stored.items()
+        }
+        for row in range(500)
+    ]
+    collate = PadCollate(pad_value=pad)
+    batches = [Draws(step, 0, step, chance.integers(500, size=32 - step % 3).tolist(), 0) for step in range(60)]
+    messages = assert_bundles_agree(
+        Pipeline(samples, collate_fn=collate), from_columns(stored, collate), batches, 2**30
+    )
+    assert [spec[3] for spec in messages[0].arrays] == [
+        f"ragged-{dtype}-pad{pad}",
+        "ones-first",
+        f"ragged-{dtype}-pad-100",
+        "raw",
+    ]
+
+
 def assert_paths_agree(pipeline, chance, encodings, max_bytes=2**30):
     flat = flat_batches(pipeline)
     assert flat is not None
@@ -41,6 +87,8 @@ def assert_paths_agree(pipeline, chance, encodings, max_bytes=2**30):
     ]
     gathered, plain = (frames(pipeline, one, batches, encodings, max_bytes) for one in (flat, None))
     assert gathered == plain
+    small = [Draws(step, 0, step, draws.indices[:40], 0) for step, draws in enumerate(batches[::-1])]
+    assert_bundles_agree(pipeline, flat, small, max_bytes)
     return plain[1]
 
 

@@ -4,6 +4,7 @@ The encoding is `raw` (little-endian, C order) unless the reader has asked for t
 
 - `narrow`: int64 values in the narrowest integer type that holds them. The encoding is that type's name.
 - `mask`: rows of ones and zeros as one uint32 count of ones per row. The encoding is `ones-first` or `ones-last`.
+- `ragged`: padded rows without their padding. See `ragged`.
 - `palette`: floats as a byte each, and a table for each channel. See `palettes`.
 """
 
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from batchwire.errors import ProtocolError
 from batchwire.wire.codec.palette_layout import PaletteLayout
+from batchwire.wire.codec.ragged import COUNT, Ragged
 
 Array = NDArray[Any]
 Spec = Sequence[Any]
@@ -48,7 +50,6 @@ _NARROW += [("int32", -(2**31), 2**31 - 1)]
 _NARROW_NAMES = {name for name, _, _ in _NARROW}
 MASKS = ("ones-first", "ones-last")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_COUNT = np.dtype("<u4")
 
 
 class Unsupported(Exception):
@@ -72,8 +73,8 @@ def encode_stand_in(value: Narrow | Mask, narrow: bool, mask: bool) -> tuple[Spe
     """What `encode_tensor` gives for the tensor that it stands for, and that tensor's bytes."""
     if type(value) is Mask:
         counts, width = value
-        if mask and width > _COUNT.itemsize and (size := len(counts) * width) >= _MIN_COMPACT_ELEMENTS:
-            return ("torch", "int64", (len(counts), width), MASKS[0]), counts.astype(_COUNT), 8 * size
+        if mask and width > COUNT.itemsize and (size := len(counts) * width) >= _MIN_COMPACT_ELEMENTS:
+            return ("torch", "int64", (len(counts), width), MASKS[0]), counts.astype(COUNT), 8 * size
         values = mask_rows(width, "uint8", MASKS[0])[counts]
     else:
         values = value[0]
@@ -128,7 +129,7 @@ def _compact(name: str, values: Array, narrow: bool, mask: bool) -> tuple[str, A
         if name == "int64" and (narrow or mask):
             # One pass bounds the values from above, and shows whether any is negative.
             low, high = 0, int(np.bitwise_or.reduce(values, axis=None))
-            if mask and high == 1 and (found := _as_counts(values.astype(np.uint8))):
+            if mask and high == 1 and (found := _as_counts(values, values.astype(np.uint8))):
                 return found
             if narrow:
                 if high < 0:
@@ -136,20 +137,20 @@ def _compact(name: str, values: Array, narrow: bool, mask: bool) -> tuple[str, A
                 for encoding, least, most in _NARROW:
                     if least <= low and high <= most:
                         return encoding, values.astype(encoding, order="C", copy=False)
-        elif name == "bool" and mask and (found := _as_counts(values.view(np.uint8))):
+        elif name == "bool" and mask and (found := _as_counts(bits := values.view(np.uint8), bits)):
             return found
     return "raw", np.ascontiguousarray(values, np.int64 if name == "int64" else None)
 
 
-def _as_counts(bits: Array) -> tuple[str, Array] | None:
-    if bits.ndim != 2 or bits.shape[1] <= _COUNT.itemsize:
+def _as_counts(values: Array, bits: Array) -> tuple[str, Array] | None:
+    if bits.ndim != 2 or bits.shape[1] <= COUNT.itemsize:
         return None
-    counts = np.add.reduce(bits, axis=1, dtype=_COUNT)
+    counts = np.add.reduce(values, axis=1, dtype=np.intp)
     expected = bits.tobytes()
     with suppress(IndexError):  # Bytes that were only viewed as booleans may be above one.
         for encoding in MASKS:
             if mask_rows(bits.shape[1], "uint8", encoding)[counts].tobytes() == expected:
-                return encoding, counts
+                return encoding, counts.astype(COUNT)
     return None
 
 
@@ -199,7 +200,9 @@ def _sizes(library: str, name: str, encoding: str, *shape: int) -> tuple[int, in
         if encoding in _NARROW_NAMES and name == "int64":
             return count * _NUMPY[encoding].itemsize, size
         if encoding in MASKS and name in ("int64", "bool") and len(shape) == 2 and count:
-            return shape[0] * _COUNT.itemsize, size
+            return shape[0] * COUNT.itemsize, size
+        if Ragged.of(encoding) and (library, name) == ("torch", "int64") and len(shape) == 2 and count:
+            return shape[0] * COUNT.itemsize, size  # The least.
         if layout := PaletteLayout.of((library, name, shape, encoding)):
             return layout.size, size
     raise ValueError
@@ -211,6 +214,17 @@ def _itemsize(library: str, name: str) -> int:
     if library == "numpy" and (name in _NUMPY or _NUMPY_ONLY.fullmatch(name)):
         return int(np.dtype(name).itemsize)
     raise KeyError(name)
+
+
+def _padded(shape: Sequence[int], encoding: str, payload: Payload) -> Array:
+    if (form := Ragged.of(encoding)) is None:
+        raise ValueError(f"the encoding {encoding}")
+    counts, kept = form.split(shape[0], payload)
+    if len(kept) == 1 != counts.sum():  # NumPy would repeat a lone value. It refuses any other wrong number.
+        raise ValueError("rows that do not add up to their values")
+    values = np.full(shape, form.pad, np.int64) if form.pad else np.zeros(shape, np.int64)
+    values[mask_rows(shape[1], "bool", "ones-first")[counts.astype(np.intp)]] = kept.astype(np.int64)
+    return values
 
 
 def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
@@ -228,7 +242,9 @@ def decode_array(spec: Spec, payload: Payload) -> torch.Tensor | Array:
             return torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype.itemsize], payload)).view(dtype)
         values = np.ndarray(shape, _NUMPY.get(name, name), payload)
     elif encoding in MASKS:
-        values = mask_rows(shape[1], name, encoding)[np.frombuffer(payload, _COUNT).astype(np.intp)]
-    else:
+        values = mask_rows(shape[1], name, encoding)[np.frombuffer(payload, COUNT).astype(np.intp)]
+    elif encoding in _NARROW_NAMES:
         values = np.ndarray(shape, _NUMPY[encoding], payload).astype(np.int64)
+    else:
+        values = _padded(shape, encoding, payload)
     return torch.from_numpy(values) if library == "torch" else values

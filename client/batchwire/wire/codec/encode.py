@@ -69,7 +69,7 @@ def encode_batch(
             if palettes is not None:
                 specs, data = zip(*map(palettes.encode, specs, data), strict=True)
             size = sum([one.nbytes for one in tensors])
-            return _frame(header, _flat_layout(form, specs), specs, data, size, max_bytes, bundler)
+            return _frame(header, flat_layout(form, specs), specs, data, size, max_bytes, bundler)
     encoder = _Encoder(narrow, mask, typed)
     try:
         tree = encoder.node(batch, 0)
@@ -93,7 +93,7 @@ def encode_flat(
     """As `encode_batch` of a dict with these keys, or else a tuple, of the tensors that `leaves` stand for."""
     narrow, mask = "narrow" in encodings, "mask" in encodings
     specs, data, sizes = zip(*[encode_stand_in(leaf, narrow, mask) for leaf in leaves], strict=True)
-    layout = _flat_layout(tuple if keys is None else keys, specs)
+    layout = flat_layout(tuple if keys is None else keys, specs)
     return _frame(header, layout, specs, data, sum(sizes), max_bytes, bundler)
 
 
@@ -108,7 +108,7 @@ def _flat_form(batch: Any) -> _Form | None:
 
 
 @lru_cache(maxsize=4096)
-def _flat_layout(form: _Form, specs: tuple[Spec, ...]) -> bytes:
+def flat_layout(form: _Form, specs: tuple[Spec, ...]) -> bytes:
     leaves = [{"t": "array", "i": place} for place in range(len(specs))]
     if isinstance(form, tuple):
         return pack_layout({"t": "dict", "k": form, "v": leaves}, specs)

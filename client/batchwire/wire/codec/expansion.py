@@ -12,6 +12,7 @@ import torch
 
 from batchwire.wire.codec.arrays import MASKS, TORCH_DTYPES, Array, Payload, Spec
 from batchwire.wire.codec.palette_layout import TABLE_SIZE, PaletteLayout
+from batchwire.wire.codec.ragged import COUNT, Ragged
 
 # Values that are looked up at once. Each needs an int32 index, so a whole batch's would take as much as the batch.
 # On a larger block torch would wake its other CPU threads, which costs ten times the work where cores are busy.
@@ -35,6 +36,10 @@ def checked_bytes(spec: Spec, payload: Payload) -> torch.Tensor:
     _, _, shape, encoding = spec
     if encoding in MASKS and data.numpy().view(np.uint32).max() > shape[1]:
         raise ValueError("a mask with more ones than its rows hold")
+    if form := Ragged.of(encoding):
+        counts, kept = form.split(shape[0], data.numpy())
+        if counts.max() > shape[1] or counts.sum() != len(kept):
+            raise ValueError("rows that do not add up to their values")
     layout = PaletteLayout.of(spec)
     if layout and data.numpy()[layout.spans[-1]].view(np.uint32).max(initial=0) >= math.prod(shape):
         raise ValueError("a patch outside its array")
@@ -54,9 +59,19 @@ def expand(spec: Spec, data: torch.Tensor, memory: torch.Tensor | None = None) -
         counts = data.view(torch.int32).unsqueeze(1)
         ramp = (0, shape[1], 1) if encoding == "ones-first" else (shape[1] - 1, -1, -1)
         return (torch.arange(*ramp, dtype=torch.int32, device=data.device) < counts).to(dtype)
-    if encoding == "uint16":  # torch has few operations for this type.
-        return data.view(torch.int16).view(shape).to(dtype).bitwise_and_(0xFFFF)
-    return data.view(TORCH_DTYPES[encoding]).view(shape).to(dtype)
+    if form := Ragged.of(encoding):
+        split = shape[0] * COUNT.itemsize
+        is_kept = expand(("torch", "bool", shape, MASKS[0]), data[:split])
+        return data.new_full(shape, form.pad, dtype=dtype).masked_scatter_(
+            is_kept, _widen(data[split:], form.dtype.name)
+        )
+    return _widen(data, encoding).view(shape)
+
+
+def _widen(data: torch.Tensor, name: str) -> torch.Tensor:
+    if name == "uint16":  # torch has few operations for this type.
+        return data.view(torch.int16).long().bitwise_and_(0xFFFF)
+    return data.view(TORCH_DTYPES[name]).long()
 
 
 def expand_on_host(spec: Spec, payload: Payload, allocate: Allocate | None) -> torch.Tensor | Array:
