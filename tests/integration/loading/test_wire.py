@@ -14,7 +14,7 @@ from batchwire import DataError, LimitError, RemoteLoader
 from tests.support import Server, assert_same, http
 from tests.support.apps import wire as served
 
-NAMES = ["nested", "every_dtype", "images", "megabytes", "editable", "unsendable", "table", "typed", "tagged"]
+NAMES = ["nested", "every_dtype", "images", "megabytes", "editable", "unsendable", "table", "typed", "tagged", "uneven"]
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +115,20 @@ print(process.memory_info().rss - before)
     assert done.returncode == 0, done.stderr
     # The images are 600 MB. A few of them are in flight, or held by the allocator for reuse.
     assert int(done.stdout) < 150e6
+
+
+def test_small_batches_come_in_bundles_and_without_their_padding(url):
+    sent, own = {}, served.uneven
+    for encodings in ([], ["bundles", "ragged"]):
+        with http(url, headers={"Accept": "application/msgpack"}) as client:
+            body = {"dataset": "uneven", "batch_size": 8, "encodings": ["mask", "narrow", *encodings]}
+            sent[bool(encodings)] = client.post("/v1/sessions", json=body).content
+    assert (b"bundle" in sent[False], b"bundle" in sent[True]) == (False, True)
+    assert len(sent[True]) < len(sent[False]) / 2
+    with RemoteLoader(url, "uneven", batch_size=8) as loader:
+        for batch in loader:
+            assert_same(batch, own.collate_fn([own.dataset[index] for index in loader.last.indices]))
+        assert loader.stats().samples == len(own.dataset)
 
 
 def test_a_stock_unpacker_reads_a_whole_epoch(url):

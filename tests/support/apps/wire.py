@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import batchwire
-from batchwire_server import Pipeline
+from batchwire_server import Pipeline, SimpleDataset, pad_collate
 from tests.support.codec import DTYPES, random_bits
 
 Pair = namedtuple("Pair", "left right")
@@ -85,4 +85,7 @@ editable = Pipeline(range(40), collate_fn=large_and_small)
 unsendable = Pipeline(range(4), collate_fn=lambda indices: {"meta": [object() if indices == [2] else 0]})
 typed = Pipeline(range(3), collate_fn=typed_batch)
 tagged = Pipeline(range(3), collate_fn=tagged_batch)
+uneven = Pipeline(
+    SimpleDataset([(np.arange(500 if row % 8 == 3 else row % 5), row) for row in range(4000)]), collate_fn=pad_collate
+)
 table = DataLoader(TensorDataset(torch.arange(1000).reshape(5, 200)), batch_size=2)
