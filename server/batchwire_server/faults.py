@@ -7,6 +7,10 @@ class CollationError(DataError):
     """A batch whose samples loaded, but which cannot be collated or sent."""
 
 
+class Uncacheable(BaseException):
+    """A dataset whose samples `cache=True` cannot keep. It is no `Exception`, so nothing takes it for a bad sample."""
+
+
 class KilledWorkers(DataError):
     """A job that killed or hung a worker on each of its attempts. `ending` completes "the worker ..."."""
 

@@ -17,5 +17,7 @@ A source keeps what is repeatable and expensive in a `SampleStore`, which it ope
   fit is not kept. `store.is_full` says that a `put` would be in vain, and `store.summary()` how much is kept.
 - `--cache-mb` applies by itself. The store may be opened before workers fork, and is in use while it is referred to.
 
+`Pipeline(cache=True)` is `samples`, on such a store, with the other modules.
+
 The HTTP process imports `folder`, so this module imports nothing.
 """

@@ -34,6 +34,7 @@ _ENTRIES_READ = 2**16  # At once.
 _MOST_DEAD = 1 / 3  # Of the file. With more in records that were replaced, the next to open it alone starts afresh.
 _MAPPED_BYTES = 2**32  # After reading this much, a process drops its page tables, which take 1/512 of it.
 _RETRY_SECONDS = 30.0  # After a record did not fit.
+_LOGGED_IN_QUARTERS = 10_000  # Samples. The log tells of a smaller store only once it has them all.
 _MB = 2**20
 
 _log = logging.getLogger("batchwire")
@@ -61,12 +62,14 @@ class SampleStore:
         self._mapping: mmap.mmap | None = None
         self._view, self._read = memoryview(b""), 0
         self._checked = memoryview(mmap.mmap(-1, 4 * size + 4)).cast("I")  # Forked workers share it.
-        self._retry_at, self._has_warned = 0.0, False
+        self._shared = memoryview(mmap.mmap(-1, 16)).cast("q")  # The same: the records, roughly, and the warnings.
+        self._retry_at = 0.0
         with suppress(OSError), self._entry.alone() as is_alone:
             if is_alone:
                 self._cut_back(bounds.get(cache_dir))
         self._open()
         self._entry.replace_earlier()
+        self._shared[0] = self.held()[0]
 
     def __del__(self) -> None:
         if self._file is not None:
@@ -119,6 +122,7 @@ class SampleStore:
                     self._append(file.fileno(), pieces, offset, end)
                     entry = _ENTRY.pack(offset, length, digest.intdigest(), xxh3_64_intdigest(stamp))
                     os.pwrite(file.fileno(), entry, index * _ENTRY.size)
+                    self._count_one()
                     return True
         except OSError as error:
             limit = f"it cannot be written ({error.strerror or error})"
@@ -130,6 +134,15 @@ class SampleStore:
         with suppress(OSError):
             if self._look_up(index)[0]:
                 os.pwrite(self._own_file().fileno(), bytes(_ENTRY.size), index * _ENTRY.size)
+                self._shared[0] -= 1
+
+    def clear(self) -> None:
+        """Forgets every record, for all who use the store."""
+        with suppress(OSError):
+            for place, block in self._entries(file := self._own_file()):
+                if block.any():
+                    os.pwrite(file.fileno(), bytes(block.nbytes), place)
+            self._shared[0] = 0
 
     def get_array(self, index: int, stamp: bytes = b"") -> NDArray[Any] | None:
         """What `put_array` kept, as a read-only view in C order."""
@@ -163,7 +176,7 @@ class SampleStore:
             self._entry.hold()
             self._file = open_file(self.path / "records")
         except OSError as error:
-            self._has_warned, self._retry_at = True, float("inf")
+            self._shared[1], self._retry_at = 1, float("inf")
             _log.warning("%s: no samples are cached, since %s. Free space, or set --cache-dir.", self.name, error)
 
     def _own_file(self) -> IO[bytes]:
@@ -209,10 +222,15 @@ class SampleStore:
             os.ftruncate(descriptor, end)
             raise
 
+    def _count_one(self) -> None:
+        self._shared[0] = count = self._shared[0] + 1
+        if count == self.size or (self.size >= _LOGGED_IN_QUARTERS and 4 * count % self.size < 4):
+            _log.info("%s: %s.", self.name, self.summary())
+
     def _stop(self, limit: str) -> None:
         self._retry_at = max(self._retry_at, time.monotonic() + _RETRY_SECONDS)
-        if not self._has_warned:
-            self._has_warned = True
+        if not self._shared[1]:
+            self._shared[1] = 1
             _log.warning("%s: %s, and keeps those. It takes no more, since %s.", self.name, self.summary(), limit)
 
     def _entries(self, file: IO[bytes]) -> Iterator[tuple[int, NDArray[np.uint64]]]:

@@ -43,6 +43,8 @@ class Pipeline:
             the `DataLoader`'s `num_workers`, or 1.
         exact: For an `IterableDataset` that does not repeat itself: `False` allows a fresh pass after a fault or a
             resume, in place of a `StateError`.
+        cache: Keeps what the dataset returns, before `transform`, in the server's cache folder. The dataset must give
+            the same sample each time, so all that is random belongs in `transform`.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Pipeline:
         transform: Callable[[Any], Any] | None = None,
         lanes: int | None = None,
         exact: bool = True,
+        cache: bool = False,
     ) -> None:
         self.defaults = LoaderSettings(from_loader=False)
         own = dataset
@@ -101,6 +104,7 @@ class Pipeline:
         if samplers and is_streamed(dataset):
             raise SettingsError("A sampler chooses samples by index, and a streamed dataset has none.")
         _check_lanes(dataset, lanes, exact)
+        _check_cache(dataset, cache)
         self.dataset = dataset
         self.transform, self.lanes, self.exact = transform, lanes, exact
         self.collate_fn: Callable[[Any], Any] = inferred.collate_fn if collate_fn is None else collate_fn
@@ -113,8 +117,8 @@ class Pipeline:
         self.fingerprint = fingerprint
         self.decode = decode
         self.attributes = read_attributes(dataset.dataset if isinstance(dataset, Keyed) else dataset, expose)
-        if transform is not None and not is_streamed(dataset):
-            self.dataset, self.transform = Transformed(dataset, transform), None
+        if (transform is not None or cache) and not is_streamed(dataset):
+            self.dataset, self.transform = Transformed(dataset, transform, cache), None
 
     @property
     def fingerprinted_labels(self) -> Any:
@@ -144,6 +148,17 @@ def _check_lanes(dataset: object, lanes: object, exact: object) -> None:
         raise SettingsError(
             f"{'exact' if lanes is None else 'lanes'} is for an IterableDataset, and every worker can load any part "
             f"of this {type(dataset).__name__}, exactly. Leave it out. A mix takes it from each of its parts."
+        )
+
+
+def _check_cache(dataset: object, cache: object) -> None:
+    if not isinstance(cache, bool):
+        raise SettingsError(f"cache must be True or False, not {cache!r:.80}. The server's --cache-dir says where.")
+    if cache and is_streamed(dataset):
+        name = type(dataset.dataset if isinstance(dataset, Keyed) else dataset).__name__
+        raise SettingsError(
+            f"cache=True keeps samples by their index from 0, and this {name} has none. It needs a dataset with "
+            "__len__ and __getitem__. In a mix, give it to each such part."
         )
 
 

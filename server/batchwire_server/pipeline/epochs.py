@@ -86,6 +86,8 @@ def _takes_epoch(place: Place) -> bool:
 class Epochs:
     """The epoch that one pipeline's objects are in."""
 
+    calls = 0  # It grows whenever this process calls any `set_epoch`.
+
     def __init__(
         self,
         name: str,
@@ -169,6 +171,7 @@ class Epochs:
 
     def _advance(self, epochs: range) -> None:
         self._epoch, names = None, self._names
+        Epochs.calls += 1
         started, snapshot = time.perf_counter(), Snapshot(self.targets, self._whole)
         is_costly = time.perf_counter() - started > _COSTLY_SECONDS
         if "next" in names and (used := [one for one in snapshot.places if _is_iterator(one) and one.key in names]):

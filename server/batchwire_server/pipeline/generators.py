@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import repeat
 from operator import is_not
@@ -20,6 +20,9 @@ _SEEDS = struct.Struct("<QIQI")
 _MOST = 4096  # Each takes about 15 microseconds a batch. Draws from any others do not repeat, which start-up reports.
 _GLOBALS = random.seed.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
 _GLOBAL = set(map(id, _GLOBALS))
+GLOBAL_NAMES = "the random module", "NumPy's global generator", "torch's global generator"
+
+seeded_last: dict[str, Any] = {}  # By path, the owned generators of the batch that is being made.
 
 # By id, each generator with its state when it was first found. Pipelines may share one, and so move it for each other.
 _first_states: dict[int, tuple[Any, Any]] = {}
@@ -80,6 +83,22 @@ def global_states() -> list[Any]:
     return list(map(_get_state, _GLOBALS))
 
 
+def quick_states(owned: Iterable[Any]) -> list[Any]:
+    """Those of the global generators and then of these, as values that `==` can compare."""
+
+    def flat(state: Any) -> Any:
+        if type(state) is dict:
+            return [flat(one) for one in state.values()]
+        return state.tobytes() if type(state) is np.ndarray else state
+
+    def spawned(generator: Any) -> int:
+        """`spawn` gives other children each time, and leaves the state as it is."""
+        sequence = getattr(getattr(generator, "bit_generator", generator), "_seed_seq", None)
+        return getattr(sequence, "n_children_spawned", 0)
+
+    return [(flat(_get_state(one)), spawned(one)) for one in (*_GLOBALS, *owned)]
+
+
 def set_global_states(states: list[Any]) -> None:
     for generator, state in zip(_GLOBALS, states, strict=True):
         _set_state(generator, state)
@@ -114,6 +133,8 @@ class Generators:
 
     Generators that are found in one state share a stream. That is how an image and its mask get the same flip.
     """
+
+    appearances = 0  # It grows whenever this process finds that user code has made a generator.
 
     def __init__(self, roots: Mapping[str, Any], worker_seeds: Collection[int] = ()) -> None:
         """A variable that holds one of `worker_seeds` was given it by `worker_init_fn`, and is seeded too."""
@@ -162,9 +183,11 @@ class Generators:
     def seed(self, seed: int, variant: int = 0) -> None:
         """Each `variant` gives other draws, and leaves the seeds that `worker_init_fn` kept as it had them."""
         done = set()
+        seeded_last.clear()
         for place in self._places:
             if id(generator := place.read()) not in done and _is_owned(generator):
                 done.add(id(generator))
+                seeded_last[place.path] = generator
                 reseed(generator, derive_key("owned", seed, variant, self.streams[place.path]))
         for place in self._seeds:
             place.write(place.value if variant else seed)
@@ -197,6 +220,7 @@ class Generators:
         if not any(_is_owned(place.value) for _, value in changed for place in walk({"": value})):
             return False
         paths = {place.path for place in self._places}
+        Generators.appearances += 1
         return self.search() or any(path in paths for path, _ in changed)
 
 

@@ -28,6 +28,13 @@ class Inert(tuple[Item, ...]):
     """Items that hold no user code, such as a list of files. A walk passes them by, however many they are."""
 
 
+class Wrapper:
+    """An object around a dataset. Where it changes no sample, a walk finds the dataset under the same path."""
+
+    untransformed: Any
+    sample_transform: Any
+
+
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 PLAIN = (type(None), int, float, complex, str, bytes, np.generic, PurePath, range)
 ABSENT: Any = object()
@@ -103,7 +110,10 @@ def walk(
             continue
         if enters is None or enters(place):
             seen[id(value)] = value
-            queue += _within(place, whole, (*outer, seen))
+            if is_a(value, Wrapper) and value.sample_transform is None:
+                queue.appendleft(Place(place.path, [value.untransformed], 0, value.untransformed, True, *place[5:]))
+            else:
+                queue += _within(place, whole, (*outer, seen))
 
 
 def held_by(value: Any, outer: tuple[_Seen, ...] = ()) -> Iterator[Place]:
@@ -205,7 +215,7 @@ def _has_objects(items: Iterable[Any]) -> bool:
 
 def _class_variables(kind: type) -> Iterator[tuple[Any, str, Any, str]]:
     """Of a library's class only the generators, since its other variables lead to all of the library."""
-    is_users = _is_users(sys.modules.get(kind.__module__))
+    is_users = is_users_module(sys.modules.get(kind.__module__))
     for name, value in list(vars(kind).items()):
         if is_a(value, GENERATORS) or (is_users and (not name.startswith(("__", "_abc")) or callable(value))):
             yield kind, name, value, name
@@ -221,28 +231,28 @@ def _globals(function: FunctionType) -> Iterator[tuple[Any, str, Any, str]]:
     own, names = function.__globals__, dict.fromkeys(_names_in(function.__code__))
     if own.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
         return
-    spaces, is_users = [("", own)], _is_users_code(own.get("__name__", ""), function.__code__.co_filename)
+    spaces, is_users = [("", own)], is_users_code(own.get("__name__", ""), function.__code__.co_filename)
     for prefix, space in spaces:
         for name in [name for name in names if name in space]:
             if not is_a(value := space[name], ModuleType):
                 if is_users or is_a(value, GENERATORS):
                     yield space, name, value, prefix + name
-            elif is_users and _is_users(value) and all(vars(value) is not known for _, known in spaces):
+            elif is_users and is_users_module(value) and all(vars(value) is not known for _, known in spaces):
                 spaces.append((f"{prefix}{name}.", vars(value)))
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    return _is_users_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+    return is_users_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
-def _is_users(module: ModuleType | None) -> bool:
+def is_users_module(module: ModuleType | None) -> bool:
     """A class whose module is missing was copied here by value."""
     found = {} if module is None else vars(module)
-    return _is_users_code(found.get("__name__", ""), found.get("__file__") or "")
+    return is_users_code(found.get("__name__", ""), found.get("__file__") or "")
 
 
 @cache
-def _is_users_code(module: str, file: str) -> bool:
+def is_users_code(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     is_installed = package in sys.stdlib_module_names or package in _OURS or file.startswith(_INSTALLED)
     return module == "__main__" or not is_installed

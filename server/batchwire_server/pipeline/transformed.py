@@ -5,23 +5,28 @@ from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from batchwire_server.pipeline.reach import Inert, Wrapper
 
-class Transformed:
-    """A dataset's samples, each passed through a function. Other attributes are the dataset's."""
 
-    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
-        self.untransformed, self.sample_transform = dataset, transform
+class Transformed(Wrapper):
+    """A dataset's samples, each passed through a function. Other attributes are the dataset's.
+
+    With `cache`, the server puts a function in `sample_cache` that gives the samples in the dataset's place.
+    """
+
+    def __init__(self, dataset: Any, transform: Callable[[Any], Any] | None, cache: bool = False) -> None:
+        self.untransformed, self.sample_transform, self.wants_cache = dataset, transform, cache
+        self.sample_cache: Inert[Callable[[Any], Any]] = Inert()
 
     def __len__(self) -> int:
         return len(self.untransformed)
 
     def __getitem__(self, key: Any) -> Any:
-        return apply_transform(self.sample_transform, self.untransformed[key])
+        sample = self.sample_cache[0](key) if self.sample_cache else self.untransformed[key]
+        return apply_transform(self.sample_transform, sample)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        fetch_many = getattr(self.untransformed, "__getitems__", None)
-        # Anything but a list may be a batch that is collated already, whose items are its columns.
-        if fetch_many and isinstance(samples := fetch_many(indices), list) and len(samples) == len(indices):
+        if not self.sample_cache and (samples := load_together(self.untransformed, indices)) is not None:
             return [apply_transform(self.sample_transform, sample) for sample in samples]
         return [self[index] for index in indices]
 
@@ -30,6 +35,15 @@ class Transformed:
         if name in ("untransformed", "set_epoch") or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.untransformed, name)
+
+
+def load_together(dataset: Any, indices: Sequence[int]) -> list[Any] | None:
+    """The samples, where the dataset has a `__getitems__` that gives them."""
+    fetch_many = getattr(dataset, "__getitems__", None)
+    # Anything but a list may be a batch that is collated already, whose items are its columns.
+    if fetch_many and isinstance(samples := fetch_many(indices), list) and len(samples) == len(indices):
+        return samples
+    return None
 
 
 def apply_transform(transform: Callable[[Any], Any] | None, sample: Any) -> Any:

@@ -22,7 +22,7 @@ from torch.utils.data import Subset, TensorDataset
 from batchwire.errors import DataError
 from batchwire.wire.codec.fields import as_array
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.pipeline.transformed import untransformed
+from batchwire_server.pipeline.transformed import Transformed, untransformed
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
 from batchwire_server.worker.digests import Digester, Digests, Key, summary
@@ -236,6 +236,8 @@ def _stored(dataset: Any) -> list[bytes]:
 
 def _is_stored_whole(dataset: Any) -> bool:
     """Whether `_stored` has every byte of every sample."""
+    if type(dataset) is Transformed and dataset.sample_transform is None:
+        return _is_stored_whole(dataset.untransformed)
     if type(dataset) is Subset:
         return _is_stored_whole(dataset.dataset)
     return type(dataset) is TensorDataset and all(

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError, SettingsError
+from batchwire_server.caching.samples import unused
 from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.faults import Uncacheable
 from batchwire_server.ipc import jobs
 from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.loading import Stock, TakeStock
@@ -62,6 +64,8 @@ class Runner:
             return self._run(fetcher, job, write, reserve)
         except BatchwireError as error:
             return error
+        except Uncacheable as error:
+            return DataError(f"Cannot serve {job.dataset!r} with cache=True. {error}")
         except USER_FAILURES as error:  # From an object's own __len__, __repr__, items() and the like.
             failure = Fetcher(job.dataset, self._pipelines[job.dataset]).failure("Code", error)
             return DataError(f"Working on {jobs.name_job(job)} failed. {failure}")
@@ -106,7 +110,8 @@ class Runner:
                 return prepare_group(fetcher, job, write)
             case jobs.Describe():
                 offer = next((one for one in self._offers.values() if job.dataset in one.datasets), Offer())
-                return as_called(self._describe(fetcher, job), offer)
+                with unused(copies=True):
+                    return as_called(self._describe(fetcher, job), offer)
             case jobs.RunSampler():
                 fetcher.begin(job.epoch)
                 return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)

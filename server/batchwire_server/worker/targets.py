@@ -20,6 +20,7 @@ from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.registry import load_source
 from batchwire_server.sources.storage.urls import shown, without_url_secrets
 from batchwire_server.transforms.mix import mix
+from batchwire_server.worker.caches import open_caches
 
 
 class Loaded(dict[str, Pipeline]):
@@ -49,6 +50,10 @@ def load_targets(
         except USER_FAILURES as error:
             trace = _without_secrets(user_traceback(error), target)
             raise SettingsError(f"Cannot serve {name!r}: loading it raised\n{trace}") from None
+    for name, offer in offers.items():
+        origin = f"{getattr(targets[name], 'source', '')} {offer.digest}"
+        for dataset in offer.datasets:
+            open_caches(dataset, loaded[dataset], cache_dir, origin)
     trim(cache_dir, cache_mb)  # Only now, or the first target's entry could push out the second's.
     for pipeline in loaded.values():  # A dataset may hold the loader's generator too, and workers seed those anew.
         pipeline.defaults = replace(pipeline.defaults, seed=pipeline.defaults.default_seed())

@@ -184,6 +184,13 @@ faulty = DataLoader(Faulty(), batch_size=2)
 picky = DataLoader(range(10), batch_size=3, collate_fn=picky_collate)
 stuck = Stuck()
 
+
+def jitter(sample):
+    return sample + torch.rand(3)
+
+
+uncached, cached = (Pipeline(torch.arange(120.0).view(40, 3), transform=jitter, cache=cache) for cache in (False, True))
+
 SERVED = [
     *[
         "factory",
@@ -200,5 +207,5 @@ SERVED = [
     ],
     *["seeded", "single", "by_lists", "many_at_once", "curriculum", "initialised", "held_out", "weighted", "classes"],
     *["own_sampler", "own_batches", "torch_batches", "distributed", "distributed_subclass", "named", "text_keys"],
-    *["texts", "faulty", "picky", "stuck", "animals", "lopsided"],
+    *["texts", "faulty", "picky", "stuck", "animals", "lopsided", "uncached", "cached"],
 ]

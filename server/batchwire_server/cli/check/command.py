@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 60.0  # Someone is waiting, and each hang costs this twice: f
 
 
 @flags_from(DatasetConfig, "Data files", leave_out=("source", *CALL_FLAGS))
-@flags_from(ServerSettings, "Workers", only=("workers", "start_method", "cache_dir", "max_batch_mb"))
+@flags_from(ServerSettings, "Workers", only=("workers", "start_method", "cache_dir", "cache_mb", "max_batch_mb"))
 @flags_from(SamplingFlags, "Sampling (default: as served)", leave_out=("rank", "world_size", "even_batches"))
 @flags_from(DatasetConfig, FUNCTIONS, only=CALL_FLAGS)
 def check(

@@ -134,6 +134,14 @@ def own(watched: Watched) -> dict[str, Any]:
     return values
 
 
+def readable(watched: Watched) -> dict[str, Any]:
+    """The attributes that may still be read, once the call is over."""
+    reads, root, written = _watch(watched)
+    if (names := reads.names) is None:
+        return own(watched)
+    return {key: value for key, value in own(watched).items() if key in written or f"{root}.{key}" in names}
+
+
 def written_to(watched: Watched) -> set[str]:
     return _watch(watched)[2]
 

@@ -10,6 +10,7 @@ from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.decode import build_batch, decode_arrays
 from batchwire.wire.messages import Batch, parse_batch
 from batchwire.wire.reader import FrameReader
+from batchwire_server.caching.samples import unused
 from batchwire_server.ipc.jobs import BatchResult, Comparison, Difference, MakeBatches, name_job
 from batchwire_server.ipc.slots import Inline
 from batchwire_server.pipeline.fetcher import Fetcher
@@ -53,7 +54,8 @@ def compare_batch(fetcher: Fetcher, serve: Serve, job: MakeBatches) -> Compariso
 
 
 def _against(fetcher: Fetcher, loader: Any, job: MakeBatches, served: Any) -> list[Difference]:
-    batches = own_batches(fetcher, loader, job)
+    with unused():
+        batches = own_batches(fetcher, loader, job)
     if len(batches) != 1:
         return [Difference("batch", "length", "several batches" if batches else "no batch", "one")]
     return _some(differences(batches[0], served))
