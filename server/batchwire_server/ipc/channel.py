@@ -20,6 +20,18 @@ def _pack(message: Any, payload_size: int = 0) -> bytes:
     return _HEAD.pack(len(body), payload_size) + body
 
 
+class _Pieces(list[bytes]):
+    """A file for a pickle, which holds large byte strings, such as the images in a job's rows, without a copy."""
+
+    def write(self, piece: Any) -> None:
+        self.append(bytes(piece))
+
+
+def _pack_in_pieces(message: Any) -> list[bytes]:
+    pickle.dump(message, pieces := _Pieces(), pickle.HIGHEST_PROTOCOL)
+    return [_HEAD.pack(sum(map(len, pieces)), 0) + pieces[0], *pieces[1:]]
+
+
 class ChildEnd:
     """The blocking end of a channel, for the template and the workers.
 
@@ -64,8 +76,9 @@ class ServerEnd:
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
         """`fds` must stay open until the answer comes. A dead peer shows in `receive`."""
-        self._outbox.append((memoryview(_pack(message)), fds))
-        if len(self._outbox) == 1 and not self._flush():
+        was_idle = not self._outbox
+        self._outbox += [(memoryview(piece), () if at else fds) for at, piece in enumerate(_pack_in_pieces(message))]
+        if was_idle and not self._flush():
             self._loop.add_writer(self._socket.fileno(), self._on_writable)
 
     def _on_writable(self) -> None:

@@ -20,6 +20,7 @@ class Reply:
     payload: memoryview = field(default_factory=lambda: memoryview(b""))
     free: Callable[[], None] = lambda: None
     released: bool = False
+    is_own: bool = False  # The payload's memory is this reply's alone, so it may be kept after all.
 
     def release(self) -> None:
         self.released = True

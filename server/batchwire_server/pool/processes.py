@@ -126,7 +126,7 @@ class _ProcessWorker:
         (result, start, end), payload = await self._receive()
         slot = self._assigned.popleft()
         if slot is None:
-            return Reply(result, payload)
+            return Reply(result, payload, is_own=True)
         # A worker that has run out of descriptors never gets the slot, and answers through the socket.
         return Reply(result, slot.view(start, end) if end else payload, partial(self._slots.release, slot))
 

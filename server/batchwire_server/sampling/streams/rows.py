@@ -23,7 +23,7 @@ class RowSource(Protocol):
 class Rows:
     """Byte strings in one buffer. Row `i` is `data[bounds[i]:bounds[i + 1]]`."""
 
-    data: bytes
+    data: bytes | memoryview
     bounds: Indices
 
     @classmethod
@@ -35,7 +35,7 @@ class Rows:
 
     def take(self, numbers: Indices) -> list[bytes]:
         spans = zip(self.bounds[numbers].tolist(), self.bounds[numbers + 1].tolist(), strict=True)
-        return [self.data[start:stop] for start, stop in spans]
+        return [bytes(self.data[start:stop]) for start, stop in spans]
 
 
 class Joined:

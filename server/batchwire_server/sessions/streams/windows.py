@@ -133,7 +133,7 @@ class Windows:
             chunks[start:stop] for start, stop in pairwise(len(chunks) * job // count for job in range(count + 1))
         ]
         jobs = [ReadChunks(reading.dataset, reading.part, reading.epoch, one, _names(facts, one)) for one in shares]
-        tasks = [asyncio.create_task(self._pool.run(job)) for job in jobs]
+        tasks = [asyncio.create_task(self._records(job)) for job in jobs]
         try:
             answers = [await task for task in tasks]  # In order, so that every rank and retry names the same fault.
         finally:
@@ -142,6 +142,13 @@ class Windows:
                     task.exception()
         records = [Rows(data, bounds_of(np.concatenate([[], *(one.sizes for one in its)]))) for its, data in answers]
         return Window(self._pool, reading, facts, chunks, records, [read for reads, _ in answers for read in reads])
+
+    async def _records(self, job: ReadChunks) -> tuple[list[Read], bytes | memoryview]:
+        """As `Pool.run`, but with no copy of so many megabytes where that can be spared."""
+        reply = await self._pool.submit(job)
+        data = reply.payload if reply.is_own else bytes(reply.payload)
+        reply.release()
+        return reply.result, data
 
     def _forget(self) -> None:
         counts, sizes, oldest = Counter[Reading](), Counter[Reading](), time.monotonic() - _IDLE_SECONDS
