@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from batchwire.errors import SettingsError
@@ -126,6 +127,7 @@ class ImageDecoder:
         """The upright image after `resize` and a square crop."""
         with opened(path, data) as file:
             reader = self._reader(file, path)
+            # All rows, even for a crop: Pillow orders its two passes by the image's size, and so rounds otherwise.
             return self._fit(reader.image(), Stored(*reader.size, reader.scale, reader.orientation), path)
 
     def _reader(self, file: Image.Image, path: str) -> Reader:
@@ -175,12 +177,19 @@ class ImageDecoder:
 
     def _written(self, image: Image.Image | Pixels) -> torch.Tensor:
         """One copy puts the channels first, flips, and fills the batch."""
-        step = -1 if self._flip and random.random() < 0.5 else 1
-        if isinstance(image, np.ndarray):
-            result = empty_image(*image.shape[:2])
-            result.numpy()[:] = image[:, ::step, :3].transpose(2, 0, 1)
-        else:
-            result = empty_image(image.height, image.width)
-            for plane, band in zip(result.numpy(), "RGB", strict=True):
-                plane[:] = np.frombuffer(image.tobytes("raw", band), np.uint8).reshape(plane.shape)[:, ::step]
+        if not isinstance(image, np.ndarray):
+            image = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
+        result = empty_image(*image.shape[:2])
+        _split_channels(image, result.numpy(), mirrored=self._flip and random.random() < 0.5)
         return result
+
+
+def _split_channels(image: Pixels, planes: NDArray[np.uint8], mirrored: bool) -> None:
+    if image.shape[2] == 3 or mirrored or not image.flags.c_contiguous:
+        planes[:] = image[:, :: -1 if mirrored else 1, :3].transpose(2, 0, 1)
+        return
+    # NumPy narrows words to their low bytes with vector instructions, but gathers every fourth byte one by one.
+    values, flat = image.reshape(-1), planes.reshape(3, -1)
+    for channel in range(3):
+        np.copyto(flat[channel, :-1], values[channel : channel - 4].view("<u4"), "unsafe")
+    flat[:, -1] = values[-4:-1]

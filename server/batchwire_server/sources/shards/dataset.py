@@ -86,15 +86,18 @@ class ImageShards(TableShards):
     def __init__(self, files: Sequence[StoredFile], found: Survey, codec: RowCodec, decoder: ImageDecoder) -> None:
         super().__init__(files, found, codec)
         self._decoder, self._columns = decoder, [*self._columns, found.image or ""]
+        self.is_like_a_folder = found.roles.label_kind == "class" and found.roles.columns == found.roles.label
 
     def prepare(self, records: list[bytes]) -> list[bytes]:
         return records
 
     def load(self, row: bytes) -> dict[str, Any]:
         place, image, record = msgpack.unpackb(row, unicode_errors="surrogateescape")
-        sample = {"pixel_values": self._decoder.pixels(place, image), **super().load(self._codec.rows([record])[0])}
+        sample: dict[str, Any] = {"pixel_values": self._decoder.pixels(place, image)}
+        if not self.is_like_a_folder:
+            sample |= super().load(self._codec.rows([record])[0])
         if self._roles.label_kind == "class":
-            sample["labels"] = int(sample["labels"])
+            sample["labels"] = self._codec.class_of(record)
         return sample
 
     def _record(self, parser: RowParser, cells: Sequence[Any], table: Table, number: int) -> bytes:

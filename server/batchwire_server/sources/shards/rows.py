@@ -83,6 +83,10 @@ class RowCodec:
                 sample[name] = values.astype(np.int64) if is_ragged else values.copy() if is_vector else values[0]
         return sample
 
+    def class_of(self, record: bytes) -> int:
+        """The label of a record that has one class, at a fraction of the cost of making its row and its sample."""
+        return int(msgpack.unpackb(record)[-1])
+
     def length(self, sample: dict[str, Any]) -> int:
         return max(len(sample[name]) for name in self.sequences)
 

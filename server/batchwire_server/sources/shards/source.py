@@ -84,8 +84,7 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
     else:
         (decoder := ImageDecoder(options)).check_sizes(found.first_images)
         dataset = ImageShards(files, found, codec, decoder)
-        is_like_a_folder = roles.label_kind == "class" and roles.columns == roles.label
-        collate = collate_images if is_like_a_folder else ImageCollate(collate)
+        collate = collate_images if dataset.is_like_a_folder else ImageCollate(collate)
     if megabytes := options.shuffle_mb or (found.image and _IMAGE_WINDOW_MB):
         dataset.window_bytes = max(1, int(megabytes * 2**20))
     dataset.recipe = _recipe(options, found, encoder)
