@@ -279,6 +279,14 @@ def test_the_standard_recipe_fills_each_batch_with_its_own_images(server, name):
                 torch.testing.assert_close(pixels, expected, atol=2, rtol=0)
 
 
+def test_the_cache_changes_no_preview(server):
+    with http(server.url) as client:
+        for route in ("samples/3", "batches/1?batch_size=4&rich=true"):
+            plain, cached = (client.get(f"/v1/datasets/{name}/{route}") for name in ("recipe", "cached-recipe"))
+            assert (plain.status_code, "pixel_values" in plain.text) == (200, True)
+            assert cached.json() == {**plain.json(), "dataset": "cached-recipe"}
+
+
 def test_a_bad_row_stops_the_server_with_its_place(tmp_path):
     path = write(tmp_path, "bad.tsv", 'text\tlabel\n"a\tx\nb\ty\tz\nc\tx\n')
     result = subprocess.run(batchwire_command("serve", "--port", 0, path), capture_output=True, text=True, timeout=120)
