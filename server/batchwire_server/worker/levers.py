@@ -26,7 +26,7 @@ def _levers(dataset: Any) -> Iterator[str]:
     elif isinstance(own, ImageFolder):
         if own.cache is None:
             yield "cache-samples"
-    elif _has_work_to_keep(own) and not (type(dataset) is Transformed and getattr(dataset, "wants_cache", False)):
+    elif _has_work_to_keep(own) and not (type(dataset) is Transformed and dataset.wants_cache):
         yield "cache"
         if _is_standard_recipe(dataset, own):
             yield "random-resized-crop"

@@ -26,6 +26,7 @@ def levers(dataset, **options):
 
 
 def test_python_datasets():
+    assert levers(Photos(), cache=True) == levers(ImageFolder(), transform=RandomResizedCrop(), cache=True) == ()
     assert levers(Photos()) == levers(Photos(), transform=abs) == levers(ImageFolder()) == ("cache",)
     assert levers(Subset(ImageFolder(RandomResizedCrop()), [0])) == ("cache", "random-resized-crop")
     assert levers(ImageFolder(), transform=RandomResizedCrop()) == ("cache", "random-resized-crop")
