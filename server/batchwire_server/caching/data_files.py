@@ -81,6 +81,8 @@ def _named(texts: Collection[str]) -> tuple[list[str], list[str]]:
     """The files and the outermost folders among some texts, each folder with a slash at its end."""
     files, folders, listings = [], set(), dict[str, dict[str, bool]]()
     for text in filter(_LIKE_A_PATH.fullmatch if len(texts) > _MANY_TEXTS else None, texts):
+        if "\0" in text:
+            continue
         # A format such as "frames/{}.png" or "frames/*.png" stands for its folder, and so does an f-string's start.
         start = re.split(r"[{%*]", text, maxsplit=1)[0] if not text[0].isalnum() or "/" in text else text
         for one in dict.fromkeys((text, start)):

@@ -73,7 +73,7 @@ class CachedSamples:
         self.check_epoch()
         if (sample := self._kept(store, index)) is not None:
             return self._rechecked(store, index, sample) if self._is_due(index) else sample
-        return self._load(index) if store.is_full else self._fill(store, index)
+        return self._copy(index, self._load(index))[0] if store.is_full else self._fill(store, index)
 
     def __deepcopy__(self, _: Any) -> Self:
         return self

@@ -100,7 +100,7 @@ def _hear_opens() -> None:
 
 
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _watches and event in ("open", "os.listdir", "os.scandir") and not _is_importing(sys._getframe(1)):
+    if _watches and event in ("open", "os.listdir", "os.scandir") and not _is_importing(sys._getframe().f_back):
         _watches[-1].note_file(arguments[0], arguments[2] if event == "open" else os.O_RDONLY)
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections import UserDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from batchwire_server.pipeline.reach import Inert, Wrapper
@@ -23,10 +24,13 @@ class Transformed(Wrapper):
 
     def __getitem__(self, key: Any) -> Any:
         sample = self.sample_cache[0](key) if self.sample_cache else self.untransformed[key]
+        if self.wants_cache and not self.sample_cache:  # As `mix` and `packed` look at it, before the cache is open.
+            with suppress(Exception):
+                sample = copy.deepcopy(sample)
         return apply_transform(self.sample_transform, sample)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if not self.sample_cache and (samples := load_together(self.untransformed, indices)) is not None:
+        if not self.wants_cache and (samples := load_together(self.untransformed, indices)) is not None:
             return [apply_transform(self.sample_transform, sample) for sample in samples]
         return [self[index] for index in indices]
 

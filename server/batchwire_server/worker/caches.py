@@ -33,14 +33,16 @@ from batchwire_server.pipeline.definition import Pipeline, is_streamed
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher, user_traceback
 from batchwire_server.pipeline.reach import Inert, Place, is_a, walk
 from batchwire_server.pipeline.streams.at_hand import first_samples
-from batchwire_server.pipeline.transformed import Transformed, load_together
+from batchwire_server.pipeline.transformed import Transformed, apply_transform, load_together
 from batchwire_server.sources.python.namespaces import Watched, readable
 from batchwire_server.worker.fingerprint import probe_indices
 from batchwire_server.worker.user_samplers import yields_lists
 
 logger = logging.getLogger("batchwire")
 
-_SECONDS = 1800  # For the trial, which may list millions of files on a network's disk.
+_SECONDS = 900  # For the trial, which may list millions of files on a network's disk.
+_MOST_SAMPLES = 2**30  # The store's table takes 32 bytes for each.
+_CONFIRMATIONS = 12  # Of a difference after the transform, which may have randomness that no seed reaches.
 
 
 class _Unkept(NamedTuple):
@@ -124,6 +126,8 @@ class _Trial:
 
     def _run(self, cache_dir: Path) -> _Found:
         samples, pipeline = self._samples, self._pipeline
+        if len(samples.dataset) > _MOST_SAMPLES:
+            raise Uncacheable(f"It has {len(samples.dataset):,} samples, and a cache holds at most {_MOST_SAMPLES:,}.")
         hooks = [hook for hook, _ in pipeline.defaults.init_hooks]
         identity = Identity({Watched: readable}).add([samples.dataset, hooks])
         identity.add([FORMAT, sys.version_info[:2], str(torch.__version__), np.__version__, PIL.__version__])
@@ -155,6 +159,7 @@ class _Trial:
         )
         # The samples themselves show what else has changed for all, such as a library or a setting in C.
         content = [digest_of(sample) for sample, _ in second.values()]
+        self._check_transform({index: sample for index, (sample, _) in second.items() if type(sample) is not _Unkept})
         return _Found(str(identity.add([files.digest, content])), files, loads_together)
 
     def _load(self, indices: list[int], seed: int, epoch: int) -> dict[int, tuple[Any, Watch]]:
@@ -183,6 +188,30 @@ class _Trial:
         if loaded and all(type(sample) is _Unkept for sample, _ in loaded.values()):
             index, (sample, _) = next(iter(loaded.items()))
             raise Uncacheable(f"Sample {index} cannot be kept, since it holds {sample.reason}.")
+
+    def _check_transform(self, kept: dict[int, Any]) -> None:
+        """A kept sample must give what the dataset's own gives. Call it last: it may change what the dataset holds."""
+        transform, dataset = self._wrapper.sample_transform, self._samples.dataset
+
+        def result(index: int, other: int | None = None) -> Any:
+            self._fetcher.seed(0, 0, index)
+            try:
+                loaded = dataset[index if other is None else other]
+                return self._copy(apply_transform(transform, loaded if other is None else self._copy(kept[index])))
+            except USER_FAILURES as error:
+                return type(error)
+
+        for index, other in zip(kept, reversed(kept), strict=True) if transform else ():
+            own, cached = result(index), result(index, other)
+            if (path := difference(own, cached)) and not any(
+                difference(own, result(index)) or difference(cached, result(index, other))
+                for _ in range(_CONFIRMATIONS)
+            ):
+                raise Uncacheable(
+                    f"The transform makes something else of sample {index} once that has been kept: {path} differs. "
+                    "It may rest on what the dataset notes as it loads, or on an image's open file. Put all that it "
+                    "needs into the sample."
+                )
 
     def _check_together(self, alone: dict[int, tuple[Any, Watch]]) -> bool:
         dataset, indices = self._samples.dataset, list(alone)

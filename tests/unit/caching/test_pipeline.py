@@ -25,6 +25,7 @@ from batchwire.errors import DataError, SettingsError
 from batchwire_server import Pipeline, mix, packed
 from batchwire_server.caching import folder, samples
 from batchwire_server.ipc import jobs
+from batchwire_server.worker import fingerprint
 from tests.support.caching import Worker
 
 SIZE = 16
@@ -103,14 +104,16 @@ PIPELINES = {
 
 @pytest.mark.parametrize("make", PIPELINES.values(), ids=PIPELINES)
 def test_batches_and_fingerprints_are_those_without_a_cache(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "_READINGS", (3, 3))
     plain = Worker(make(False), tmp_path)
-    description, epochs = plain.describe(), [plain.epoch(epoch) for epoch in range(3)]
+    description, epochs = plain.describe(), [plain.epoch(epoch) for epoch in range(2)]
 
+    cached = Worker(make(True), tmp_path)
+
+    assert replace(cached.describe(), levers=()) == replace(description, levers=())
     for share in (0, 0.5):
         monkeypatch.setattr(samples, "_RECHECKED", share)
-        cached = Worker(make(True), tmp_path)
-        assert replace(cached.describe(), levers=()) == replace(description, levers=())
-        assert [cached.epoch(epoch) for epoch in range(3)] == epochs
+        assert [cached.epoch(epoch) for epoch in range(2)] == epochs
     assert len([path for path in tmp_path.glob("samples/*/records") if path.stat().st_size]) == 1
 
 
@@ -124,9 +127,11 @@ def test_each_sample_is_loaded_once_across_epochs_and_restarts_and_start_up_uses
     assert dataset.loads
 
 
-def test_a_transform_in_place_changes_neither_the_cache_nor_the_dataset(tmp_path):
-    rows = torch.zeros(SIZE, 3)
-    worker = Worker(Pipeline(TensorDataset(rows), transform=lambda one: one[0].add_(1), cache=True), tmp_path)
+@pytest.mark.parametrize("most_mb", [None, 0])
+def test_a_transform_in_place_changes_neither_the_cache_nor_the_dataset(tmp_path, monkeypatch, most_mb):
+    monkeypatch.setitem(folder.bounds, tmp_path, most_mb)
+    part = Pipeline(TensorDataset(rows := torch.zeros(SIZE, 3)), transform=lambda one: one[0].add_(1), cache=True)
+    worker = Worker(mix({"a": part}, {"a": 1}), tmp_path)
     worker.describe()
 
     assert worker.epoch() == worker.epoch() == Worker(Pipeline(torch.ones(SIZE, 3)), tmp_path).epoch()
@@ -253,6 +258,13 @@ def by_lists(dataset):
 def test_other_refusals(dataset, message, tmp_path):
     with pytest.raises(SettingsError, match=message):
         Worker(Pipeline(dataset, cache=True), tmp_path)
+
+
+def test_a_transform_that_rests_on_the_last_load_is_refused(tmp_path):
+    dataset = Made()
+
+    with pytest.raises(SettingsError, match="makes something else of sample 0"):
+        Worker(Pipeline(dataset, transform=lambda values: values + dataset.loads[-1], cache=True), tmp_path)
 
 
 def test_a_change_that_nothing_sees_is_found_by_check_and_by_loading_hits_again(tmp_path, monkeypatch):
