@@ -59,15 +59,18 @@ def make_batches(
     result = BatchResult()
     started = time.perf_counter()
     bundler = Bundler(max_bytes) if BUNDLES in job.encodings and len(job.batches) > 1 else None
+    palettes = palettes_of(fetcher) if job.palette else None
     if flat is None or job.preview is not None:
-        frames = _collated(fetcher, job, result, max_bytes, reserve, bundler)
+        frames = _collated(fetcher, job, result, max_bytes, reserve, palettes, bundler)
     else:
-        frames = _gathered(flat, job, max_bytes, bundler)
+        frames = _gathered(flat, job, max_bytes, palettes, bundler)
     try:
         for pieces, count, samples in frames:
             result.ends.append(written := write(pieces))
             result.count += count
             result.samples += samples
+            if palettes and palettes.failing:
+                result.unfit += count
             if written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS:
                 break
     except BatchwireError as error:
@@ -78,7 +81,9 @@ def make_batches(
     return result
 
 
-def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int, bundler: Bundler | None) -> _Frames:
+def _gathered(
+    flat: FlatBatches, job: MakeBatches, max_bytes: int, palettes: Palettes | None, bundler: Bundler | None
+) -> _Frames:
     if bundler is not None and RAGGED in job.encodings and (bundles := ragged_bundles(flat, job.batches, max_bytes)):
         for frame, batches in bundles:
             yield frame, len(batches), sum([len(draws.indices) for draws in batches])
@@ -86,7 +91,7 @@ def _gathered(flat: FlatBatches, job: MakeBatches, max_bytes: int, bundler: Bund
     for draws, leaves in zip(job.batches, flat.gather([draws.indices for draws in job.batches]), strict=True):
         header = batch_entries(draws.step, draws.consumed, draws.indices, (), draws.repeated)
         try:
-            pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes, bundler)
+            pieces = encode_flat(flat.keys, leaves, header, job.encodings, max_bytes, palettes, bundler)
         except BatchwireError as error:
             raise _unsendable(job, draws, error) from None
         yield pieces, 1, len(draws.indices)
@@ -98,10 +103,10 @@ def _collated(
     result: BatchResult,
     max_bytes: int,
     reserve: Reserve | None,
+    palettes: Palettes | None,
     bundler: Bundler | None,
 ) -> _Frames:
     fetcher.begin(job.epoch)
-    palettes = palettes_of(fetcher) if job.palette else None
     for draws in job.batches:
         into = None if job.preview else Scratch().reserve if palettes and palettes.fitting else reserve
         made = fetcher.seeded(job.seed, job.epoch, draws.position, _load, fetcher, job, draws, not result.count, into)
@@ -111,8 +116,6 @@ def _collated(
         batch, indices, skipped, repeated = made
         header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
         pieces = _encode(fetcher, job, draws, header, batch, max_bytes, palettes, bundler)
-        if palettes and palettes.failing:
-            result.unfit += 1
         if skipped:
             result.skipped += skipped
             result.shortened.add(draws.step)

@@ -19,6 +19,7 @@ from batchwire_server.sources.tables.cache import Column
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.worker.batches import flat_batches, make_batches
 from tests.support import assert_same
+from tests.support.apps.pixels import normalised
 from tests.support.codec import built, messages_in
 
 ENCODINGS = st.sampled_from([(), ("mask",), ("narrow",), ("mask", "narrow")])
@@ -76,6 +77,17 @@ def test_much_padded_rows_are_sent_without_their_padding(pad, dtype):
         f"ragged-{dtype}-pad-100",
         "raw",
     ]
+
+
+def test_stored_floats_get_a_palette_as_collated_ones_do():
+    images = normalised(8, 3, 64, 64).numpy()
+    pipeline = Pipeline([{"image": one} for one in images], collate_fn=PadCollate(stack={"image"}))
+    job = MakeBatches("data", 0, 0, [Draws(0, 0, 8, [*range(8)], 0)], palette=True)
+    for flat in (from_columns({"image": (images, None)}, pipeline.collate_fn), None):
+        make_batches(Fetcher("data", pipeline), flat, job, (output := Inline()).write, 2**30)
+        (message,) = messages_in(output.data)
+        assert message.size < images.nbytes / 3
+        assert_same(built(message), {"image": torch.from_numpy(images)})
 
 
 def assert_paths_agree(pipeline, chance, encodings, max_bytes=2**30):

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from batchwire.errors import DataError, StateError, UnavailableError
-from batchwire.wire.frames import ENCODINGS
+from batchwire.errors import DataError, SettingsError, StateError, UnavailableError
+from batchwire.wire.frames import ENCODINGS, PALETTE_STANDBY
 from batchwire.wire.messages import Notice
 from batchwire.wire.settings import Cursor, Sampling
 from batchwire_server import Pipeline, mix
@@ -161,6 +161,18 @@ def test_a_stalled_rank_gets_no_fresh_pass_of_its_own():
 
     with pytest.raises(StateError, match="behind the others"):
         on_server(Pipeline(Noisy(clock=True), exact=False), work, read_ahead_mb=0.01)
+
+
+def test_a_rank_with_other_encodings_is_told_so_where_it_cannot_have_a_pass_of_its_own():
+    async def work(server):
+        await server.read(world_size=2, stop=5)
+        resolved = await server.service.resolve(server.dataset, Sampling(world_size=2, rank=1), Cursor())
+        flow = await server.service.streamers.open(server.dataset, resolved, Cursor())
+        with pytest.raises(SettingsError, match="palette=False to all ranks or to none"):
+            await anext(flow.results(0, 5, (*ENCODINGS, PALETTE_STANDBY)))
+        return await server.ranks(2, stop=5)  # As a run that is started again.
+
+    assert [len(one.steps) for one in on_server(Noisy(clock=True), work)] == [5, 5]
 
 
 def test_strict_false_goes_on_in_a_dataset_that_does_not_repeat():

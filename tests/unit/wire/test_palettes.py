@@ -174,6 +174,14 @@ def test_blocks_of_any_size_expand_alike(monkeypatch, form, block):
     through(FORMS[form]())
 
 
+def test_an_expanded_tensor_is_no_view_since_a_raw_one_is_none():
+    """Else a loop that has run for a while would begin to fail once the link is found slow."""
+    images, _ = through(normalised(2, 3, 64, 64))
+    spec, data = encode_tensor(torch.arange(200).view(2, 100), True, True)
+    for tensor in (images, expansion.expand(spec, expansion.checked_bytes(spec, bytearray(data)))):
+        assert tensor.detach_() is tensor  # torch refuses that for a view.
+
+
 def test_torch_expands_integers_and_masks_as_numpy_does():
     ramp, found = torch.arange(200), set()
     mask = ramp < torch.tensor([[0], [7], [200]])

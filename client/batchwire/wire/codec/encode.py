@@ -88,11 +88,14 @@ def encode_flat(
     header: dict[str, Any],
     encodings: Collection[str],
     max_bytes: int,
+    palettes: Palettes | None = None,
     bundler: Bundler | None = None,
 ) -> Sequence[Piece]:
     """As `encode_batch` of a dict with these keys, or else a tuple, of the tensors that `leaves` stand for."""
     narrow, mask = "narrow" in encodings, "mask" in encodings
     specs, data, sizes = zip(*[encode_stand_in(leaf, narrow, mask) for leaf in leaves], strict=True)
+    if palettes is not None:
+        specs, data = zip(*map(palettes.encode, specs, data), strict=True)
     layout = flat_layout(tuple if keys is None else keys, specs)
     return _frame(header, layout, specs, data, sum(sizes), max_bytes, bundler)
 

@@ -47,14 +47,17 @@ def checked_bytes(spec: Spec, payload: Payload) -> torch.Tensor:
 
 
 def expand(spec: Spec, data: torch.Tensor, memory: torch.Tensor | None = None) -> torch.Tensor:
-    """The tensor that `checked_bytes` stand for, where they now are. A palette's is made in `memory`, if given."""
+    """The tensor that `checked_bytes` stand for, where they now are. A palette's is made in `memory`, if given.
+
+    To autograd it is no view, as a raw one is none. A view would refuse `detach_`.
+    """
     _, name, shape, encoding = spec
     dtype = TORCH_DTYPES[name]
     if layout := PaletteLayout.of(spec):
         if memory is None:
             memory = data.new_empty(math.prod(shape) * dtype.itemsize)
         _look_up(layout, data, memory.view(_BITS[dtype.itemsize]))
-        return memory.view(dtype).view(shape)
+        return memory.view(dtype).view(shape).detach()
     if encoding in MASKS:
         counts = data.view(torch.int32).unsqueeze(1)
         ramp = (0, shape[1], 1) if encoding == "ones-first" else (shape[1] - 1, -1, -1)
@@ -65,7 +68,7 @@ def expand(spec: Spec, data: torch.Tensor, memory: torch.Tensor | None = None) -
         return data.new_full(shape, form.pad, dtype=dtype).masked_scatter_(
             is_kept, _widen(data[split:], form.dtype.name)
         )
-    return _widen(data, encoding).view(shape)
+    return _widen(data, encoding).view(shape).detach()
 
 
 def _widen(data: torch.Tensor, name: str) -> torch.Tensor:

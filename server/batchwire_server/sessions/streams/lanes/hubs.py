@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from batchwire.errors import UnavailableError
+from batchwire.errors import SettingsError, UnavailableError
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.pool.scheduler import Pool
@@ -45,6 +45,14 @@ class Hubs:
                     readers.reach(one.token, other.rank, other.at // ranks)
         oldest = max((one.base // ranks for one in same if one.token is readers.hub), default=0)
         is_late = readers.is_late(rank, is_start, oldest)
+        if is_late and readers.encodings != spec.encodings:
+            if not is_peek:
+                readers.refuse(rank)
+            raise SettingsError(
+                f"Rank {rank} asks for other encodings than the ranks that have begun epoch {spec.epoch} of "
+                f"{spec.name!r}. That dataset does not repeat itself, so they must all read the same batches. "
+                "Give palette=False to all ranks or to none, and run one version of batchwire on them."
+            )
         allowed = (hub for hub in same if not is_late or hub.token is readers.hub)
         hub = next((hub for hub in allowed if _suits(hub, place, skip, ranks)), None)
         is_alone = False
@@ -57,7 +65,7 @@ class Hubs:
         if is_alone and not is_peek:
             readers.refuse(rank)
         elif not is_peek and not hub.error:
-            readers.join(hub.token, rank, is_start)
+            readers.join(hub.token, spec.encodings, rank, is_start)
         if timer := self._timers.pop(hub, None):
             timer.cancel()
         seat = hub.seat(place, skip, count, ranks, rank)

@@ -10,6 +10,7 @@ class Readers:
     """How far each rank of one world size has come in the latest pass of one spec."""
 
     hub: object = None  # The `token` of that pass's hub.
+    encodings: tuple[str, ...] = ()  # Of its batches.
     steps: dict[int, int] = field(default_factory=dict)  # By rank.
     began: set[int] = field(default_factory=set)  # The ranks that have asked for the start, since one last did again.
 
@@ -23,9 +24,9 @@ class Readers:
         (least, most), furthest = _NEAR_STEPS, max(self.steps.values())
         return self.steps[rank] < oldest or furthest - self.steps[rank] > max(least, min(most, furthest // 2))
 
-    def join(self, hub: object, rank: int, is_start: bool) -> None:
+    def join(self, hub: object, encodings: tuple[str, ...], rank: int, is_start: bool) -> None:
         if hub is not self.hub:
-            self.hub, self.steps, self.began = hub, {}, set()
+            self.hub, self.encodings, self.steps, self.began = hub, encodings, {}, set()
         self.steps.setdefault(rank, 0)
         if is_start:
             self.began = {rank} if rank in self.began else self.began | {rank}
