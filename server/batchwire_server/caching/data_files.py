@@ -19,12 +19,12 @@ from batchwire_server.caching.store import file_stamp
 from batchwire_server.caching.watch import Watch
 
 _MOST_FILES = (200_000, 20)  # Below one folder: so many, or so many for each sample.
-_MANY_TEXTS = 1000  # Among more, only one that looks like a path is looked for.
+_MANY_TEXTS = 1000  # Among more, only one that looks like a path or is a name in the working folder is looked for.
 _LIKE_A_PATH = re.compile(r"[^\n]*(/[^\n]*|\.\w{1,8})")
 _NEVER_DATA = re.compile(r"\.(py[ci]?|so(\.\d+)*|log|out|err|lock|pid|tmp)$|(/lock\.mdb|-shm)$")
 # A folder may hold such files for other purposes, and Python's own `open` is what reads them.
 _SELDOM_DATA = re.compile(r"\.(txt|jsonl?|ya?ml|toml|md|ipynb|sh|ckpt)$|\.tfevents\.")
-_OF_THE_SYSTEM = ("/proc/", "/sys/", "/usr/lib", "/usr/share/", "/lib", "/etc/", f"{sys.prefix}/lib")
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/usr/lib", "/usr/share/", "/lib/", "/lib64/", "/etc/", f"{sys.prefix}/lib")
 
 
 class DataFiles(NamedTuple):
@@ -40,7 +40,8 @@ def data_files(
     texts: Collection[str], held: Collection[str], loads: Sequence[tuple[Watch, Watch]], size: int, cache_dir: Path
 ) -> DataFiles:
     """`held` are the files that it has open, and `loads` the first and the second of a few samples."""
-    kept_open = {_absolute(path) for first, second in loads for path in first.read.keys() - second.read.keys()}
+    once = (path for first, second in loads for path, stamp in first.read.items() if stamp and path not in second.read)
+    kept_open = set(map(_absolute, once))
     written = {_pattern(_absolute(path)) for pair in loads for watch in pair for path in watch.written}
     own = os.path.join(os.path.realpath(cache_dir), "")
     named, folders = _named(texts)
@@ -50,13 +51,18 @@ def data_files(
     for folder in folders:
         if (below := _below(folder, own, max(_MOST_FILES[0], _MOST_FILES[1] * size))) is None:
             too_large.append(folder)
-        found.update(path for path in below or () if _suffix(path) in also or not _SELDOM_DATA.search(path))
+        found.update(
+            path
+            for path in below or ()
+            if not _SELDOM_DATA.search(path) or _suffix(path) in also or os.path.basename(path) in texts
+        )
     paths = [path for path in found if not (_NEVER_DATA.search(path) or path.startswith(own))]
     paths = [path for path in paths if _pattern(path) not in written] if written else paths
-    # Where Python opens enough files of a kind for each sample to account for all, each record has its own stamps.
-    opened = Counter(_suffix(os.fsdecode(path)) for _, second in loads for path, _ in second.files)
+    # Where Python opens just so many files of a kind for each sample as account for all, the records have their stamps.
+    # With fewer files than that, samples share them, and the count cannot show that none is read in C.
+    opened = Counter(_suffix(os.fsdecode(path)) for _, second in loads for path, stamp in second.files if stamp)
     counts = Counter(map(_suffix, paths))
-    covered = {kind for kind in opened.keys() - also if counts[kind] * len(loads) <= opened[kind] * size}
+    covered = {kind for kind in opened.keys() - also if counts[kind] * len(loads) == opened[kind] * size}
     digest, paths = xxh3_128(), sorted(path for path in paths if path in shared or _suffix(path) not in covered)
     for path in paths:
         digest.update(b"%b\0%b\0" % (os.fsencode(path), file_stamp(path)))
@@ -80,8 +86,9 @@ def _pattern(path: str) -> str:
 def _named(texts: Collection[str]) -> tuple[list[str], list[str]]:
     """The files and the outermost folders among some texts, each folder with a slash at its end."""
     files, folders, listings = [], set(), dict[str, dict[str, bool]]()
-    for text in filter(_LIKE_A_PATH.fullmatch if len(texts) > _MANY_TEXTS else None, texts):
-        if "\0" in text:
+    here = {*_listing("."), ".", ".."}
+    for text in filter(None, texts):
+        if "\0" in text or not (len(texts) <= _MANY_TEXTS or text in here or _LIKE_A_PATH.fullmatch(text)):
             continue
         # A format such as "frames/{}.png" or "frames/*.png" stands for its folder, and so does an f-string's start.
         start = re.split(r"[{%*]", text, maxsplit=1)[0] if not text[0].isalnum() or "/" in text else text

@@ -17,8 +17,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from itertools import chain
-from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.managers import DictProxy, ListProxy
+from multiprocessing.sharedctypes import Synchronized, SynchronizedArray
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -28,10 +30,12 @@ import torch
 from xxhash import xxh3_128
 
 from batchwire_server.caching.arrays import is_plain_tensor, layout_of, values_of
+from batchwire_server.caching.texts import paths_in_column, possible_paths
 from batchwire_server.pipeline.reach import ABSENT, GENERATORS, attributes, is_a, is_users_code, is_users_module
 
 _FLAT = {type(None), bool, int, float, complex, str, bytes, range, type(...)}
 _SEQUENCES = (list, tuple, deque)
+_MEMOIZED = type(cache(len))
 _IMMUTABLE_TYPE = 1 << 8  # The flag of a class that is written in C.
 _CHUNK = 2**14  # Items whose text is made at once.
 _DYNAMIC = {"getattr", "vars", "__dict__"}  # With these, a function may use any name of a module that it names.
@@ -83,7 +87,7 @@ class Identity:
         else:
             self._write(repr(items))
         if str in kinds:
-            self.texts.update(one for one in items if type(one) is str and len(one) < 4096)
+            self.texts |= possible_paths(items)
 
     def _items(self, items: list[Any]) -> Iterator[Any]:
         """A list of a million files, or of pairs of a file and a label, is read at the speed of `repr`."""
@@ -115,6 +119,8 @@ class Identity:
             yield from self._module(value, None)
         elif kind is BuiltinFunctionType or kind is MethodType:
             yield from (value.__name__, value.__self__, getattr(value, "__func__", None))
+        elif kind is _MEMOIZED:  # It pickles as its name.
+            yield value.__wrapped__
         elif is_a(value, (staticmethod, classmethod, property)):
             yield getattr(value, "__func__", None) or value.fget
         elif kind in (*_SEQUENCES, dict, set, frozenset, MappingProxyType):
@@ -138,6 +144,8 @@ class Identity:
         kind = type(value)
         if is_a(value, Synchronized):
             yield value.value
+        elif is_a(value, (SynchronizedArray, ListProxy, DictProxy)):
+            yield value.copy() if is_a(value, DictProxy) else value[:]
         elif is_a(value, (*GENERATORS, logging.Logger)) or kind.__module__.partition(".")[0] in _OF_THIS_PROCESS:
             return
         elif is_a(value, io.IOBase) and not is_a(value, (io.BytesIO, io.StringIO)):
@@ -151,6 +159,7 @@ class Identity:
             yield from (value.__getnewargs__() if is_a(value, (int, float, str)) else (), _own(value))
             yield from self._contents(value)
         else:
+            self.texts |= paths_in_column(value)
             yield from self._foreign(value)
 
     def _foreign(self, value: Any) -> Iterator[Any]:
@@ -216,7 +225,8 @@ class Identity:
         names = dict.fromkeys(name for one in codes for name in one.co_names)
         if names.keys() & {"environ", "getenv"}:
             yield [os.environ.get(text) for one in codes for text in one.co_consts if type(text) is str]
-        used = [own[name] for name in (_public(own) if names.keys() & _OWN_DYNAMIC else names) if name in own]
+        read = _globals_read(codes)
+        used = [own[name] for name in (_public(own) if _OWN_DYNAMIC.intersection(read) else read) if name in own]
         for value in (*used, *self._imports(codes, own)):
             if is_a(value, ModuleType):
                 yield from self._module(value, None if names.keys() & _DYNAMIC else names)
@@ -269,6 +279,12 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if type(inner) is CodeType:
             yield from codes_in(inner)
+
+
+def _globals_read(codes: list[CodeType]) -> list[str]:
+    """`self.transform` does not read a global named `transform`."""
+    steps = (step for code in codes for step in dis.get_instructions(code) if step.opcode in dis.hasname)
+    return [step.argval for step in steps if "ATTR" not in step.opname and "METHOD" not in step.opname]
 
 
 def _own(value: Any) -> dict[str, Any]:

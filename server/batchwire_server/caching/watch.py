@@ -1,4 +1,4 @@
-"""The watch over one load of a sample: the files that it opens, the generators that it draws from, and its doubts.
+"""The watch over one load of a sample: the files that it opens or finds missing, its draws, and its doubts.
 
 A doubt is a call whose result differs from time to time, such as a look at the clock. It proves nothing, since the
 result may only be logged, so the sample is then loaded again and compared.
@@ -6,8 +6,8 @@ result may only be logged, so the sample is then loaded again and compared.
 
 import os
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from types import FrameType
 from typing import Any, Self
 
@@ -46,6 +46,8 @@ class Watch:
         self._owned = dict(seeded_last)
         self._states = quick_states(self._owned.values())
         _watches.append(self)
+        self._stat = os.stat
+        os.stat = partial(self._look_for, os.stat)  # It has no audit event, and `exists` and `is_file` call it.
         self._is_profiling = sys.getprofile() is None
         if self._is_profiling:
             sys.setprofile(self._on_event)
@@ -54,6 +56,7 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         if self._is_profiling:
             sys.setprofile(None)
+        os.stat = self._stat
         _watches.remove(self)
         states = zip((*GLOBAL_NAMES, *self._owned), self._states, quick_states(self._owned.values()), strict=True)
         self.drawn = [name for name, before, after in states if before != after]
@@ -61,6 +64,15 @@ class Watch:
     @property
     def files(self) -> Sequence[tuple[str | bytes, bytes]]:
         return [(path, stamp) for path, stamp in self.read.items() if path not in self.written]
+
+    def _look_for(self, stat: Callable[..., os.stat_result], path: Any, **options: Any) -> os.stat_result:
+        """A sample may be what it is for lack of a file, such as its labels."""
+        try:
+            return stat(path, **options)
+        except FileNotFoundError:
+            if self in _watches and options.get("dir_fd") is None and not _is_importing(sys._getframe()):
+                self.read.setdefault(os.fspath(path), b"")
+            raise
 
     def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call":
@@ -87,7 +99,7 @@ class Watch:
         text = os.fsdecode(path := os.fspath(path))
         if text.startswith(_SYSTEM):
             self.library_doubt = text
-        elif flags & os.O_ACCMODE == os.O_WRONLY or flags & (os.O_APPEND | os.O_TRUNC):
+        elif flags & os.O_ACCMODE == os.O_WRONLY or flags & (os.O_APPEND | os.O_TRUNC | os.O_EXCL):
             self.written.add(path)
         elif path not in self.read and not text.endswith(_CODE):
             self.read[path] = file_stamp(path)

@@ -1,15 +1,19 @@
 """What starts a cache afresh, and what keeps it. No change here shows in the samples that start-up tries."""
 
 import ctypes
+import functools
+import multiprocessing
 import os
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from batchwire_server import Pipeline
+from batchwire_server.caching.identity import Identity, digest_of
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.sources.python import pinning
 from batchwire_server.worker.targets import load_targets
@@ -30,6 +34,7 @@ class Base:
 class Data(Base):
     def __init__(self, last, scale):
         self.last, self.scale, self.names = last, functools.partial(max, scale), {"a", "b"}
+        self.augment = None
         self.pattern, self.rows = re.compile("a+"), [(name, 300) for name in "abc" * 50]
 
     def __len__(self):
@@ -50,7 +55,7 @@ def build(last=600, strength=1):
 FILES = {
     "cached_app": APP,
     "cached_helpers": "def used():\n    return 800\n\ndef unused():\n    return 900\n",
-    "cached_late": "def late():\n    return 1000\n",
+    "cached_late": "import functools\n\n@functools.cache\ndef late():\n    return 1000\n",
 }
 
 
@@ -134,12 +139,46 @@ def mapped(root):
     return Files(root, lambda _, index: int(values[index]))
 
 
-def write(root, value):
+def remembered(root):
+    (table := functools.lru_cache(lambda: Path(root, "all.txt").read_bytes()))()
+    return Files(root, lambda _, index: table()[index])
+
+
+def among_many_texts(root):
+    ids = list(map(str, range(2000)))
+    return Files(root.name, lambda self, index: in_c(self, ids[index]))
+
+
+def in_an_arrow_column(root):
+    """As pandas keeps its texts."""
+    paths = pa.chunked_array([[f"{root}/{index}.bin" for index in range(SIZE)]])
+    return Listed(lambda index: read_in_c(paths[index].as_py()), SIZE)
+
+
+def tiled(root):
+    return Listed(lambda index: in_both(Files(root, None), index % SIZE), 3 * SIZE)
+
+
+class Listed:
+    def __init__(self, read, size):
+        self.read, self.size = read, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+MAKERS = [mapped, remembered, among_many_texts, in_an_arrow_column, tiled]
+
+
+def write(root, value, names=(f"{UNTRIED}.bin", "all.txt")):
     """With the same sizes and times of change, as a copy that preserves them would leave."""
     time.sleep(0.02)  # The clock of files has ticks.
-    for name, place in ((f"{UNTRIED}.bin", 0), ("all.txt", UNTRIED)):
+    for name in names:
         with (root / name).open("r+b") as file:
-            os.pwrite(file.fileno(), bytes([value]), place)
+            os.pwrite(file.fileno(), bytes([value]), UNTRIED if name == "all.txt" else 0)
         os.utime(root / name, (0, 0))
 
 
@@ -153,19 +192,20 @@ def root(tmp_path):
     return root
 
 
-@pytest.mark.parametrize("read", [in_python, in_c, in_both, read_once, mapped])
-def test_a_restart_keeps_the_cache_until_a_file_changes(root, tmp_path, read):
+@pytest.mark.parametrize("read", [in_python, in_c, in_both, read_once, *MAKERS])
+def test_a_restart_keeps_the_cache_until_a_file_changes(root, tmp_path, monkeypatch, read):
     def start(cache=True):
-        dataset = mapped(root) if read is mapped else Files(root, read)
+        dataset = read(root) if read in MAKERS else Files(root, read)
         return Worker(Pipeline(dataset, cache=cache), tmp_path / "cache")
 
-    for index in range(SIZE * (read is in_both)):
+    monkeypatch.chdir(tmp_path)
+    for index in range(SIZE * (read in (in_both, tiled))):
         (root / f"mask-{index}.bin").write_bytes(b"\1")
     before = start().epoch()
     (root / "notes.md").write_text("No sample reads this.")
-    assert start().store.held()[0] == SIZE
+    assert (store := start().store).held()[0] == store.size
 
-    write(root, 99)
+    write(root, 99, ["all.txt" if read in (read_once, mapped, remembered) else f"{UNTRIED}.bin"])
 
     assert before != start().epoch() == start(cache=False).epoch()
 
@@ -181,3 +221,27 @@ def test_a_file_that_python_opens_is_followed_while_the_server_runs_and_costs_on
     assert log.read_text() == f"{UNTRIED}\n"
     assert before != after == Worker(Pipeline(Files(root, in_python)), tmp_path).epoch()
     assert Worker(Pipeline(Files(root, in_python), cache=True), tmp_path / "cache").store.held()[0] == SIZE
+
+
+@pytest.mark.parametrize("exists", [os.path.exists, os.path.isfile, Path.exists])
+def test_a_file_that_a_sample_looked_for_is_followed_when_it_appears(root, tmp_path, exists):
+    def label(index):
+        return len(path.read_text()) if exists(path := root / f"{index}.txt") else 0
+
+    worker = Worker(Pipeline(Listed(label, SIZE), cache=True), tmp_path / "cache")
+    before = worker.epoch()
+
+    (root / f"{UNTRIED}.txt").write_text("cat")
+
+    assert before != worker.epoch() == Worker(Pipeline(Listed(label, SIZE)), tmp_path).epoch()
+
+
+def test_labels_in_shared_memory_count():
+    with multiprocessing.get_context("fork").Manager() as manager:
+        for share in (functools.partial(multiprocessing.Array, "i"), manager.list):
+            assert digest_of(share([1, 2])) == digest_of(share([1, 2])) != digest_of(share([1, 3]))
+
+
+def test_the_full_stop_of_a_vocabulary_names_no_folder():
+    assert "." in Identity().add({"root": ".", "split": "train"}).texts
+    assert "." not in Identity().add({letter: at for at, letter in enumerate("abcdefghij .,")}).texts
