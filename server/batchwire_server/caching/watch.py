@@ -6,6 +6,7 @@ result may only be logged, so the sample is then loaded again and compared.
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
@@ -58,6 +59,7 @@ class Watch:
             sys.setprofile(None)
         os.stat = self._stat
         _watches.remove(self)
+        self.written.update(path for path, stamp in self.read.items() if stamp and _was_temporary(path))
         states = zip((*GLOBAL_NAMES, *self._owned), self._states, quick_states(self._owned.values()), strict=True)
         self.drawn = [name for name, before, after in states if before != after]
 
@@ -103,6 +105,11 @@ class Watch:
             self.written.add(path)
         elif path not in self.read and not text.endswith(_CODE):
             self.read[path] = file_stamp(path)
+
+
+def _was_temporary(path: str | bytes) -> bool:
+    """Such as a frame that a command has written, and the load has read and removed."""
+    return os.fsdecode(path).startswith(os.path.join(tempfile.gettempdir(), "")) and not os.path.lexists(path)
 
 
 @cache

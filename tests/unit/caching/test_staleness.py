@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -245,3 +246,16 @@ def test_labels_in_shared_memory_count():
 def test_the_full_stop_of_a_vocabulary_names_no_folder():
     assert "." in Identity().add({"root": ".", "split": "train"}).texts
     assert "." not in Identity().add({letter: at for at, letter in enumerate("abcdefghij .,")}).texts
+
+
+def test_a_temporary_file_of_a_load_is_no_data(tmp_path):
+    def converted(index):
+        with tempfile.TemporaryDirectory() as folder:
+            os.mknod(path := f"{folder}/frame.bin")  # As a command would make it, out of Python's sight.
+            return index + len(Path(path).read_bytes())
+
+    (worker := Worker(Pipeline(Listed(converted, SIZE), cache=True), tmp_path)).epoch()
+    size = (records := worker.store.path / "records").stat().st_size
+    Worker(Pipeline(Listed(converted, SIZE), cache=True), tmp_path).epoch()
+
+    assert list(tmp_path.glob("samples/*/records")) == [records] and records.stat().st_size == size
