@@ -4,6 +4,7 @@ Each request has a connection of its own, so there is no idle socket to go stale
 Proxy variables are not read: batches are too large to send through one by accident.
 """
 
+import os
 import socket
 import ssl
 import threading
@@ -23,16 +24,17 @@ class Interrupt:
     def __init__(self) -> None:
         self._event = threading.Event()
         self._socket: socket.socket | None = None
+        self._owner = 0  # The process that opened the socket. A forked child shares it, and must leave it open.
         self.is_set, self.wait = self._event.is_set, self._event.wait
 
     def watch(self, connection: socket.socket) -> None:
-        self._socket = connection
+        self._owner, self._socket = os.getpid(), connection
         if self.is_set():
             raise ConnectionAbortedError("the request was cancelled")
 
     def set(self) -> None:
         self._event.set()
-        if self._socket is not None:
+        if self._socket is not None and self._owner == os.getpid():
             with suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Beneath TLS, which the reader is using.
 
