@@ -60,6 +60,15 @@ def test_a_large_photo_is_decoded_at_the_scale_that_its_smallest_box_allows(side
         assert np.array_equal(found, plainly(data, seed, side, scale=scale))
 
 
+@pytest.mark.parametrize("options", [{"random_resized_crop": 4}, {"resize": 4, "crop": 4}])
+def test_a_lossless_jpeg_is_decoded_at_full_scale(options):
+    """Pillow writes none. In this one of 64 x 64, each pixel is one bit, which says that it is the predicted grey."""
+    frame, codes = "ffc3 000b 08 0040 0040 01 011100", f"ffc4 0014 00 01{'00' * 15} 00"
+    data = bytes.fromhex(f"ffd8 ffff {frame} {codes} ffda 0008 01 0100 010000 {'00' * 512} ffd9")
+    assert np.array_equal(served(data, 0, **options), np.full((3, 4, 4), 128))
+    assert jpeg.can_be_scaled(encoded(noise(8, 8), comment=data))
+
+
 def test_resize_comes_first():
     data = FILES["turned-1.jpg"]
     assert np.array_equal(served(data, 0, resize=40, random_resized_crop=48, flip=True), plainly(data, 0, 48, 40))

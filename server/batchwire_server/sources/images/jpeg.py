@@ -4,17 +4,31 @@ Pillow's `load` feeds its decoder in pieces, and cannot stop early. A decoder th
 there, and then reads the remaining markers as it otherwise would. So a damaged file fares alike at any height.
 """
 
+import re
 import struct
 
 from PIL import Image
 
 _BASELINE = (0xC0, 0xC1)  # Frame headers. A progressive file is smoothed by what lies further down.
+_LOSSLESS = (0xC3, 0xC7, 0xCB, 0xCF)
 _SCAN, _END = 0xDA, b"\xff\xd9"
 _BEFORE_PIXELS = {*_BASELINE, _SCAN, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # With tables and metadata.
 _SEGMENT = struct.Struct(">BBH")  # 0xFF, the marker, and the length.
+_ANY_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]..", re.DOTALL)  # Decoders pass over what lies between two.
 _FRAME = struct.Struct(">BHH")  # The precision, the height and the width.
 
 CONTEXT_ROWS = 2  # A row's colour is interpolated from the rows below it, so this many at the end of a part are off.
+
+
+def can_be_scaled(data: bytes) -> bool:
+    """libjpeg decodes a lossless file at full size whatever it is asked for, and some Pillows let that overflow."""
+    at = 2
+    while found := _ANY_SEGMENT.search(data, at):
+        _, marker, length = _SEGMENT.unpack(found[0])
+        if marker == _SCAN or marker in _LOSSLESS:
+            return marker == _SCAN
+        at = found.start() + 2 + length
+    return True
 
 
 def top_of(data: bytes, size: tuple[int, int], height: int) -> bytearray | None:

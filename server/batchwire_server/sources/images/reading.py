@@ -40,13 +40,16 @@ class Reader:
     """One opened image. `size` is that of the file, and `scaled_size` that of its pixels, `scale` times less."""
 
     def __init__(self, file: Image.Image, path: str, at_least: tuple[int, int] | None) -> None:
-        """A JPEG is decoded at 1/2, 1/4 or 1/8 scale where that leaves `at_least` this size."""
+        """A lossy JPEG is decoded at 1/2, 1/4 or 1/8 scale where that leaves `at_least` this size."""
         self._file, self._path, self._jpeg, self.size = file, path, None, file.size
-        drafted = at_least and file.draft(None, at_least)
-        self.scale = round(self.size[0] / drafted[1][2]) if drafted else 1
-        if file.format in ("JPEG", "MPO") and file.mode in ("RGB", "L") and (source := getattr(file, "fp", None)):
+        data = None
+        if file.format in ("JPEG", "MPO") and (source := getattr(file, "fp", None)):
             source.seek(0)
-            self._jpeg = source.read()
+            data = source.read()
+        drafted = file.draft(None, at_least) if at_least and data and jpeg.can_be_scaled(data) else None
+        self.scale = round(self.size[0] / drafted[1][2]) if drafted else 1
+        if data and file.mode in ("RGB", "L"):
+            self._jpeg = data
         else:
             # A PNG's tag may follow its pixels, and Pillow turns a TIFF upright itself and then drops the tag.
             file.load()
