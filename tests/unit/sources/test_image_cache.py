@@ -6,7 +6,7 @@ import random
 import shutil
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from batchwire.errors import SettingsError
 from batchwire_server.caching.folder import bounds
@@ -169,3 +169,13 @@ def test_other_files_refuse_it(tmp_path, name, stream):
 def test_python_code_is_sent_to_its_own_option():
     with pytest.raises(SettingsError, match=r"--cache-samples .* Pipeline\(\.\.\., cache=True\)"):
         parse_targets(["app.py:train"], {"cache_samples": True})
+
+
+def test_a_truncated_file_is_served_only_while_pillow_is_told_to_load_it(tmp_path, monkeypatch):
+    fill(tmp_path, {"cut.jpg": BAD["cut.jpg"]})
+    pipeline = load(tmp_path, "photos", cache_samples=True, random_resized_crop=8)
+    with monkeypatch.context() as lenient:
+        lenient.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+        assert epoch(pipeline) == epoch(load(tmp_path, "photos", random_resized_crop=8))
+    with pytest.raises(SettingsError, match="truncated"):
+        pipeline.dataset[0]

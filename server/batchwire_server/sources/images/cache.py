@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import ImageFile, features
 from PIL import __version__ as pillow_version
-from PIL import features
 
 from batchwire.errors import SettingsError
 from batchwire_server.caching.store import SampleStore
@@ -80,5 +80,7 @@ def _stamp(path: str) -> bytes | None:
         tick = _FINE_TICK_NS if status.st_ctime_ns % _SECOND_NS else _COARSE_TICK_NS
         if abs(time.time_ns() - status.st_ctime_ns) > tick:
             # The inode tells files apart that a moved folder or a changed link has exchanged.
-            return b"%d %d %d %d" % (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamp = b"%d %d %d %d" % (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            # Code that is served beside the folder may set this at any time. Pillow then fills in what a file lacks.
+            return stamp + b" lenient" if ImageFile.LOAD_TRUNCATED_IMAGES else stamp
     return None
