@@ -26,7 +26,7 @@ def can_be_scaled(data: bytes) -> bool:
     while found := _ANY_SEGMENT.search(data, at):
         _, marker, length = _SEGMENT.unpack(found[0])
         if marker == _SCAN or marker in _LOSSLESS:
-            return marker == _SCAN
+            return marker not in _LOSSLESS
         at = found.start() + 2 + length
     return True
 
