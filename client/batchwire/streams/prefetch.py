@@ -3,6 +3,7 @@
 It only receives bytes. Building tensors gives up the GIL many times a batch, so that is left to the loop's thread.
 """
 
+import os
 import threading
 import time
 from collections import deque
@@ -34,6 +35,7 @@ class Prefetcher:
         self._reader_waits = self._loop_waits = self._closed = self._paused = False
         self._error: BaseException | None = None
         self.complete = False  # The stream has ended, well or badly.
+        self._owner = os.getpid()
         self._launch()
 
     def confirm(self) -> None:
@@ -67,6 +69,8 @@ class Prefetcher:
 
     def close(self) -> None:
         self._closed = True
+        if os.getpid() != self._owner:  # A forked child shares the sockets, and may have inherited a lock held.
+            return
         self.stream.close()
         # The garbage collector may call this on the reader's own thread, which may hold the lock.
         if self._thread is not threading.current_thread():

@@ -50,7 +50,7 @@ class Session:
         self._parked: tuple[Request, Prefetcher] | None = None  # Open at the request's cursor, between two loops.
         self._layout: tuple[list[Request], EpochLayout] | None = None  # The latest, and the requests that it answers.
         self._info: dict[str, Any] | None = None
-        weakref.finalize(self, _close_all, self._open, os.getpid())
+        weakref.finalize(self, _close_all, self._open)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.connections, self.dataset, self._retry_for, self._prefetch, *filter(None, [self.params])
@@ -199,7 +199,7 @@ class Session:
 
     def release_all(self) -> None:
         self._speculation = self._parked = None
-        _close_all(self._open, os.getpid())
+        _close_all(self._open)
 
     def sessions(self) -> list[dict[str, Any]]:
         """The accounts of this loader, from the servers that have one and can be reached."""
@@ -220,6 +220,6 @@ class Session:
         return answers
 
 
-def _close_all(sources: set[Prefetcher], owner: int) -> None:
-    while sources and os.getpid() == owner:  # A forked child shares the sockets, and must leave them open.
+def _close_all(sources: set[Prefetcher]) -> None:
+    while sources:
         sources.pop().close()

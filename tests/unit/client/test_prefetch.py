@@ -1,5 +1,6 @@
 """The prefetcher: a bounded queue in front of a stream, which may begin as a speculation."""
 
+import os
 import threading
 from contextlib import closing
 from types import SimpleNamespace
@@ -120,3 +121,12 @@ def test_closing_ends_the_thread_and_is_never_taken_for_the_epochs_end(hang_at):
     assert stopped(source) <= (hang_at or 2) + 1
     with pytest.raises(BatchwireError, match="was closed"):
         source.get()
+
+
+def test_a_forked_child_closes_nothing_and_takes_no_lock(monkeypatch):
+    with closing(Prefetcher(Steps(9), 1)) as source:
+        stalled(source)
+        with source._lock, monkeypatch.context() as forked:
+            forked.setattr(os, "getpid", os.getppid)
+            source.close()
+        assert not source.stream.closed.is_set()

@@ -1,9 +1,11 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire.streams.replicas.leases import LeaseTable
+from batchwire.streams.replicas.replica import Replica
 
 
 def test_a_failure_at_a_step_that_a_twin_has_sent_loses_no_step():
@@ -54,3 +56,18 @@ def test_every_step_comes_once_and_in_order_whatever_fails(start, count, window,
         send(leases[0])
         take()
     assert taken == list(range(start, start + count))
+
+
+@pytest.mark.parametrize("opening", [0.001, 0.05, 0.25, 2])
+def test_a_lease_grows_until_most_of_it_is_work_however_slowly_it_opens(opening):
+    replica, step_seconds = Replica(None), 0.001
+    for _ in range(40):
+        replica.learn(steps := replica.lease_steps, steps, opening + steps * step_seconds, opening)
+    assert replica.lease_seconds == pytest.approx(max(0.25, 3 * opening), rel=0.05)
+
+
+def test_one_stalled_opening_makes_no_huge_lease():
+    replica = Replica(None)
+    replica.learn(100, 100, 0.25, 0.001)
+    replica.learn(100, 100, 60.25, 60)
+    assert replica.lease_steps <= 200

@@ -9,6 +9,7 @@ from batchwire.transport.connection import Connection
 logger = logging.getLogger("batchwire")
 
 _LEASE_SECONDS = 0.25  # Long enough that a request costs little, and short enough to follow a change of speed.
+_OPENINGS = 3  # Where a request is slow to open, as over TLS on a long link, a lease lasts so many times that.
 
 
 @dataclass(eq=False)
@@ -21,15 +22,17 @@ class Replica:
     workers: int = 1
     batch_bytes: float = 0.0
     lease_seconds: float = _LEASE_SECONDS
-    _rate: float = 0.0  # Steps a second, in one lease.
+    _steps: float = 0.0  # That fill a lease's time, smoothed.
 
     @property
     def lease_steps(self) -> int:
         """The steps of its next lease: one for each of its workers at least, and more the faster it has been."""
-        return max(self.workers, round(self._rate * _LEASE_SECONDS))
+        return max(self.workers, round(self._steps))
 
-    def learn(self, steps: int, size: int, seconds: float) -> None:
-        self._rate += (0.5 if self._rate else 1.0) * (steps / max(seconds, 1e-6) - self._rate)
+    def learn(self, steps: int, size: int, seconds: float, opening: float) -> None:
+        """From a lease that has ended. `opening` is the part of its seconds before its first frame."""
+        fitting = steps * max(_LEASE_SECONDS, _OPENINGS * opening) / max(seconds, 1e-6)
+        self._steps += (0.5 if self._steps else 1.0) * (fitting - self._steps)
         if steps:
             self.batch_bytes, self.lease_seconds = size / steps, seconds
 

@@ -245,14 +245,14 @@ class _Read:
         return min(replica.lease_steps, own // (2 * _THREADS), share), own * len(self._replicas)
 
     def _fetch(self, replica: Replica, lease: Lease) -> None:
-        first, size, started = lease.step, 0, False
+        first, size, started, opening = lease.step, 0, False, 0.0
         fault: BatchwireError | None = None
         try:
             with self._span(replica, lease) as items:
                 for item in items:
                     if isinstance(item, EpochLayout):
                         check_same(self._stream.layout or item, item)
-                        replica.workers, started = item.workers, True
+                        replica.workers, started, opening = item.workers, True, time.monotonic() - lease.since
                         continue
                     size += item.size
                     replica.log_recovery()
@@ -263,7 +263,7 @@ class _Read:
         except BatchwireError as error:
             fault = error
         with self._lock:
-            replica.learn(lease.step - first, size, time.monotonic() - lease.since)
+            replica.learn(lease.step - first, size, time.monotonic() - lease.since, opening)
             if lease.superseded:
                 if lease.step == first and self._in_use(replica):
                     self._health[replica] = None  # It may be frozen.
