@@ -82,7 +82,7 @@ def test_much_padded_rows_are_sent_without_their_padding(pad, dtype):
 def test_stored_floats_get_a_palette_as_collated_ones_do():
     images = normalised(8, 3, 64, 64).numpy()
     pipeline = Pipeline([{"image": one} for one in images], collate_fn=PadCollate(stack={"image"}))
-    job = MakeBatches("data", 0, 0, [Draws(0, 0, 8, [*range(8)], 0)], palette=True)
+    job = MakeBatches(dataset="data", seed=0, epoch=0, batches=[Draws(0, 0, 8, [*range(8)], 0)], palette=True)
     for flat in (from_columns({"image": (images, None)}, pipeline.collate_fn), None):
         make_batches(Fetcher("data", pipeline), flat, job, (output := Inline()).write, 2**30)
         (message,) = messages_in(output.data)
