@@ -31,6 +31,8 @@ def batches(source: Prefetcher, delivery: Delivery, meter: Meter, stop: int) -> 
     ahead: tuple[Batch, Staged] | None = None
     while True:
         asked = time.perf_counter()
+        if ahead:
+            source.check_open()
         current = ahead or _stage_next(source, delivery)
         if current is None:
             meter.waited += time.perf_counter() - asked

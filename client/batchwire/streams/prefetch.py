@@ -52,13 +52,16 @@ class Prefetcher:
                 self._changed.wait()
                 self.stream.request.link.waited(since)
             self._loop_waits = False
-            if self._closed:
-                raise BatchwireError("The loader was closed, or given another state, while this loop was running.")
+            self.check_open()
             if self._items:
                 return self._pop()
         if self._error is not None:
             raise self._error
         return None
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise BatchwireError("The loader was closed, or given another state, while this loop was running.")
 
     def put_back(self, layout: EpochLayout) -> None:
         with self._lock:

@@ -6,8 +6,12 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from batchwire import BatchwireError, DataError
+from batchwire.delivery.batches import batches
+from batchwire.delivery.devices import Delivery
+from batchwire.stats import Meter
 from batchwire.streams.link import Link
 from batchwire.streams.prefetch import Prefetcher
 from batchwire.wire.messages import Batch
@@ -130,3 +134,14 @@ def test_a_forked_child_closes_nothing_and_takes_no_lock(monkeypatch):
             forked.setattr(os, "getpid", os.getppid)
             source.close()
         assert not source.stream.closed.is_set()
+
+
+def test_a_batch_that_was_staged_ahead_is_not_given_once_the_loader_has_another_state():
+    delivery, source = Delivery(torch.device("cpu"), False), Prefetcher(Steps(9), 4)
+    delivery.ahead = True  # As on a GPU.
+    stalled(source)
+    loop = batches(source, delivery, Meter(), 9)
+    assert next(loop)[0].step == 0
+    source.close()
+    with pytest.raises(BatchwireError, match="given another state"):
+        next(loop)
