@@ -18,6 +18,7 @@ from batchwire_server.caching.identity import Identity, digest_of
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.sources.python import pinning
 from batchwire_server.worker.targets import load_targets
+from tests.support.apps.inspected import Made
 from tests.support.caching import Worker
 
 SIZE, UNTRIED = 16, 5
@@ -153,22 +154,11 @@ def among_many_texts(root):
 def in_an_arrow_column(root):
     """As pandas keeps its texts."""
     paths = pa.chunked_array([[f"{root}/{index}.bin" for index in range(SIZE)]])
-    return Listed(lambda index: read_in_c(paths[index].as_py()), SIZE)
+    return Made(SIZE, lambda index: read_in_c(paths[index].as_py()))
 
 
 def tiled(root):
-    return Listed(lambda index: in_both(Files(root, None), index % SIZE), 3 * SIZE)
-
-
-class Listed:
-    def __init__(self, read, size):
-        self.read, self.size = read, size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return self.read(index)
+    return Made(3 * SIZE, lambda index: in_both(Files(root, None), index % SIZE))
 
 
 MAKERS = [mapped, remembered, among_many_texts, in_an_arrow_column, tiled]
@@ -229,12 +219,12 @@ def test_a_file_that_a_sample_looked_for_is_followed_when_it_appears(root, tmp_p
     def label(index):
         return len(path.read_text()) if exists(path := root / f"{index}.txt") else 0
 
-    worker = Worker(Pipeline(Listed(label, SIZE), cache=True), tmp_path / "cache")
+    worker = Worker(Pipeline(Made(SIZE, label), cache=True), tmp_path / "cache")
     before = worker.epoch()
 
     (root / f"{UNTRIED}.txt").write_text("cat")
 
-    assert before != worker.epoch() == Worker(Pipeline(Listed(label, SIZE)), tmp_path).epoch()
+    assert before != worker.epoch() == Worker(Pipeline(Made(SIZE, label)), tmp_path).epoch()
 
 
 def test_labels_in_shared_memory_count():
@@ -254,8 +244,8 @@ def test_a_temporary_file_of_a_load_is_no_data(tmp_path):
             os.mknod(path := f"{folder}/frame.bin")  # As a command would make it, out of Python's sight.
             return index + len(Path(path).read_bytes())
 
-    (worker := Worker(Pipeline(Listed(converted, SIZE), cache=True), tmp_path)).epoch()
+    (worker := Worker(Pipeline(Made(SIZE, converted), cache=True), tmp_path)).epoch()
     size = (records := worker.store.path / "records").stat().st_size
-    Worker(Pipeline(Listed(converted, SIZE), cache=True), tmp_path).epoch()
+    Worker(Pipeline(Made(SIZE, converted), cache=True), tmp_path).epoch()
 
     assert list(tmp_path.glob("samples/*/records")) == [records] and records.stat().st_size == size
