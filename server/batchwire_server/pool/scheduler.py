@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,17 +119,26 @@ class Pool:
             self._scale_down(time.monotonic(), 0)
 
     def submit(
-        self, job: Job, *, expected_bytes: int = 0, attempts: int = ATTEMPTS, affinity: object = None
+        self,
+        job: Job,
+        *,
+        expected_bytes: int = 0,
+        attempts: int = ATTEMPTS,
+        affinity: object = None,
+        owner: Hashable = None,
     ) -> asyncio.Future[Reply]:
-        """Cancel the future to drop the job. A job may wait in a busy worker behind one of the same `affinity`."""
+        """Cancel the future to drop the job. A job may wait in a busy worker behind one of the same `affinity`.
+
+        The `owner` is the training job that it is for: all ranks of one pass the same value.
+        """
         request = _Request(job, asyncio.get_running_loop().create_future(), expected_bytes, attempts, affinity)
         self._queue.append(request)
         self._dispatch()
         return request.future
 
-    async def run(self, job: Job, attempts: int = ATTEMPTS) -> tuple[Any, bytes]:
+    async def run(self, job: Job, attempts: int = ATTEMPTS, *, owner: Hashable = None) -> tuple[Any, bytes]:
         """A job's result and payload. Raises the error that it ended in."""
-        reply = await self.submit(job, attempts=attempts)
+        reply = await self.submit(job, attempts=attempts, owner=owner)
         payload = bytes(reply.payload)
         reply.release()
         return reply.result, payload
