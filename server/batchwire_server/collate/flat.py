@@ -33,11 +33,17 @@ class FlatBatches:
 
     fields: Sequence[Field]
     keys: tuple[str, ...] | None = None  # Of a batch that is a dict. Otherwise it is a tuple.
+    chosen: Array | None = None  # The row of each sample, where the dataset is only some of them.
+
+    def rows_of(self, batches: Sequence[list[int]], count: int) -> Array:
+        """Those of the batches' `count` samples, end to end."""
+        indices = np.fromiter(chain.from_iterable(batches), np.int64, count)
+        return indices if self.chosen is None else self.chosen[indices]
 
     def gather(self, batches: Sequence[list[int]]) -> Iterator[tuple[Any, ...]]:
         """The arrays of each batch."""
         bounds = list(accumulate(map(len, batches), initial=0))
-        rows = np.fromiter(chain.from_iterable(batches), np.int64, bounds[-1])
+        rows = self.rows_of(batches, bounds[-1])
         spans = list(map(slice, bounds, bounds[1:]))
         outputs: list[Iterator[Any]] = []
         for field in self.fields:

@@ -153,6 +153,10 @@ class HuggingFaceEncoder:
             word_starts = np.fromiter(chain.from_iterable(_first_tokens(each.word_ids) for each in encodings), np.int64)
         return Encoded(ids, lengths, cut, type_ids, word_starts)
 
+    @property
+    def id_count(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
+
     def decode(self, ids: list[int]) -> list[str]:
         return [(self._tokenizer.id_to_token(each) if 0 <= each < 2**32 else None) or f"<{each}>" for each in ids]
 

@@ -23,6 +23,9 @@ class SourceOptions(BaseModel):
     fingerprint: str | None = Field(
         None, description="Names this version of the data in checkpoints. Default: a digest of the content."
     )
+    holdout: float | None = Field(
+        None, gt=0, lt=1, description="Set aside this share of the samples, such as 0.02, and serve it as NAME.holdout."
+    )
 
     @field_validator("*", mode="before")
     @classmethod

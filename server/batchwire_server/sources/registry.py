@@ -1,15 +1,16 @@
 """The registry of source kinds.
 
 A kind is a folder here. Its `options` module holds a model, which any process may import. Its `source` module has
-`recognizes(source)` and `load(options, cache_dir)`, and is imported only where workers run, since only they may see
-the data. So the HTTP process checks a dataset against the options of all kinds together.
+`claims(config)` and `load(options, cache_dir)`, and is imported only where workers run, since only they may see the
+data. So the HTTP process checks a dataset against the options of all kinds together.
 
 Python code is the exception: it takes parameters and may give several pipelines, so `worker/targets` calls it itself.
 """
 
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import create_model
 from pydantic.fields import FieldInfo
@@ -21,25 +22,57 @@ from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.storage.urls import shown
 from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.tokens.options import TokenOptions
 
 if TYPE_CHECKING:
     from batchwire_server.pipeline.definition import Pipeline
 
-# By folder: what messages call the kind, and its options. The first that recognizes a source gets it.
+# By folder: what messages call the kind, and its options. The first that claims a source gets it.
 KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
+    "tokens": ("flat token files", TokenOptions),
     "shards": ("streamed shards", ShardOptions),
     "images": ("an image folder", FolderOptions),
     "tables": ("a table", TableOptions),
 }
 
-_MODELS: tuple[type[SourceOptions], ...] = (PythonOptions, *(model for _, model in KINDS.values()))
+# The most derived first, since the first to define an option gives its flag the choices and the help.
+_MODELS = (PythonOptions, *sorted((model for _, model in KINDS.values()), key=lambda model: -len(model.__mro__)))
 DatasetConfig = create_model("DatasetConfig", __base__=_MODELS, __module__=__name__)
 
 
+class Opened(NamedTuple):
+    """A source's samples, and the last step, such as packing, which any part of them can take."""
+
+    samples: "Pipeline"
+    finish: Callable[["Pipeline"], "Pipeline"] = lambda samples: samples
+
+
+class OtherKind(SettingsError):
+    """The finding that a source, by its content, is for the kind in `folder`."""
+
+    folder: str
+
+
 def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
-    modules = ((import_module(f"{__package__}.{folder}.source"), *kind) for folder, kind in KINDS.items())
-    asked = ShardOptions if getattr(config, "stream", None) else None
-    module, kind, model = next(found for found in modules if found[2] is asked or found[0].recognizes(config.source))
+    """All of a source's samples, whatever its `holdout`."""
+    samples, finish = open_source(config, cache_dir)
+    return finish(samples)
+
+
+def open_source(config: SourceOptions, cache_dir: Path) -> Opened:
+    try:
+        return _open_as(next(folder for folder in KINDS if _module(folder).claims(config)), config, cache_dir)
+    except OtherKind as found:
+        folder = found.folder
+    return _open_as(folder, config, cache_dir)
+
+
+def _module(folder: str) -> Any:
+    return import_module(f"{__package__}.{folder}.source")
+
+
+def _open_as(folder: str, config: SourceOptions, cache_dir: Path) -> Opened:
+    kind, model = KINDS[folder]
     others = config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields)))
     if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
         advice = " Files that are served with --stream take those." if model is TableOptions else ""
@@ -48,8 +81,8 @@ def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
         raise SettingsError(
             f"{shown(config.source)} is read as {kind}, which has no use for {as_flags(others)}.{advice}"
         )
-    pipeline: Pipeline = module.load(model(**config.model_dump(exclude_unset=True, include=own)), cache_dir)
-    return pipeline
+    loaded = _module(folder).load(model(**config.model_dump(exclude_unset=True, include=own)), cache_dir)
+    return loaded if isinstance(loaded, Opened) else Opened(loaded)
 
 
 def as_flags(options: Any) -> str:

@@ -10,6 +10,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.pipeline.definition import Pipeline, is_streamed
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.transforms.first_look import first_look
+from batchwire_server.transforms.holdout import Consecutive, Side
 from batchwire_server.transforms.packed_rows import PackedRows
 from batchwire_server.transforms.packed_streams import PackedIterable, PackedShards
 
@@ -61,7 +62,8 @@ def check_samples(pipelines: Mapping[str, Pipeline]) -> None:
 def _row_length(dataset: Any) -> int | None:
     if isinstance(dataset, PackedShards | PackedIterable):
         return dataset.packer.row_length
-    return dataset.row_length if isinstance(dataset, PackedRows) else None
+    dataset = dataset.dataset if isinstance(dataset, Side) else dataset
+    return dataset.row_length if isinstance(dataset, PackedRows | Consecutive) else None
 
 
 def _reading(decode: Callable[[list[int]], list[str]], ids: list[int]) -> list[str] | str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import BatchwireError, DataError
@@ -21,6 +22,7 @@ from batchwire_server.pipeline.torch_internals import Reserve
 from batchwire_server.sampling.plan import Draws, name_indices
 from batchwire_server.sources.simple import SimpleDataset
 from batchwire_server.sources.tables.dataset import CachedDataset
+from batchwire_server.transforms.holdout import Side
 from batchwire_server.worker.palette_work import Scratch, palettes_of
 from batchwire_server.worker.preview.document import preview_json
 from batchwire_server.worker.ragged_bundles import ragged_bundles
@@ -43,8 +45,10 @@ def flat_batches(pipeline: Pipeline) -> FlatBatches | None:
         return None
     if type(dataset) is SimpleDataset and pipeline.collate_fn is pad_collate:
         return from_pairs(dataset.__getitems__(range(len(dataset))))
+    dataset, chosen = (dataset.dataset, dataset.indices) if type(dataset) is Side else (dataset, None)
     if type(dataset) is CachedDataset and (stored := dataset.stored_columns()) is not None:
-        return from_columns(stored, pipeline.collate_fn)
+        flat = from_columns(stored, pipeline.collate_fn)
+        return flat and replace(flat, chosen=chosen)
     return None
 
 

@@ -70,7 +70,7 @@ def ragged_bundles(
     if any(draws.repeated for draws in batches):
         return None
     bounds = np.fromiter(accumulate([len(draws.indices) for draws in batches], initial=0), np.int64)
-    rows = np.fromiter(chain.from_iterable([draws.indices for draws in batches]), np.int64, bounds[-1])
+    rows = flat.rows_of([draws.indices for draws in batches], bounds[-1])
     columns = [_Column(field, rows, bounds) for field in flat.fields]
     sizes = np.sum([column.sizes for column in columns], axis=0)
     cells = tokens = 0

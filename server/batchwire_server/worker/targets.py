@@ -17,8 +17,9 @@ from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.sources.python import source as python
 from batchwire_server.sources.python.building import seed_globals
 from batchwire_server.sources.python.offer import Offer
-from batchwire_server.sources.registry import load_source
+from batchwire_server.sources.registry import open_source
 from batchwire_server.sources.storage.urls import shown, without_url_secrets
+from batchwire_server.transforms.holdout import split
 from batchwire_server.transforms.mix import mix
 from batchwire_server.worker.caches import open_caches
 
@@ -108,16 +109,23 @@ def _load(
     name: str, target: Target, loaded: dict[str, Pipeline], cache_dir: Path, params: Params | None
 ) -> tuple[dict[str, Pipeline], Offer]:
     seed_globals()
+    if (options := python_options(target)) and options.holdout:
+        raise SettingsError(
+            "holdout is for data files, since it cannot turn off what Python code augments. Leave it out, and split "
+            "there: train, val = torch.utils.data.random_split(dataset, [0.98, 0.02], torch.Generator().manual_seed(0))"
+        )
     if isinstance(target, Pickled):
         sys.path[:0] = [entry for entry in target.sys_path if entry not in sys.path]
         return python.load(name, pickle.loads(Path(target.path).read_bytes()), target.options, params)
-    if options := python_options(target):
+    if options:
         return python.load(name, python.find(options), options, params)
     if isinstance(target, MixConfig):
         if unknown := [part for part in target.mix if part not in loaded]:
             raise SettingsError(f"it mixes {unknown[0]!r}, which is not one of {', '.join(loaded) or 'the datasets'}.")
         parts = {part: loaded[part] for part in target.mix}
-        pipeline = mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)
+        pipelines = {name: mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)}
     else:
-        pipeline = load_source(target, cache_dir)
-    return {name: pipeline}, Offer(datasets=(name,), shape={"loader": name})
+        samples, finish = open_source(target, cache_dir)
+        sides = {name: samples} if target.holdout is None else split(name, samples, target.holdout)
+        pipelines = {side: finish(pipeline) for side, pipeline in sides.items()}
+    return pipelines, Offer(datasets=tuple(pipelines), shape={"loader": name})

@@ -22,6 +22,10 @@ _FILES_READ = 16
 _BYTES_READ = 1 << 16
 
 
+def claims(config: FolderOptions) -> bool:
+    return recognizes(config.source)
+
+
 def recognizes(source: str) -> bool:
     """Whether it is a folder of images, and not one of table shards."""
     if (local := local_path(source)) is None:

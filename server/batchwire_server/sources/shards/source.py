@@ -47,8 +47,12 @@ _RECIPE_OPTIONS = (
 _log = logging.getLogger("batchwire")
 
 
+def claims(config: ShardOptions) -> bool:
+    return bool(config.stream) or recognizes(config.source)
+
+
 def recognizes(source: str) -> bool:
-    """Tar shards, which are always streamed. Any other source comes here by `--stream`."""
+    """Tar shards, which are always streamed."""
     if source and (path := Path(source).expanduser()).is_dir():
         names = [entry.name for entry in islice(path.iterdir(), _GLANCE)] if os.access(path, os.R_OK) else []
         return bool(_tar_shards(names, preferred=False)) and not image_folders.recognizes(source)

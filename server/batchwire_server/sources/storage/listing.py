@@ -76,6 +76,11 @@ def as_folder(path: str) -> str:
     return path if not path or path.endswith("/") else f"{path}/"
 
 
+def splits_in(names: Sequence[str]) -> set[str]:
+    """Those of train, test, val and dev that are a word in any of the names."""
+    return {split for name in names for split in _SPLIT.findall(name.lower())}
+
+
 def not_shards(folder: str, names: Sequence[str]) -> SettingsError:
     return SettingsError(
         f"{folder} holds files that do not look like shards of one dataset: {_some(names, 8)}. "
@@ -129,7 +134,7 @@ def _shards(
             f"{where} holds no data files and no class folders of images. "
             f"For shards in subfolders, give a glob such as '{where}/**/*.parquet'."
         )
-    if len({split for name in names for split in _SPLIT.findall(name.lower())}) > 1:
+    if len(splits_in(names)) > 1:
         raise not_shards(where, names)
     chosen = [by_name.pop(name) for name in names]
     if by_name:

@@ -50,7 +50,7 @@ class Conversion:
         warnings: list[str] = []
         with _progress_bar(self._files) as report:
             first, table, sample = self._first_rows()
-            roles = assign_roles(table, sample, options, self._note)
+            roles = self._roles(table, sample)
             del sample
             parser = RowParser(roles, self._known_labels)
             with closing(self._chunks(first, table, roles, parser, report)) as chunks:
@@ -84,6 +84,16 @@ class Conversion:
     def _note(self, message: str) -> None:
         self._notes[message] = None
 
+    def _roles(self, table: Table, sample: list[list[Any]]) -> ColumnRoles:
+        return assign_roles(table, sample, self._options, self._note)
+
+    def _columns(self, roles: ColumnRoles) -> list[str]:
+        """Those whose cells `_parse` gets."""
+        return roles.columns
+
+    def _parse(self, parser: RowParser, cells: Sequence[Any]) -> ParsedRow:
+        return parser.parse(cells)
+
     def _first_rows(self) -> tuple[int, Table, list[list[Any]]]:
         """The first file that has any rows, since a job may write empty shards."""
         options = self._options
@@ -101,18 +111,18 @@ class Conversion:
         size = 0
         for at in range(first, len(self._files)):
             if at > first:
-                table = open_table(self._files[at], self._options, roles.columns, self._note)
+                table = open_table(self._files[at], self._options, self._columns(roles), self._note)
                 if not table.columns and not table.sample():
                     self._note(f"{table.path.name} has no rows.")
                     continue
-            positions = [table.position(name) for name in roles.columns]
+            positions = [table.position(name) for name in self._columns(roles)]
             parser.begin(table, self._options.decimal, self._note)
             with closing(table.rows(positions, partial(report, at))) as rows:
                 for number, row in rows:
                     try:
                         if isinstance(row, BadRow):
                             raise row
-                        parsed = parser.parse(row)
+                        parsed = self._parse(parser, row)
                     except BadRow as fault:
                         self._bad_row(f"{table.place(number)}: {fault}")
                         continue

@@ -35,7 +35,7 @@ class TableOptions(LabelOptions, PackOptions):
     )
     max_length: int | None = Field(None, ge=1, description="Cut each row to this many tokens. Default: cut nothing.")
 
-    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "text"] | None = Field(
+    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "tokens"] | None = Field(
         None, description="The file format. Default: from the file's name and first bytes."
     )
     encoding: str | None = Field(None, description="The text encoding. Default: UTF-8, UTF-16 or Windows-1252.")

@@ -11,6 +11,7 @@ from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sources.class_names import NotAList, class_names_in
+from batchwire_server.sources.registry import Opened
 from batchwire_server.sources.storage.fetched import Fetched, listing_stamp
 from batchwire_server.sources.storage.urls import shown
 from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Facts, Origin, cached_table, on_disk
@@ -30,16 +31,23 @@ _CONVERSION_VERSION = 3
 _log = logging.getLogger("batchwire")
 
 
-def recognizes(source: str) -> bool:
+def claims(config: TableOptions) -> bool:
     """Whatever no other kind has taken, so that the error for a missing file comes from here."""
     return True
 
 
-def load(options: TableOptions, cache_dir: Path) -> Pipeline:
+def load(options: TableOptions, cache_dir: Path) -> Opened:
     """Converts the source if the cache lacks it. Leaves no thread or open reader behind, so a fork may follow."""
     check_options(options)
     encoder = load_encoder(options.tokenizer, options.max_length)
-    table = _table(options, encoder, cache_dir)
+    pipeline = pipeline_of(converted(options, encoder, cache_dir), options, encoder)
+    if options.pack is None:
+        return Opened(pipeline)
+    pack = partial(packed, row_length=options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
+    return Opened(pipeline, pack)
+
+
+def pipeline_of(table: CachedTable, options: TableOptions, encoder: Encoder) -> Pipeline:
     facts, columns = table.facts, dict(table.columns)
     for note in facts.notes:
         _log.info("%s: %s", Path(shown(options.source)).name, note)
@@ -51,7 +59,7 @@ def load(options: TableOptions, cache_dir: Path) -> Pipeline:
     multi_hot = len(names or ()) if kind == "multi" and columns["labels"].offsets is not None else None
     fixed = [name for name, column in columns.items() if column.values.ndim > 1 or (name, kind) == ("labels", "multi")]
     content = hashlib.sha256(f"{facts.digest} {kind} {encoder.pad_id}".encode()).hexdigest()[:32]
-    pipeline = Pipeline(
+    return Pipeline(
         CachedDataset(table.rows, columns, multi_hot),
         collate_fn=PadCollate(pad_value=encoder.pad_id, stack=fixed),
         lengths=None if lengths is None else lengths.values,
@@ -61,12 +69,11 @@ def load(options: TableOptions, cache_dir: Path) -> Pipeline:
         fingerprint=options.fingerprint or content,
         decode=encoder.decode if facts.has_text or options.tokenizer else None,
     )
-    if options.pack is None:
-        return pipeline
-    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
 
 
-def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> tuple[TableOptions, list[str] | None]:
+def shared_labels(
+    options: TableOptions, encoder: Encoder, cache_dir: Path, conversion: type[Conversion] = Conversion
+) -> tuple[TableOptions, list[str] | None]:
     """The class names that `labels_from` gives, and the options with the kind of label that goes with them."""
     known_labels = None
     if options.labels_from is not None:
@@ -77,7 +84,7 @@ def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> t
         except NotAList:
             # With the same options as the training set, this is the same cache entry, and so costs nothing.
             training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
-            facts = _table(training, encoder, cache_dir).facts
+            facts = converted(training, encoder, cache_dir, conversion).facts
             if (known_labels := facts.label_names) is None:
                 problem = f"--labels-from needs classes, and {shown(options.labels_from)} has none in its label column."
                 raise SettingsError(problem) from None
@@ -85,15 +92,17 @@ def shared_labels(options: TableOptions, encoder: Encoder, cache_dir: Path) -> t
     return options, known_labels
 
 
-def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTable:
-    options, known_labels = shared_labels(options, encoder, cache_dir)
+def converted(
+    options: TableOptions, encoder: Encoder, cache_dir: Path, conversion: type[Conversion] = Conversion
+) -> CachedTable:
+    options, known_labels = shared_labels(options, encoder, cache_dir, conversion)
     source, files = options.source, find_files(options.source, options.format, _log.info)
     options = options.model_copy(update={"source": shown(source)})
 
     def convert(paths: list[Path], writer: CacheWriter) -> Facts:
         megabytes = sum(file.size for file in files) / 1e6
         _log.info("Converting %s (%s MB) into the cache.", options.source, f"{megabytes:,.1f}")
-        return Conversion(paths, options, encoder, known_labels).run(writer)
+        return conversion(paths, options, encoder, known_labels).run(writer)
 
     def fetch_and_convert(writer: CacheWriter) -> Facts:
         # If the conversion fails, the copies stay for the next start, which may have other options.
@@ -104,7 +113,8 @@ def _table(options: TableOptions, encoder: Encoder, cache_dir: Path) -> CachedTa
         notes, warnings = (list(map(copies.with_urls, lines)) for lines in (facts.notes, facts.warnings))
         return facts._replace(notes=notes, warnings=warnings)
 
-    reading = options.model_dump(mode="json", exclude={"source", "tokenizer", "labels_from", "fingerprint", "pack"})
+    apart = {"source", "tokenizer", "labels_from", "fingerprint", "pack", "holdout"}
+    reading = options.model_dump(mode="json", exclude=apart)
     recipe = [_CONVERSION_VERSION, reading, options.pack is not None, encoder.identity, known_labels]
     if files[0].is_local:
         paths = [Path(file.url) for file in files]

@@ -1,0 +1,1 @@
+"""Token sources: flat files of token ids, mapped in place and served as consecutive rows."""
