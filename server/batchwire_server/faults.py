@@ -1,6 +1,6 @@
 """The faults that the server's processes tell apart. A trainer sees each as the `BatchwireError` that it is."""
 
-from batchwire.errors import DataError
+from batchwire.errors import DataError, UnavailableError
 
 
 class CollationError(DataError):
@@ -21,6 +21,10 @@ class KilledWorkers(DataError):
 
 class WorkerLost(Exception):
     """A worker that died or hung as it started. The message completes "the worker ..."."""
+
+
+class LoadHung(UnavailableError):
+    """A load of the targets that was given up. The message has its stack."""
 
 
 class NodeLost(EOFError):

@@ -37,12 +37,15 @@ class InlineWorker:
     def send(self, job, expected_bytes):
         self._jobs.put_nowait(pickle.dumps(replace(job, probe=self._backend.probe) if type(job) is Describe else job))
 
+    def recall(self):
+        """Its jobs end before anything else runs."""
+
     async def receive(self):
         self._backend.jobs.append(job := pickle.loads(await self._jobs.get()))
         await asyncio.sleep(0)
         return Reply(self._runner.run(job, (output := Inline()).write), memoryview(output.data))
 
-    async def stop(self, *, hung=False):
+    async def stop(self, *, hung=False, refused=False):
         return "was stopped."
 
 

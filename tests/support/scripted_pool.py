@@ -36,23 +36,27 @@ class ScriptedWorker:
 
     def __init__(self, name):
         self.name, self.jobs, self.replies, self.stopped = name, deque(), [], None
+        self.recalled = []
         self._events = asyncio.Queue()
 
     def send(self, job, expected_bytes):
         self.jobs.append(job)
+
+    def recall(self):
+        self.recalled.append(self.jobs[0])
 
     async def receive(self):
         if isinstance(event := await self._events.get(), Exception):
             raise event
         return event
 
-    async def stop(self, *, hung=False):
+    async def stop(self, *, hung=False, refused=False):
         self.stopped = "hung" if hung else "stopped"
         return "was stopped."
 
-    async def finish(self, result=None, payload=b""):
+    async def finish(self, result=None, payload=b"", **facts):
         """Answers its oldest job, and returns that."""
-        self.replies.append(reply := Reply(result, memoryview(payload)))
+        self.replies.append(reply := Reply(result, memoryview(payload), **facts))
         job = self.jobs.popleft()
         self._events.put_nowait(reply)
         await settle()
@@ -71,7 +75,7 @@ class ScriptedBackend:
     def workers(self):
         return [worker for worker in self.started if worker.stopped is None]
 
-    async def start_worker(self):
+    async def start_worker(self, lane=False):
         if self.refusal is not None:
             raise self.refusal
         self.started.append(worker := ScriptedWorker(f"worker {len(self.started)}"))

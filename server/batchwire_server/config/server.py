@@ -1,6 +1,7 @@
 """The server's settings. Flags, BATCHWIRE_* variables and the [server] table of batchwire.toml follow from them."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -53,6 +54,15 @@ class ServerSettings(BaseModel):
         description="fork loads the data once and shares it; spawn loads it in each worker. Default: fork on Linux.",
     )
     batch_timeout: float = Field(300, gt=0, description="Seconds after which a worker counts as hung, and is replaced.")
+    load_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds after which a load of the targets, other than the server's first, counts as hung. "
+        "Default: judged by its progress, and by the load before.",
+    )
+    worker_growth_mb: float = Field(
+        2048, ge=0, description="The most that a worker's own memory grows before it is replaced; 0 for no limit."
+    )
     cache_dir: str = Field(
         default_factory=_default_cache_dir, description="Where converted files are kept. Default: ~/.cache/batchwire."
     )
@@ -80,6 +90,11 @@ class ServerSettings(BaseModel):
 
     log_format: Literal["plain", "json"] = Field("plain", description="Text, or one JSON object a line.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least logged.")
+
+    @property
+    def forks(self) -> bool:
+        """Whether local workers fork from a template that has loaded the targets."""
+        return self.start_method == "fork" or (self.start_method is None and sys.platform == "linux")
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod

@@ -73,6 +73,7 @@ class ServerEnd:
         self._socket = own
         self._loop = asyncio.get_running_loop()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
+        self._ready = asyncio.Event()
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
         """`fds` must stay open until the answer comes. A dead peer shows in `receive`."""
@@ -124,10 +125,11 @@ class ServerEnd:
         return view
 
     async def _readable(self) -> None:
-        ready, fd = asyncio.Event(), self._socket.fileno()
-        self._loop.add_reader(fd, ready.set)
+        fd = self._socket.fileno()
+        self._ready.clear()
+        self._loop.add_reader(fd, self._ready.set)
         try:
-            await ready.wait()
+            await self._ready.wait()
         finally:
             if self._socket.fileno() >= 0:
                 self._loop.remove_reader(fd)
@@ -138,3 +140,4 @@ class ServerEnd:
             self._loop.remove_writer(fd)
             self._outbox.clear()
             self._socket.close()
+            self._ready.set()  # Whoever waits to receive finds the end.

@@ -62,6 +62,7 @@ class Fetcher:
         self.skips, self.unbatched = pipeline.on_error == "skip", pipeline.defaults.unbatched
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
+        self.between_samples: Callable[[], None] = lambda: None  # It may end a fetch with a `DataError`.
         self._is_warm = False
         self.variant = 0  # Another gives other draws from the generators that user code owns, and from those alone.
         self._roots = {"dataset": self.dataset, "collate_fn": pipeline.collate_fn}
@@ -181,6 +182,7 @@ class Fetcher:
         dataset, faults = self.dataset, {}
         samples: list[Any] = []
         for index in indices:
+            self.between_samples()
             try:
                 samples.append(dataset[index])
             except USER_FAILURES as error:

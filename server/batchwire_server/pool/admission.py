@@ -8,10 +8,11 @@ from contextlib import nullcontext
 
 from batchwire.errors import BatchwireError, SettingsError
 from batchwire.wire.fingerprints import differ
-from batchwire_server.faults import WorkerLost
+from batchwire_server.faults import LoadHung, WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description
 from batchwire_server.ipc.loading import Stock, TakeStock
 from batchwire_server.pool.backend import Backend, Worker
+from batchwire_server.pool.loading import LoadWatch
 from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts
 
 logger = logging.getLogger("batchwire")
@@ -22,19 +23,26 @@ _PROBE_ATTEMPTS = 2  # One death may be chance. After two, a dataset is describe
 class Admission:
     """The source of new workers, and the description of each dataset that they must match."""
 
-    def __init__(self, backend: Backend, names: Sequence[str] | None, timeout: float) -> None:
+    def __init__(
+        self, backend: Backend, names: Sequence[str] | None, timeout: float, watch: LoadWatch | None = None
+    ) -> None:
         """Without `names`, the first worker is asked for them."""
-        self._backend, self._names, self._timeout = backend, names, timeout
+        self._backend, self._names, self._timeout, self._watch = backend, names, timeout, watch
         self.datasets: dict[str, Description] = {}
         self.stock = Stock()
         self._checked: Hashable = None
         self._deaths: Counter[str] = Counter()
         self._turn = asyncio.Lock()
 
-    async def new_worker(self) -> Worker:
+    @property
+    def delay(self) -> str:
+        """What holds up a worker that is starting, where that is known."""
+        return "" if self._watch is None else self._watch.delay
+
+    async def new_worker(self, is_extra: bool = False) -> Worker:
         """Raises `BatchwireError` or `WorkerLost`."""
         while True:
-            worker = await self._backend.start_worker()
+            worker = await self._start(lane=is_extra)
             try:
                 async with nullcontext() if worker.load is None else self._turn:
                     if worker.load is None or worker.load != self._checked:
@@ -45,14 +53,22 @@ class Admission:
                 ending = await worker.stop(hung=death.hung)
                 if self._deaths[death.dataset] > _PROBE_ATTEMPTS or death.dataset in self.datasets:
                     raise WorkerLost(f"{'hung. ' if death.hung else ''}{ending}") from None
-            except BaseException:
-                await worker.stop()
+            except BaseException as error:
+                await worker.stop(refused=isinstance(error, Exception))
                 raise
 
     async def new_lane(self) -> tuple[Worker, bool]:
         """A worker that has run nothing, and whether its data is known to be the others'."""
-        worker = await self._backend.start_worker(lane=True)
+        worker = await self._start(lane=True)
         return worker, worker.load is not None and worker.load == self._checked
+
+    async def _start(self, lane: bool) -> Worker:
+        """A load that hangs gets another try, since a connection or a lock may have been at fault."""
+        try:
+            return await self._backend.start_worker(lane)
+        except LoadHung as error:
+            logger.warning("Trying again. %s", error)
+        return await self._backend.start_worker(lane)
 
     async def _check(self, worker: Worker) -> None:
         if self._names is None:

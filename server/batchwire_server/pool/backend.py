@@ -21,6 +21,7 @@ class Reply:
     free: Callable[[], None] = lambda: None
     released: bool = False
     is_own: bool = False  # The payload's memory is this reply's alone, so it may be kept after all.
+    outgrown: int = 0  # The bytes by which its worker has grown, if that is past `worker_growth_mb`.
 
     def release(self) -> None:
         self.released = True
@@ -37,12 +38,15 @@ class Worker(Protocol):
     def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         """Queues a job without waiting."""
 
+    def recall(self) -> None:
+        """Asks it to drop its oldest job between two samples, without waiting. That job is still answered."""
+
     async def receive(self) -> Reply:
         """The reply to the oldest job. Raises `EOFError` when the worker dies, with or without a job."""
         ...
 
-    async def stop(self, *, hung: bool = False) -> str:
-        """Ends the worker if need be, frees what it held, and says how it ended."""
+    async def stop(self, *, hung: bool = False, refused: bool = False) -> str:
+        """Ends the worker if need be, frees what it held, and says how it ended. `refused` is for its data."""
         ...
 
 
@@ -52,7 +56,7 @@ class Backend(Protocol):
     async def start_worker(self, lane: bool = False) -> Worker:
         """Raises `BatchwireError` where the targets cannot be loaded, and `WorkerLost` where trying again may help.
 
-        One for a `lane` must start even where the pool's workers have taken every CPU.
+        One for a `lane`, as an extra worker is too, must start even where the pool's workers have taken every CPU.
         """
         ...
 

@@ -14,6 +14,8 @@ from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Backend
+from batchwire_server.pool.loading import LoadWatch
+from batchwire_server.pool.pace import Pace
 from batchwire_server.pool.processes import Processes
 from batchwire_server.pool.scheduler import Pool
 
@@ -25,7 +27,7 @@ class Launcher:
 
     def __init__(self, targets: Mapping[str, Target], settings: ServerSettings, least: int, most: int) -> None:
         self.targets, self.settings, self._least, self.most = targets, settings, least, most
-        self._has_launched = False
+        self._first_watch: LoadWatch | None = None
 
     def code_files(self) -> list[str]:
         return code_files(self.targets.values(), _MOST_FILES if self.settings.ray is None else None)
@@ -36,18 +38,22 @@ class Launcher:
     @asynccontextmanager
     async def pool(self, spec: LoadSpec) -> AsyncIterator[Pool]:
         """The pool is yet to be started. Leaving the context ends every worker."""
-        settings, is_first, self._has_launched = self.settings, not self._has_launched, True
+        settings, is_first = self.settings, self._first_watch is None
+        watch = LoadWatch(settings, like=self._first_watch)
+        self._first_watch = self._first_watch or watch
         backend: Backend
         if settings.ray is None:
-            backend = Processes(spec, settings, self.most)
+            backend = Processes(spec, settings, self.most, watch)
         else:
             from batchwire_server.pool.ray.actors import Actors
 
-            backend = Actors(spec, settings, is_first)
+            backend = Actors(spec, settings, is_first, watch)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(backend.close)
-            admission = Admission(backend, None, settings.batch_timeout)
-            pool = Pool(admission, self.most, settings.batch_timeout, self._least, settings.idle_timeout)
+            admission = Admission(backend, None, settings.batch_timeout, watch)
+            pool = Pool(
+                admission, self.most, settings.batch_timeout, self._least, settings.idle_timeout, Pace.of(settings)
+            )
             stack.push_async_callback(pool.close)
             yield pool
 

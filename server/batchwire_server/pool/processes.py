@@ -1,15 +1,10 @@
 """Workers as processes on this machine, seen from the HTTP process."""
 
 import asyncio
-import io
 import os
-import signal
 import socket
-import subprocess
-import sys
-import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,110 +15,57 @@ from batchwire_server.ipc.channel import ServerEnd
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.loading import LoadSpec, TakeStock
-from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
-from batchwire_server.ipc.slots import Slot, Slots, nameless_file
+from batchwire_server.ipc.slots import Slot, Slots
+from batchwire_server.ipc.worker_file import activity_of, new_worker_file, read_stack, recall
 from batchwire_server.pool.backend import Reply
+from batchwire_server.pool.loading import LoadWatch
+from batchwire_server.pool.template import Template, name_ending
 
 _SLOT_BYTES = 128 * 1024  # A smaller result fits the socket's buffer, and needs no slot.
-_ANSWER_SECONDS = 30  # For the template to fork or reap; a fork copies the page tables of all the data.
-_DISMISS_SECONDS = 1  # For it to reap a worker whose ending nobody needs to know, so that shutting down is quick.
-_EXIT_SECONDS = 2  # For the template to run the user's exit handlers.
-_STACK_BYTES = 16_384
-
-
-class _Template:
-    """The handle of the template process, from which workers fork."""
-
-    def __init__(self) -> None:
-        own, other = socket.socketpair()
-        command = [sys.executable, "-P", "-m", "batchwire_server.worker.main"]
-        environment = {**os.environ, **WORKER_ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
-        environment.pop("BATCHWIRE_TOKEN", None)
-        lifeline, self._lifeline = map(io.FileIO, os.pipe(), "rw")
-        with other, lifeline:
-            # In a session of its own, Ctrl-C reaches the server alone, which then ends the rest in order.
-            self._process = subprocess.Popen(
-                [*command, str(other.fileno()), str(os.getpid()), str(lifeline.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[other.fileno(), lifeline.fileno()],
-                env=environment,
-                start_new_session=True,
-            )
-        self._channel = ServerEnd(own)
-        self._turn = asyncio.Lock()
-        self.alive = True
-        self.workers = 0
-
-    async def ask(self, message: Any, fds: Sequence[int] = (), timeout: float | None = _ANSWER_SECONDS) -> Any:
-        # Shielded, as an answer left unread would be taken for the next one.
-        answer = await asyncio.shield(self._ask(message, [os.dup(fd) for fd in fds], timeout))
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    async def _ask(self, message: Any, fds: Sequence[int], timeout: float | None) -> Any:
-        try:
-            async with self._turn:
-                if self.alive:
-                    self._process.send_signal(signal.SIGCONT)  # Were it stopped, no worker could be replaced.
-                    self._channel.send(message, fds)
-                    with suppress(EOFError, TimeoutError):
-                        return (await asyncio.wait_for(self._channel.receive(), timeout))[0]
-                    await self.close()
-                return WorkerLost(f"lost its parent process, which {_ending(self._process.returncode or 0)}.")
-        finally:
-            for fd in fds:
-                os.close(fd)
-
-    async def close(self) -> None:
-        if not self.alive:
-            return
-        self.alive = False
-        self._channel.close()
-        try:
-            await self._wait()
-        finally:
-            with self._lifeline, suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # Also whatever user code started.
-        await self._wait()
-
-    async def _wait(self) -> None:
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+_DISMISS_SECONDS = 1  # For the template to reap a worker whose ending nobody needs, so that shutting down is quick.
 
 
 class _ProcessWorker:
     """The handle of one worker process."""
 
-    def __init__(self, template: _Template, slots: Slots, own: socket.socket, preloaded: bool) -> None:
+    def __init__(self, template: Template, slots: Slots, own: socket.socket, preloaded: bool) -> None:
         self._template, self._slots = template, slots
         self._channel = ServerEnd(own)
-        self._stack_file = nameless_file()
+        self._file = new_worker_file()
         self._assigned: deque[Slot | None] = deque()
-        self._pid = 0
+        self._pid = self._jobs = 0
         self._died = False
         template.workers += 1
         self.name = ""
         self.load: Hashable = template if preloaded else object()
 
-    async def start(self, other: socket.socket) -> None:
+    async def start(self, other: socket.socket, watch: LoadWatch) -> None:
         with other:
-            self._pid = await self._template.ask(("fork",), [other.fileno(), self._stack_file])
+            self._pid = await self._template.ask(("fork",), [other.fileno(), self._file])
         self.name = f"process {self._pid}"
-        error, _ = await self._receive()
+        inspect = partial(asyncio.to_thread, activity_of, self._pid, self._file)
+        error, _ = await watch.bound(self._receive(), inspect, is_load=self.load is not self._template)
         if error is not None:
             raise error
 
     def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
+        self._jobs += 1
         slot = None
         with suppress(OSError):  # Out of descriptors. The socket will do.
             slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
         self._assigned.append(slot)
         self._channel.send(job, () if slot is None else [slot.fd])
 
+    def recall(self) -> None:
+        recall(self._file, self._jobs - len(self._assigned) + 1)
+
     async def receive(self) -> Reply:
-        (result, start, end), payload = await self._receive()
+        (result, start, end, outgrown), payload = await self._receive()
+        reply = self._reply(result, start, end, payload)
+        reply.outgrown = outgrown
+        return reply
+
+    def _reply(self, result: Any, start: int, end: int, payload: memoryview) -> Reply:
         slot = self._assigned.popleft()
         if slot is None:
             return Reply(result, payload, is_own=True)
@@ -137,66 +79,51 @@ class _ProcessWorker:
             self._died = True
             raise
 
-    async def stop(self, *, hung: bool = False) -> str:
-        dismissed = not (hung or self._died)  # Its data was refused, or the server is shutting down.
+    async def stop(self, *, hung: bool = False, refused: bool = False) -> str:
+        dismissed = not (hung or self._died)
         ending = "was dismissed."
         try:
             if self._pid:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_DISMISS_SECONDS if dismissed else None):
-                        ending = f"{_ending(await self._template.ask(('reap', self._pid, hung)))}."
+                        ending = f"{name_ending(await self._template.ask(('reap', self._pid, hung)))}."
         except WorkerLost as error:
             ending = str(error)
         finally:
             self._template.workers -= 1
-            stack = _readable(os.pread(self._stack_file, _STACK_BYTES, 0))
-            os.close(self._stack_file)
+            stack = read_stack(self._file)
+            os.close(self._file)
             self._channel.close()
             for slot in filter(None, self._assigned):
                 slot.close()
-        if dismissed and self._pid and not self._template.workers:
+        if refused and not self._template.workers:
             await self._template.close()  # The next worker loads anew, and so finds data that has been restored.
         if hung:
             return f"Its stack:\n{stack}" if stack else "It gave no stack, so it was probably stopped."
         return f"{ending} Its stack:\n{stack}" if stack else ending
 
 
-def _readable(dump: bytes) -> str:
-    """Without the long list of modules that faulthandler adds to a crash."""
-    return dump.decode(errors="replace").partition("\nExtension modules:")[0].strip()
-
-
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    hint = " (out of memory?)" if -code == signal.SIGKILL else ""
-    return f"was killed by {next((known.name for known in signal.Signals if known == -code), -code)}{hint}"
-
-
 class Processes:
     """The backend whose workers are local processes."""
 
-    def __init__(self, spec: LoadSpec, settings: ServerSettings, workers: int) -> None:
-        method = settings.start_method or ("fork" if sys.platform == "linux" else "spawn")
-        self._preload = method == "fork"
+    def __init__(self, spec: LoadSpec, settings: ServerSettings, workers: int, watch: LoadWatch) -> None:
+        self._preload, self._watch = settings.forks, watch
         self._launch = (spec, settings.model_copy(update={"token": None}), self._preload)
         self._slots = Slots(most_spare=2 * workers + 4)
-        self._template: _Template | None = None
-        self._starting = asyncio.Lock()
+        self._template: Template | None = None
+        self._launching: asyncio.Task[Template] | None = None
 
     async def start_worker(self, lane: bool = False) -> _ProcessWorker:
-        async with self._starting:
-            if self._template is None or not self._template.alive:
-                self._template = _Template()
-                try:
-                    await self._template.ask(self._launch, timeout=None)
-                except Exception:
-                    await self._template.close()
-                    raise
+        if (template := self._template) is None or not template.alive:
+            # All who wait share one try and its outcome, or a load that hangs would hold them up one after another.
+            if self._launching is None or self._launching.done():
+                self._launching = asyncio.create_task(self._new_template())
+                self._launching.add_done_callback(lambda task: task.cancelled() or task.exception())
+            template = await asyncio.shield(self._launching)
         own, other = socket.socketpair()
-        worker = _ProcessWorker(self._template, self._slots, own, self._preload)
+        worker = _ProcessWorker(template, self._slots, own, self._preload)
         try:
-            await worker.start(other)
+            await worker.start(other, self._watch)
         except BaseException as error:
             ending = await worker.stop()
             if isinstance(error, EOFError):
@@ -204,7 +131,20 @@ class Processes:
             raise
         return worker
 
+    async def _new_template(self) -> Template:
+        template = Template()
+        try:
+            await template.launch(self._launch, self._watch, self._preload)
+        except BaseException:
+            await template.close()
+            raise
+        self._template = template
+        return template
+
     async def close(self) -> None:
         self._slots.close()
+        if self._launching is not None:
+            self._launching.cancel()
+            await asyncio.wait([self._launching])
         if self._template is not None:
             await self._template.close()

@@ -1,72 +1,59 @@
-"""The worker pool: a first-come, first-served queue of jobs, and the workers that take them.
+"""The worker pool: its jobs, its size, and the patrol that keeps any one of them from holding up the others.
 
-Each worker has a supervisor, a task that starts it and replaces it whenever it dies or hangs. Between its bounds, the
-pool adds supervisors while jobs wait, and ends those whose workers stay idle.
+Between its bounds, the pool grows while jobs wait, and shrinks when workers stay idle. A job cannot be paused, so while
+long ones occupy the workers that are due to another owner, extra workers stand in for those.
 """
 
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
-from batchwire.errors import BatchwireError, SettingsError, UnavailableError
-from batchwire_server.faults import KilledWorkers, NodeLost, WorkerLost
-from batchwire_server.ipc.jobs import Job, name_job
+from batchwire.errors import SettingsError
+from batchwire_server.faults import WorkerLost
+from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.loading import Stock
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Reply, Worker
+from batchwire_server.pool.dispatch import Dispatcher
+from batchwire_server.pool.fair_queue import Request
+from batchwire_server.pool.pace import Pace
+from batchwire_server.pool.supervisor import Supervisor, Tally
 
 logger = logging.getLogger("batchwire")
 
 ATTEMPTS = 3  # Workers that one job may cost. One or two deaths can be chance; three are the job's doing.
-_RESTART_SECONDS = (0.1, 10)  # The first and the longest pause after a worker fails to start.
-_CHECK_SECONDS = 0.1  # Between checks of the queue.
-_BACKLOG_CHECKS = 5  # Jobs must wait at this many checks in a row for the pool to grow.
-
-
-@dataclass(eq=False)
-class _Request:
-    """A job that is queued or running, and the future of its reply."""
-
-    job: Job
-    future: asyncio.Future[Reply]
-    expected_bytes: int
-    attempts: int
-    affinity: object
-    deaths: int = 0
-
-
-@dataclass(eq=False)
-class _LiveWorker:
-    """A worker that takes jobs, and those that it has."""
-
-    worker: Worker
-    deadline: asyncio.Timeout
-    running: deque[_Request] = field(default_factory=deque)
-    since: float = field(default_factory=time.monotonic)  # When the first of `running` began, or the last job ended.
-    supervisor: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
+_CHECK_SECONDS = 0.1  # Between patrols.
+_BACKLOG_CHECKS = 5  # Jobs must wait at this many patrols in a row for the pool to grow.
+_FAR_LONGER = 4  # Times the quickest owner's job. Owners whose jobs are about as long simply take turns.
 
 
 class Pool:
     """A queue of jobs, and from `least` to `most` workers."""
 
     def __init__(
-        self, admission: Admission, most: int, timeout: float, least: int | None = None, idle_timeout: float = 60
+        self,
+        admission: Admission,
+        most: int,
+        timeout: float,
+        least: int | None = None,
+        idle_timeout: float = 60,
+        pace: Pace | None = None,
     ) -> None:
-        self._admission, self._timeout, self._idle_timeout = admission, timeout, idle_timeout
+        self._admission, self._idle_timeout, self._pace = admission, idle_timeout, pace or Pace()
         self.least, self.most = least or most, most
-        self.size = self.least  # Supervisors, with or without a worker.
-        self._autoscaler: asyncio.Task[None] | None = None
-        self._queue: deque[_Request] = deque()
-        self._live: list[_LiveWorker] = []
-        self._supervisors: set[asyncio.Task[None]] = set()
+        self.size = self.least  # Supervisors, with or without a worker. Extras do not count.
+        self._dispatcher, self._tally = Dispatcher(timeout), Tally()
+        self._queue = self._dispatcher.queue
+        self._supervisors: list[Supervisor] = []
+        self._extras: list[Supervisor] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_work = asyncio.Event()
+        self._backlog_checks, self._last_backlog = 0, time.monotonic()
         self.datasets = admission.datasets
-        self.started = self._is_closed = False
-        self.restarts = 0
-        self.busy_seconds = 0.0
+        self.started = False
 
     @property
     def stock(self) -> Stock:
@@ -74,15 +61,31 @@ class Pool:
 
     @property
     def alive(self) -> int:
-        return len(self._live)
+        return len(self._dispatcher.live)
 
     @property
     def busy(self) -> int:
-        return sum(bool(live.running) for live in self._live)
+        return self._dispatcher.busy
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._dispatcher.busy_seconds
+
+    @property
+    def restarts(self) -> int:
+        return self._tally.restarts
+
+    @restarts.setter
+    def restarts(self, count: int) -> None:
+        self._tally.restarts = count
+
+    @property
+    def outgrown(self) -> int:
+        return self._tally.outgrown
 
     @property
     def queued(self) -> int:
-        return sum(not request.future.done() for request in self._queue)
+        return sum(1 for _ in self._queue)
 
     @property
     def depth(self) -> int:
@@ -91,32 +94,35 @@ class Pool:
 
     @property
     def is_crowded(self) -> bool:
-        return len(self._queue) >= self.depth
+        return any(len(account.waiting) >= self.depth for account in self._queue.active)
+
+    def is_crowded_for(self, owner: Hashable) -> bool:
+        """Whether this owner has more jobs waiting than its share of the workers needs."""
+        return self._queue.length(owner) >= max(2, self.depth // max(1, self._queue.owners))
 
     async def start(self) -> None:
         """Returns once the first worker has loaded and described every dataset."""
+        began = time.monotonic()
         try:
             first = await self._admission.new_worker()
         except WorkerLost as error:
             raise SettingsError(f"While it loaded the data, the first worker {error}") from None
-        self._add_supervisors([first, *[None] * (self.least - 1)])
-        if self.least < self.most:
-            self._autoscaler = asyncio.create_task(self._autoscale())
+        self._pace = self._pace.after_start(time.monotonic() - began)
+        self._supervisors += [self._supervise(first), *(self._supervise() for _ in range(self.least - 1))]
+        self._keep(asyncio.create_task(self._patrol()))
         await asyncio.sleep(0)
         self.started = True
 
     async def close(self) -> None:
-        tasks = [*self._supervisors, *filter(None, [self._autoscaler])]
-        for task in tasks:
+        self._dispatcher.close()
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        self._is_closed = True
-        self._dispatch()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def make_room(self) -> None:
         """Ends the spare workers that are idle now, so that another pool can have their CPUs."""
-        if not self.queued:
-            self._scale_down(time.monotonic(), 0)
+        if self._queue.turn() is None:
+            self._shrink(time.monotonic(), 0)
 
     def submit(
         self,
@@ -127,13 +133,14 @@ class Pool:
         affinity: object = None,
         owner: Hashable = None,
     ) -> asyncio.Future[Reply]:
-        """Cancel the future to drop the job. A job may wait in a busy worker behind one of the same `affinity`.
+        """Cancel the future to drop the job, or to stop it. It may wait in a worker behind one of its `affinity`.
 
         The `owner` is the training job that it is for: all ranks of one pass the same value.
         """
-        request = _Request(job, asyncio.get_running_loop().create_future(), expected_bytes, attempts, affinity)
-        self._queue.append(request)
-        self._dispatch()
+        request = Request(job, asyncio.get_running_loop().create_future(), expected_bytes, attempts, affinity, owner)
+        self._queue.add(request)
+        self._dispatcher.dispatch()
+        self._has_work.set()
         return request.future
 
     async def run(self, job: Job, attempts: int = ATTEMPTS, *, owner: Hashable = None) -> tuple[Any, bytes]:
@@ -147,141 +154,79 @@ class Pool:
         """As `Admission.new_lane`. The worker is outside the pool's size, and is the caller's to stop."""
         return await self._admission.new_lane()
 
-    def _add_supervisors(self, workers: list[Worker | None]) -> None:
-        for worker in workers:
-            self._supervisors.add(supervisor := asyncio.create_task(self._supervise(worker)))
-            supervisor.add_done_callback(self._supervisors.discard)
+    def _supervise(self, worker: Worker | None = None, is_extra: bool = False) -> Supervisor:
+        supervisor = Supervisor(self._admission, self._dispatcher, self._tally, worker, is_extra)
+        self._keep(supervisor.task)
+        return supervisor
 
-    async def _autoscale(self) -> None:
-        checks, last_backlog = 0, time.monotonic()
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _patrol(self) -> None:
         while True:
+            # A job whose worker is being stopped is in no queue, and comes back with no `submit`.
+            if not (self._queue.owners or self._extras or self.size > self.least or self.alive < self.size):
+                self._has_work.clear()
+                await self._has_work.wait()
             await asyncio.sleep(_CHECK_SECONDS)
-            now, size = time.monotonic(), self.size
-            checks, last_backlog = (checks + 1, now) if self.queued else (0, last_backlog)
-            # Doubling waits for the workers before to start, so a full cluster is not asked for ever more.
-            if checks >= _BACKLOG_CHECKS and self.alive == size < self.most:
-                checks, self.size = 0, min(2 * size, self.most)
-                self._add_supervisors([None] * (self.size - size))
-            else:
-                self._scale_down(now - self._idle_timeout, last_backlog)
-            if self.size != size:
-                logger.info("The pool goes from %d to %d workers.", size, self.size)
+            now = time.monotonic()
+            for supervisor in (*self._supervisors, *self._extras):
+                supervisor.stop_unwanted(now, self._pace.grace)
+            self._resize(now)
+            self._staff_extras(now)
+            self._end_hopeless_waits(now)
+            self._queue.forget_idle()
 
-    def _scale_down(self, idle_before: float, last_backlog: float) -> None:
-        """Jobs go to the first idle worker, so the last ones stay idle when there are too many."""
-        empty = self._supervisors - {live.supervisor for live in self._live} if last_backlog < idle_before else ()
-        idle = [live.supervisor for live in reversed(self._live) if not live.running and live.since < idle_before]
-        for supervisor in [*empty, *idle]:
-            if supervisor is not None and not supervisor.cancelling() and self.size > self.least:
-                self.size -= 1
-                supervisor.cancel()
+    def _resize(self, now: float) -> None:
+        size, is_backlog = self.size, self._queue.turn() is not None
+        self._backlog_checks, self._last_backlog = (
+            (self._backlog_checks + 1, now) if is_backlog else (0, self._last_backlog)
+        )
+        # Doubling waits for the workers before to start, so a full cluster is not asked for ever more.
+        if self._backlog_checks >= _BACKLOG_CHECKS and self._dispatcher.regular == size < self.most:
+            self._backlog_checks, self.size = 0, min(2 * size, self.most)
+            self._supervisors += [self._supervise() for _ in range(self.size - size)]
+        elif size > self.least:
+            self._shrink(now - self._idle_timeout, self._last_backlog)
+        if self.size != size:
+            logger.info("The pool goes from %d to %d workers.", size, self.size)
 
-    def _dispatch(self) -> None:
-        if self._is_closed:
-            self._fail_queue("The server is shutting down, or has dropped this variant.")
-        while self._queue:
-            request = self._queue[0]
-            if not request.future.done():
-                live = self._worker_for(request)
-                if live is None:
-                    return
-                live.running.append(request)
-                live.worker.send(request.job, request.expected_bytes)
-                if len(live.running) == 1:
-                    self._start_clock(live)
-            self._queue.popleft()
+    def _shrink(self, idle_before: float, last_backlog: float) -> None:
+        empty = [one for one in self._supervisors if one.live is None and last_backlog < idle_before]
+        idle = [one for one in self._supervisors if one.live and not one.is_busy and one.live.since < idle_before]
+        for supervisor in [*empty, *reversed(idle)][: self.size - self.least]:
+            self.size -= 1
+            self._supervisors.remove(supervisor)
+            supervisor.end()
 
-    def _worker_for(self, request: _Request) -> _LiveWorker | None:
-        behind = None
-        for live in self._live:
-            if live.deadline.expired() or (live.supervisor is not None and live.supervisor.cancelling()):
-                continue
-            if not live.running:
-                return live
-            first, *others = live.running
-            # A suspect runs alone. On Ray, its reply may be lost when the job behind it kills the worker.
-            if request.affinity is not None and first.affinity is request.affinity and not (others or first.deaths):
-                behind = live if behind is None or live.since < behind.since else behind
-        return behind
+    def _staff_extras(self, now: float) -> None:
+        needed = min(self._extras_needed(now), self._pace.most_extras(self.size))
+        self._extras += [self._supervise(is_extra=True) for _ in range(needed - len(self._extras))]
+        for extra in self._extras[:needed]:
+            extra.needed_at = now
+        for extra in list(self._extras):
+            extra.wind_down(is_over := now - extra.needed_at > self._pace.linger)
+            if is_over and not extra.is_busy:
+                self._extras.remove(extra)
+                extra.end()
+        if self._extras:
+            self._dispatcher.dispatch()
 
-    def _start_clock(self, live: _LiveWorker) -> None:
-        live.since = time.monotonic()
-        if not live.deadline.expired():
-            live.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout if live.running else None)
+    def _extras_needed(self, now: float) -> int:
+        """The workers that the other owners lack, beside those that long jobs hold."""
+        dispatcher, accounts = self._dispatcher, self._queue.active
+        if len(accounts) < 2:
+            return 0
+        long = max(self._pace.long_job, _FAR_LONGER * min(account.cost for account in accounts))
+        held = Counter(live.account for live in dispatcher.live if live.running and now - live.since > long)
+        share = dispatcher.share
+        due = sum(min(share, one.workers + len(one.waiting)) for one in accounts if one not in held)
+        return max(0, held.total() + min(due, dispatcher.regular) - dispatcher.regular) if held and due else 0
 
-    async def _supervise(self, worker: Worker | None) -> None:
-        pause = _RESTART_SECONDS[0]
-        while True:
-            try:
-                worker = worker or await self._admission.new_worker()
-            except (BatchwireError, WorkerLost, OSError) as error:
-                reason = f"A new worker {error}" if isinstance(error, WorkerLost) else str(error)
-                logger.error("%s", reason)
-                if not self._live:
-                    self._fail_queue(f"The server has no workers. {reason}")
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _RESTART_SECONDS[1])
-                continue
-            await self._use(worker)
-            worker, pause = None, _RESTART_SECONDS[0]
-
-    async def _use(self, worker: Worker) -> None:
-        """Until it is lost."""
-        live = _LiveWorker(worker, asyncio.timeout(None))
-        try:
-            async with live.deadline:
-                self._live.append(live)
-                try:
-                    while True:
-                        self._dispatch()
-                        self._settle(live, await worker.receive())
-                finally:
-                    self._live.remove(live)
-        except Exception as error:
-            if not isinstance(error, EOFError | TimeoutError):  # Its jobs must not be left waiting for ever.
-                logger.exception("Cannot deal with a worker (%s).", worker.name)
-            await self._replace(live, hung=isinstance(error, TimeoutError), blame=not isinstance(error, NodeLost))
-        except asyncio.CancelledError:
-            self._queue.extend(live.running)
-            await worker.stop()
-            raise
-
-    def _settle(self, live: _LiveWorker, reply: Reply) -> None:
-        request = live.running.popleft()
-        self.busy_seconds += time.monotonic() - live.since
-        self._start_clock(live)
-        if request.future.done() or isinstance(reply.result, BatchwireError):
-            reply.release()
-            if not request.future.done():
-                request.future.set_exception(reply.result)
-        else:
-            request.future.set_result(reply)
-
-    async def _replace(self, live: _LiveWorker, hung: bool, blame: bool) -> None:
-        self.restarts += 1
-        suspect = live.running.popleft() if live.running and blame else None
-        self._queue.extendleft(reversed(live.running))
-        self._dispatch()
-        try:
-            ending = await live.worker.stop(hung=hung)
-        except asyncio.CancelledError:  # The pool shrank meanwhile, and its job must not go with it.
-            self._queue.extendleft(filter(None, [suspect]))
-            self._dispatch()
-            raise
-        if hung:
-            ending = f"was still at it after batch_timeout={self._timeout:g} seconds. {ending}"
-        doing = f", on {name_job(suspect.job)}" if suspect else ""
-        logger.warning("Replacing a worker (%s%s), which %s", live.worker.name, doing, ending)
-        if suspect is None or suspect.future.done():
-            return
-        suspect.deaths += 1
-        if suspect.deaths < suspect.attempts:
-            self._queue.appendleft(suspect)
-            self._dispatch()
-        else:
-            suspect.future.set_exception(KilledWorkers(name_job(suspect.job), suspect.deaths, ending))
-
-    def _fail_queue(self, reason: str) -> None:
-        while self._queue:
-            if not (future := self._queue.popleft().future).done():
-                future.set_exception(UnavailableError(reason))
+    def _end_hopeless_waits(self, now: float) -> None:
+        """A trainer that is told tries again for as long as it likes, so a start that is merely slow loses nobody."""
+        seconds = now - self._dispatcher.empty_since
+        if not self.alive and (self._tally.is_hung or seconds > self._pace.patience):
+            reason = self._admission.delay or self._tally.failure or "A new one has yet to start."
+            self._dispatcher.fail_queue(f"The server has had no workers for {seconds:.0f} seconds. {reason}")

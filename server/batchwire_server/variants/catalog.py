@@ -32,7 +32,7 @@ class Catalog:
         self.agreement = Agreement(self.commons)
         self.changed_files: list[str] = []  # On disk, since the code that is served was read.
         self.reload_error: str | None = None  # Why the code on disk is not served.
-        self.past_restarts, self.past_busy_seconds = 0, 0.0  # Of pools that have ended.
+        self.past_restarts, self.past_outgrown, self.past_busy_seconds = 0, 0, 0.0  # Of pools that have ended.
         self._loads: list[Load] = []
         self._versions: dict[str, Version] = {}
         self._base: Load | None = None
@@ -184,6 +184,7 @@ class Catalog:
         self._loads.remove(load)
         if load.pool is not None:
             self.past_restarts += load.pool.restarts
+            self.past_outgrown += load.pool.outgrown
             self.past_busy_seconds += load.pool.busy_seconds
         if not load.task.cancelled() and (error := load.task.exception()) is not None:
             logger.error("Lost %s.", _named(load), exc_info=error)

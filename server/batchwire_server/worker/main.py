@@ -28,6 +28,8 @@ from batchwire_server.ipc.channel import ChildEnd
 from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL
 from batchwire_server.ipc.slots import Inline, SlotWriter
+from batchwire_server.ipc.worker_file import clear_stack
+from batchwire_server.worker.attendant import Attendant
 
 if TYPE_CHECKING:
     from batchwire_server.worker.runner import Runner
@@ -55,6 +57,13 @@ def limit_threads() -> None:
     torch.set_num_threads(1)
 
 
+def _show_stack_on_signal(file: int, then_end: bool) -> None:
+    """A load is looked at while it goes on. A hung worker ends, which shows that its stack is complete."""
+    faulthandler.unregister(STACK_SIGNAL)
+    signal.signal(STACK_SIGNAL, signal.SIG_DFL)
+    faulthandler.register(STACK_SIGNAL, file, chain=then_end)
+
+
 def _connect(channel: int) -> ChildEnd:
     """A forked process that kept the socket open would hide this one's death from the server."""
     server = ChildEnd(channel)
@@ -67,7 +76,9 @@ class _Template:
 
     def __init__(self, server: ChildEnd) -> None:
         self._server = server
-        (self._spec, self._settings, self._preload), _ = server.receive()
+        (self._spec, self._settings, self._preload), (self._file,) = server.receive()
+        os.set_inheritable(self._file, False)
+        _show_stack_on_signal(self._file, then_end=False)
         self._runner: Runner | None = None
         self._lifelines: dict[int, int] = {}  # By each worker's process id.
         self._dying: list[int] = []
@@ -127,14 +138,12 @@ class _Template:
     def _be_worker(self, template: int, lifeline: int, held: int, channel: int, stack_file: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            for fd in (held, *self._lifelines.values()):
+            _show_stack_on_signal(stack_file, then_end=False)
+            for fd in (held, self._file, *self._lifelines.values()):
                 os.close(fd)
             forking.die_with_parent(template, lifeline)
             forking.reopen_inherited_files(keep=[stack_file])
             faulthandler.enable(stack_file)
-            # Chained to the default action, so that the worker's end shows that its stack is complete.
-            signal.signal(STACK_SIGNAL, signal.SIG_DFL)
-            faulthandler.register(STACK_SIGNAL, stack_file, chain=True)
             server = _connect(channel)
             try:
                 runner = self._runner or load_runner(self._spec, self._settings)
@@ -142,8 +151,10 @@ class _Template:
                 server.send(error)
             else:
                 limit_threads()
+                _show_stack_on_signal(stack_file, then_end=True)
+                clear_stack(stack_file)
                 server.send(None)
-                _work(server, channel, runner)
+                _work(server, channel, Attendant(runner, self._settings, stack_file))
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -171,7 +182,7 @@ def _wait(pid: int, seconds: float, options: int = 0) -> int | None:
     return found[1]
 
 
-def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
+def _work(server: ChildEnd, channel: int, attendant: Attendant) -> None:
     slot, mapped, incoming = SlotWriter(), False, select.poll()
     incoming.register(channel, select.POLLIN)
     while True:
@@ -181,12 +192,13 @@ def _work(server: ChildEnd, channel: int, runner: "Runner") -> None:
         if fds:
             slot.open(fds[0])
             mapped = True
-            result = runner.run(job, slot.write, slot.reserve)
+            result = attendant.run(job, slot.write, slot.reserve)
             slot.close()
-            server.send((result, slot.start, slot.end))
+            server.send((result, slot.start, slot.end, attendant.outgrown(job)))
         else:
             inline = Inline()
-            server.send((runner.run(job, inline.write), 0, 0), inline.data)
+            result = attendant.run(job, inline.write)
+            server.send((result, 0, 0, attendant.outgrown(job, len(inline.data))), inline.data)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The runner of jobs. One lives in each worker, wherever that worker is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,7 @@ class Runner:
         self, pipelines: Mapping[str, Pipeline], settings: ServerSettings, offers: Mapping[str, Offer] = {}
     ) -> None:
         self._pipelines, self._settings, self._offers = pipelines, settings, offers
+        self.between_samples: Callable[[], None] = lambda: None  # As a fetcher's.
         self._fetchers: dict[str, Fetcher] = {}
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
         self._lane = LaneHost(pipelines, int(settings.max_batch_mb * MB))
@@ -78,6 +79,7 @@ class Runner:
             )
             sampler = fetcher.pipeline.defaults.sampler
             fetcher.list_keys = fetcher.unbatched and sampler is not None and yields_lists(fetcher, sampler)
+            fetcher.between_samples = self.between_samples
             self._fetchers[name] = fetcher
         return self._fetchers[name]
 

@@ -27,7 +27,7 @@ _PER_DATASET = {  # By the field of `Totals`.
     "errors": ("stream_errors", "Streams that ended in an error."),
 }
 _NOT_NUMBERS = {"version", "code", "reloads", "changed_files", "reload_error"}
-_COUNTERS = ("worker_restarts", "worker_busy_seconds")
+_COUNTERS = ("worker_restarts", "workers_outgrown", "worker_busy_seconds")
 
 
 class ServerState(BaseModel):
@@ -39,6 +39,7 @@ class ServerState(BaseModel):
     workers_busy: int = Field(description="Workers that have a job.")
     worker_busy_seconds: float = Field(description="Time that workers spent on finished jobs.")
     worker_restarts: int = Field(description="Workers that died or hung.")
+    workers_outgrown: int = Field(description="Workers that were replaced for growing past worker_growth_mb.")
     queued_jobs: int = Field(description="Jobs that wait for a worker.")
     buffered_bytes: int = Field(description="Batches being computed, waiting to be sent, or kept to be shared.")
     buffer_limit_bytes: int = Field(description="The most that may be buffered.")
@@ -61,6 +62,7 @@ class ServerState(BaseModel):
             workers_busy=sum(pool.busy for pool in pools),
             worker_busy_seconds=catalog.past_busy_seconds + sum(pool.busy_seconds for pool in pools),
             worker_restarts=catalog.past_restarts + sum(pool.restarts for pool in pools),
+            workers_outgrown=catalog.past_outgrown + sum(pool.outgrown for pool in pools),
             queued_jobs=sum(pool.queued for pool in pools),
             buffered_bytes=budget.used,
             buffer_limit_bytes=budget.total,

@@ -6,8 +6,9 @@ A lost actor is replaced by a new one, not restarted in place, so that its data 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,23 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwire.errors import SettingsError
 from batchwire_server.config.server import ServerSettings
-from batchwire_server.faults import NodeLost, WorkerLost
+from batchwire_server.faults import LoadHung, NodeLost, WorkerLost
 from batchwire_server.ipc.code import code_root
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.loading import LoadSpec, TakeStock
-from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, read_stack
+from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, hung_stack, loading_activity, recall_job
+from batchwire_server.ipc.worker_file import Activity
 from batchwire_server.pool.backend import Reply
+from batchwire_server.pool.loading import LoadWatch
 
 logger = logging.getLogger("batchwire")
 
 _PING_SECONDS = 2  # Ray reports a death only to a caller, so an idle actor is called this often.
 _PLACEMENT_SECONDS = 30  # After this long without room for an actor, the log says so.
+_LAUNCH_SECONDS = 120  # For Ray to start an actor that needs no CPU, and so has nothing to wait for.
 _STACK_SECONDS = 15  # For a task on a hung actor's node to fetch its stack.
+_WAITING = "A worker is waiting for a free CPU in the Ray cluster."
 
 
 class _ActorWorker:
@@ -41,20 +46,51 @@ class _ActorWorker:
         self._actor = actor
         self._where: ActorAddress | None = None
         self._calls: deque[tuple[Any, Any]] = deque()  # For each job: a ping before it if the actor was idle, and it.
+        self._answered = 0
         self._sent = asyncio.Event()
         self._ending = "was stopped."
         self.name, self.is_stopped = "a Ray actor", False
 
-    async def start(self, *launch: Any) -> None:
-        notice = "A worker is waiting for a free CPU in the Ray cluster."
-        reminder = asyncio.get_running_loop().call_later(_PLACEMENT_SECONDS, logger.info, notice)
-        try:
-            self._where = where = await self._actor.locate.remote()
-        finally:
-            reminder.cancel()
+    async def start(self, launch: tuple[Any, ...], watch: LoadWatch, needs_cpu: bool) -> None:
+        self._where = where = await (self._await_cpu(watch) if needs_cpu else self._await_launch())
         self.name = f"Ray actor {where.pid} on {where.host}"
-        if (error := await self._actor.load.remote(*launch)) is not None:
+        error = await watch.bound(self._actor.load.remote(*launch), self._inspect)
+        if error is not None:
             raise SettingsError(f"On the Ray node {where.host}: {error}")
+
+    async def _await_cpu(self, watch: LoadWatch) -> ActorAddress:
+        """For as long as it takes, since the request is what makes Ray's autoscaler add a node. Jobs do not wait so."""
+        placed = asyncio.ensure_future(self._actor.locate.remote())
+        watch.delay = watch.delay or _WAITING
+        try:
+            if not (await asyncio.wait([placed], timeout=_PLACEMENT_SECONDS))[0]:
+                logger.info(_WAITING)
+            where: ActorAddress = await placed
+        finally:
+            placed.cancel()
+            watch.delay = "" if watch.delay is _WAITING else watch.delay
+        return where
+
+    async def _await_launch(self) -> ActorAddress:
+        try:
+            return await asyncio.wait_for(self._actor.locate.remote(), _LAUNCH_SECONDS)
+        except TimeoutError:
+            raise LoadHung(f"Ray has not started an actor within {_LAUNCH_SECONDS} seconds.") from None
+
+    async def _inspect(self) -> Activity:
+        with suppress(RayError, OSError, TimeoutError):
+            return await asyncio.wait_for(self._on_its_node(loading_activity), _STACK_SECONDS)
+        return Activity(cpu_seconds=None)
+
+    def _on_its_node(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A task beside the actor, which itself takes no call while it is busy."""
+        assert self._where is not None
+        there = NodeAffinitySchedulingStrategy(self._where.node, soft=False)
+        task = _as_task(function).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        return task.remote(self._where, *arguments)
+
+    def recall(self) -> None:
+        self._on_its_node(recall_job, self._answered + 1)
 
     def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         self._calls.append((None if self._calls else self._actor.ping.remote(), self._actor.run.remote(job)))
@@ -72,7 +108,7 @@ class _ActorWorker:
                     await self._actor.ping.remote()
             ping, call = self._calls[0]
             try:
-                result, payload = await call
+                result, payload, outgrown = await call
             except RayError:
                 await (ping or asyncio.sleep(0))
                 began = True
@@ -81,21 +117,25 @@ class _ActorWorker:
             self._ending = f"was lost. Ray says: {_last_line(error)}"
             raise (EOFError if began and _is_own_death(error) else NodeLost) from None
         self._calls.popleft()
-        return Reply(result, payload.data)
+        self._answered += 1
+        return Reply(result, payload.data, outgrown=outgrown)
 
-    async def stop(self, *, hung: bool = False) -> str:
+    async def stop(self, *, hung: bool = False, refused: bool = False) -> str:
         stack, self.is_stopped = "", True
         try:
             if hung and self._where is not None:
-                there = NodeAffinitySchedulingStrategy(self._where.node, soft=False)
-                task = ray.remote(read_stack).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
                 with suppress(RayError, OSError, TimeoutError):
-                    stack = await asyncio.wait_for(task.remote(self._where), _STACK_SECONDS)
+                    stack = await asyncio.wait_for(self._on_its_node(hung_stack), _STACK_SECONDS)
         finally:
             ray.kill(self._actor)
         if hung:
             return f"Its stack:\n{stack}" if stack else "It gave no stack."
         return self._ending
+
+
+@cache
+def _as_task(function: Callable[..., Any]) -> Any:
+    return ray.remote(function)
 
 
 def _is_own_death(error: RayError) -> bool:
@@ -112,10 +152,10 @@ def _last_line(error: RayError) -> str:
 class Actors:
     """The backend whose workers are Ray actors."""
 
-    def __init__(self, spec: LoadSpec, settings: ServerSettings, is_first: bool) -> None:
+    def __init__(self, spec: LoadSpec, settings: ServerSettings, is_first: bool, watch: LoadWatch) -> None:
         roots = dict.fromkeys(filter(None, (code_root(target, Path.cwd()) for target in spec.targets.values())))
         self._launch = spec, settings.model_copy(update={"token": None}), Path.cwd(), list(roots)
-        self._is_first = is_first
+        self._is_first, self._watch = is_first, watch
         self._guest: _ActorWorker | None = None
         self._kind = ray.remote(BatchwireWorker)
 
@@ -127,7 +167,7 @@ class Actors:
         worker = _ActorWorker(self._kind.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote())
         self._guest = worker if is_guest else self._guest
         try:
-            await worker.start(*self._launch)
+            await worker.start(self._launch, self._watch, needs_cpu=bool(cpus))
         except BaseException as error:
             await worker.stop()
             if isinstance(error, RayError):
