@@ -33,7 +33,7 @@ class Attendant:
 
     def outgrown(self, job: Any, held: int = 0) -> int:
         """As `Growth.excess`."""
-        return self._growth.excess((type(job), getattr(job, "dataset", None)), held)
+        return self._growth.excess((type(job).__name__, getattr(job, "dataset", None)), held)
 
 
 class Growth:

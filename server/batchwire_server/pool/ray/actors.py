@@ -73,14 +73,16 @@ class _ActorWorker:
 
     async def _await_launch(self) -> ActorAddress:
         try:
-            return await asyncio.wait_for(self._actor.locate.remote(), _LAUNCH_SECONDS)
+            where: ActorAddress = await asyncio.wait_for(self._actor.locate.remote(), _LAUNCH_SECONDS)
         except TimeoutError:
             raise LoadHung(f"Ray has not started an actor within {_LAUNCH_SECONDS} seconds.") from None
+        return where
 
     async def _inspect(self) -> Activity:
+        found = Activity(cpu_seconds=None)
         with suppress(RayError, OSError, TimeoutError):
-            return await asyncio.wait_for(self._on_its_node(loading_activity), _STACK_SECONDS)
-        return Activity(cpu_seconds=None)
+            found = await asyncio.wait_for(self._on_its_node(loading_activity), _STACK_SECONDS)
+        return found
 
     def _on_its_node(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A task beside the actor, which itself takes no call while it is busy."""
