@@ -30,6 +30,7 @@ def batches(source: Prefetcher, delivery: Delivery, meter: Meter, stop: int) -> 
     """
     ahead: tuple[Batch, Staged] | None = None
     while True:
+        delivery.keep_pace()  # A wait for the GPU, which is not one for data.
         asked = time.perf_counter()
         if ahead:
             source.check_open()

@@ -1,20 +1,26 @@
 """The ways that a batch's tensors reach their device."""
 
 import warnings
+from collections import deque
 from functools import cache
 from typing import Any
 
 import torch
 
 from batchwire.delivery.buffers import Buffers
+from batchwire.delivery.pinned import PinnedStock, pinned
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.decode import Placed, Placement, decode_arrays
 from batchwire.wire.codec.expansion import Compact, expand
+from batchwire.wire.codec.palette_layout import PREFIX
 from batchwire.wire.messages import Batch
 from batchwire.wire.reader import LARGE_BYTES
 
 _ALIGNMENT = 64
+# How far the loop may run ahead of its GPU. Two steps keep it fed, and small batches, whose steps are short, get more.
+_AHEAD_BATCHES = (2, 256)
+_AHEAD_BYTES = 128 * 2**20
 
 Staged = tuple[list[Any], Any]  # A batch's arrays, and the event that marks the end of their copy, if there is one.
 
@@ -29,12 +35,18 @@ class Delivery:
         self._buffers = Buffers()
         self._placement = Placement(device, pin) if pin or device.type != "cpu" else None
 
-    def allocate(self, size: int) -> Array | torch.Tensor:
-        """Memory to receive a large array into. Runs on the reader's thread, and on the loop's to expand one."""
+    def allocate(self, size: int, is_tensor: bool) -> Array | torch.Tensor:
+        """Memory to receive a large array into. Runs on the reader's thread."""
         return self._buffers.take(size)
 
+    def keep_pace(self) -> None:
+        """Waits until the device has room for another batch."""
+
+    def _decode(self, message: Batch) -> list[Any]:
+        return decode_arrays(message, self._buffers.take)
+
     def stage(self, message: Batch) -> Staged:
-        arrays = decode_arrays(message, self.allocate)
+        arrays = self._decode(message)
         if self._device.type != "cpu":
             arrays = [one.to(self._device) if isinstance(one, torch.Tensor) else one for one in arrays]
         elif self._pin:
@@ -46,17 +58,32 @@ class Delivery:
 
 
 class PinnedDelivery(Delivery):
-    """Delivery that receives large arrays straight into memory that is pinned for `gpu`."""
+    """Delivery that receives large tensors straight into pinned memory.
 
-    def __init__(self, device: torch.device, pin: bool, gpu: torch.device) -> None:
+    NumPy arrays never get any. torch could not tell that a copy from a part of one was still running, and would hand
+    the block out to be filled again.
+    """
+
+    def __init__(self, device: torch.device, pin: bool) -> None:
         super().__init__(device, pin)
-        self._gpu = gpu
+        self._stock = PinnedStock()
 
-    def allocate(self, size: int) -> Array | torch.Tensor:
-        if not self._pin:
-            return super().allocate(size)
-        with torch.cuda.device(self._gpu):  # A new thread would otherwise set up a context on GPU 0.
-            return _pinned(size)
+    def allocate(self, size: int, is_tensor: bool) -> Array | torch.Tensor:
+        block = self._stock.take(size) if is_tensor else None
+        return self._buffers.take(size) if block is None else block
+
+    def _decode(self, message: Batch) -> list[Any]:
+        expands_numpy = any(spec[0] != "torch" and spec[3].startswith(PREFIX) for spec in message.arrays)
+        arrays = decode_arrays(message, self._buffers.take if expands_numpy else pinned)
+        self._restock(message)
+        return arrays
+
+    def _restock(self, message: Batch) -> None:
+        """Pins a block for each large tensor of a message that has been decoded."""
+        for spec, payload in zip(message.arrays, message.payloads, strict=True):
+            if self._pin and spec[0] == "torch" and len(payload) >= LARGE_BYTES:
+                self._stock.add(len(payload))
+        message.payloads.clear()  # The reader still holds the message, and freeing a pinned block calls CUDA too.
 
 
 class CudaDelivery(PinnedDelivery):
@@ -67,13 +94,25 @@ class CudaDelivery(PinnedDelivery):
 
     Compact arrays are copied as they came, and expanded on the side stream too. What that needs in passing is
     allocated, used and freed on the one stream, whose own order protects it.
+
+    Device memory is thus held until the GPU has done the step that used it. A loop that never synchronises would hold
+    a batch for every step that it has queued, so `keep_pace` bounds those.
     """
 
     ahead = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
-        super().__init__(device, pin, device)
+        super().__init__(device, pin)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._queued: deque[tuple[Any, int]] = deque()  # For each batch: an event where its step begins, and its bytes.
+        self._queued_bytes = 0
+
+    def keep_pace(self) -> None:
+        least, most = _AHEAD_BATCHES
+        while len(self._queued) > (least if self._queued_bytes > _AHEAD_BYTES else most):
+            begun, size = self._queued.popleft()
+            self._queued_bytes -= size
+            begun.synchronize()
 
     def stage(self, message: Batch) -> Staged:
         arrays = decode_arrays(message, self._buffers.take, expand=False)
@@ -81,7 +120,9 @@ class CudaDelivery(PinnedDelivery):
         tensors = {place: one for place, one in enumerate(arrays) if isinstance(one, torch.Tensor)}
         tensors |= {place: one.data for place, one in compact.items()}
         small = {place: one for place, one in tensors.items() if 0 < one.nbytes < LARGE_BYTES}
-        with torch.cuda.stream(self._stream):
+        # Leaving a stream of another GPU than the current one sets that one, which makes a context on it.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            self._restock(message)
             if len(small) > 1:
                 for place, moved in zip(small, self._copy_together(list(small.values())), strict=True):
                     # Views would keep each other alive, and share autograd's count of in-place edits.
@@ -98,7 +139,7 @@ class CudaDelivery(PinnedDelivery):
         for one in tensors:
             spans.append(slice(size, size + one.nbytes))
             size += one.nbytes + -one.nbytes % _ALIGNMENT
-        host = _pinned(size) if self._pin else torch.empty(size, dtype=torch.uint8, device="cpu")
+        host = pinned(size) if self._pin else torch.empty(size, dtype=torch.uint8, device="cpu")
         for span, one in zip(spans, tensors, strict=True):
             host[span].view(one.dtype).view(one.shape).copy_(one)
         joined = self._copy(host)
@@ -111,14 +152,14 @@ class CudaDelivery(PinnedDelivery):
         arrays, copied = staged
         training = torch.cuda.current_stream(self._device)
         training.wait_event(copied)
+        size = 0
         for one in arrays:
             if isinstance(one, torch.Tensor):
                 one.record_stream(training)
+                size += one.nbytes
+        self._queued.append((training.record_event(), size))
+        self._queued_bytes += size
         return super().claim(staged)
-
-
-def _pinned(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def parse_device(device: torch.device | str | int | None) -> torch.device:
@@ -137,7 +178,7 @@ def choose_delivery(device: torch.device, pin_memory: bool | None) -> Delivery:
         return CudaDelivery(torch.device("cuda", index), pin_memory is not False)
     if pin_memory and device.type == "cpu":
         if torch.cuda.is_available():
-            return PinnedDelivery(device, True, torch.device("cuda", torch.cuda.current_device()))
+            return PinnedDelivery(device, True)
         if _can_pin():
             return Delivery(device, True)
         warnings.warn("pin_memory=True, but there is no accelerator to pin memory for. Going on without.", stacklevel=4)

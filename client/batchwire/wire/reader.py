@@ -18,7 +18,6 @@ import torch
 from batchwire.errors import LimitError, ProtocolError, UnavailableError
 from batchwire.wire import frames
 from batchwire.wire.codec.arrays import Array, Payload, measure
-from batchwire.wire.codec.expansion import Allocate as Allocate
 from batchwire.wire.codec.palette_layout import may_have_palette
 from batchwire.wire.frames import BIN32, BIN_HEAD, FIXMAP, HEAD, LAYOUT_HEAD, LAYOUT_KEY, SIZE_KEY, Frame, Transit
 
@@ -30,9 +29,11 @@ _ALIGNMENT = 64  # As torch's own allocator.
 
 # The length and the head of each `bin`; the bytes to rebuild all; those that palettes save, if any array may have one.
 _Arrays = tuple[list[tuple[int, bytes]], int, int | None]
+# Gives the memory for a large array, from its bytes and whether it is to be a tensor.
+Allocate = Callable[[int, bool], Array | torch.Tensor]
 
 
-def allocate_aligned(size: int) -> Array:
+def allocate_aligned(size: int, is_tensor: bool = False) -> Array:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     offset = -memory.__array_interface__["data"][0] % _ALIGNMENT
     return memory[offset : offset + size]
@@ -68,7 +69,8 @@ class FrameReader:
         self._check(size)
         header, (bins, decoded, spared) = _read_header(self._take(size))
         self._check(size + decoded)
-        payloads, began = [], 0.0 if spared is None else time.perf_counter()
+        payloads: list[Payload] = []
+        began = 0.0 if spared is None else time.perf_counter()
         for due, head in bins:
             start = self._start + BIN_HEAD.size
             if due < LARGE_BYTES and start + due <= self._end:  # Most arrays are small, and have already arrived.
@@ -78,7 +80,10 @@ class FrameReader:
                 declared, payload = self._take(BIN_HEAD.size), None
             if declared != head:
                 raise ProtocolError(f"An array of {due:,} bytes was due, and the frame declares something else.")
-            payloads.append(self._take_array(due) if payload is None else bytearray(payload))
+            if payload is None:
+                payloads.append(self._take_array(due, header["arrays"][len(payloads)][0] == "torch"))
+            else:
+                payloads.append(bytearray(payload))
             size += BIN_HEAD.size + due
         if spared is None:
             return Frame(header, payloads, size)
@@ -98,10 +103,10 @@ class FrameReader:
         self._start += size
         return self._buffer[self._start - size : self._start]
 
-    def _take_array(self, size: int) -> Payload:
+    def _take_array(self, size: int, is_tensor: bool) -> Payload:
         if size < LARGE_BYTES:
             return bytearray(self._take(size))
-        memory = self._allocate(size)
+        memory = self._allocate(size, is_tensor)
         self._fill((memory.numpy() if isinstance(memory, torch.Tensor) else memory).data)
         return memory
 

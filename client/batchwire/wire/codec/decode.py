@@ -125,8 +125,6 @@ def _host_tensor(node: dict[str, Any], arrays: list[Any], place: Placement) -> A
     """A tensor that delivery has left alone. It moves here if the trainer's class is not one that moves it."""
     if not isinstance(array := arrays[node["i"]], torch.Tensor):  # Else another node shares it.
         tensor = torch.from_numpy(array).view(TORCH_DTYPES[node["dtype"]])
-        if type(arrays) is Placed and arrays.placement.pin:
-            tensor = tensor.clone()  # It may lie in a pinned block that torch would not hold back for a later copy.
         if place.moves or place.pins:
             tensor = _locally(tensor.to, place.device) if place.moves else _locally(tensor.pin_memory)
         arrays[node["i"]] = tensor
