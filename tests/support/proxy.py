@@ -1,9 +1,10 @@
-"""A TCP proxy between two loopback ports that cuts or stalls what the server sends, at an exact byte."""
+"""A TCP proxy between two loopback ports. It cuts, stalls or slows what the server sends, or answers in its place."""
 
 import select
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,12 +19,23 @@ class Fault:
     happened: bool = False
 
 
+def http_answer(status, body="", **headers):
+    """The bytes of a whole answer. An underscore in a header's name stands for a hyphen."""
+    headers = {"Content_Type": "text/plain", "Content_Length": len(body), **headers}
+    lines = [f"HTTP/1.1 {status} Words", *(f"{name.replace('_', '-')}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", body]).encode()
+
+
 class Proxy:
     """A context manager. Trainers use `url`; `port` is the server's, and may be changed at any time."""
 
     def __init__(self, port):
         self.port = port
         self.limit = None  # Cuts every connection once it has passed this many bytes.
+        self.delay = 0  # Seconds before each piece from the server is passed on.
+        self.answers = deque()  # Each is given once, to the next request, in the server's place.
+        self.fallback = None  # The answer while the server is not listening. Without one, the connection closes.
+        self.preface = b""  # Sent before the server's answer.
         self.connections = 0
         self.passed = 0  # Bytes from the server, over all connections.
         self._faults = deque()
@@ -76,15 +88,30 @@ class Proxy:
 
     def _serve(self, trainer, server, limit):
         with trainer, server, suppress(OSError):
-            server.connect(("127.0.0.1", self.port))
-            for one in (trainer, server):
-                one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            kind = self._relay(trainer, server, limit)
+            if (answer := self._connect(server)) is not None:
+                trainer.sendall(answer)
+                trainer.shutdown(socket.SHUT_WR)
+                kind = "stall"  # Closing with the request unread would reset the connection.
+            else:
+                for one in (trainer, server):
+                    one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                trainer.sendall(self.preface)
+                kind = self._relay(trainer, server, limit)
             if kind == "reset":
                 trainer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             while kind == "stall" and trainer.recv(65_536):
                 pass
         self._sockets -= {trainer, server}
+
+    def _connect(self, server):
+        """Returns the proxy's own answer, if it is to give one."""
+        with suppress(IndexError):
+            return self.answers.popleft()
+        try:
+            server.connect(("127.0.0.1", self.port))
+        except ConnectionRefusedError:
+            return self.fallback or b""
+        return None
 
     def _relay(self, trainer, server, limit):
         """Until either side closes or a fault is due. Returns the fault's kind."""
@@ -97,6 +124,8 @@ class Proxy:
             if server in ready:
                 if not (data := server.recv(2**20)):
                     return None
+                if self.delay:
+                    time.sleep(self.delay)
                 count, kind = self._admit(len(data[:limit]))
                 trainer.sendall(data[:count])
                 if kind or count == limit:

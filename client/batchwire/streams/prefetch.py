@@ -48,6 +48,10 @@ class Prefetcher:
         """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
         with self._lock:
             while not self._items and not self.complete and not self._closed:
+                if os.getpid() != self._owner:  # The reader's thread was not forked along.
+                    raise BatchwireError(
+                        "A forked process cannot go on with its parent's loop. Begin a new loop in it."
+                    )
                 self._loop_waits, since = True, time.perf_counter()
                 self._changed.wait()
                 self.stream.request.link.waited(since)
@@ -116,7 +120,7 @@ class Prefetcher:
                     while self._is_full(1.0) and isinstance(item, Batch) and not self._closed:
                         if self._speculative_steps is not None:
                             return
-                        self._reader_waits = True
+                        self._reader_waits = self.stream.left_unread = True
                         self._changed.wait()
 
     def _pop(self) -> EpochLayout | Batch:

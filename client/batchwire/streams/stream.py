@@ -12,6 +12,7 @@ from batchwire.streams.link import Link
 from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import Retry
 from batchwire.transport.connection import Connection
+from batchwire.transport.refusals import Silence
 from batchwire.transport.socket import Interrupt
 from batchwire.wire import fingerprints
 from batchwire.wire.bundles import unbundle
@@ -198,6 +199,7 @@ class Stream:
         self.end: Cursor | None = None  # Of a streamed dataset's epoch, once it has been met.
         self.warnings: deque[str] = deque()  # From its notices, for the loop's thread to take.
         self._latest: Batch | None = None  # Its latest batch, which `request` has not yet been moved past.
+        self.left_unread = False  # Its reader sets this on leaving the open connection to wait for the loop.
 
     def read(self, stop: int | None = None, *, speculative: bool = False) -> Generator[EpochLayout | Batch]:
         """The layout comes once, before any batch. A `speculative` read is not retried, and no session shows it."""
@@ -216,11 +218,24 @@ class Stream:
                     raise
                 if self.end is not None:
                     return
+                if self._was_dropped(error):
+                    continue
                 cursor = self.request.cursor
                 plan = f"go on at step {cursor.step if self.step is None else self.step} of epoch {cursor.epoch}"
                 self.retry.wait(error, connection.reached, plan)
 
+    def _was_dropped(self, error: BatchwireError) -> bool:
+        """Whether the connection may have been ended only for lying unread, as servers and proxies do to free memory.
+
+        That is no outage, so it is opened again at once, whatever `retry_for` is. It takes a batch to earn that again.
+        """
+        is_cut = isinstance(error, UnavailableError) and not isinstance(error, Silence)
+        if dropped := self.left_unread and is_cut and not self._interrupt.is_set():
+            self.retry.reopened = True
+        return dropped
+
     def _span(self, connection: Connection, stop: int | None, speculative: bool) -> Generator[EpochLayout | Batch]:
+        self.left_unread = False
         if self._latest is not None and self.layout is not None:
             cursor, self._latest = self._after(self._latest), None
             self.layout, self.request = self.layout._replace(cursor=cursor), replace(self.request, cursor=cursor)

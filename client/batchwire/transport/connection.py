@@ -3,7 +3,6 @@
 import json
 import multiprocessing.context
 import os
-import re
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,27 +10,21 @@ from typing import Any
 
 import httpx
 
-from batchwire.errors import (
-    AuthError,
-    BatchwireError,
-    LimitError,
-    ProtocolError,
-    SettingsError,
-    UnavailableError,
-    from_code,
-)
+from batchwire.errors import AuthError, BatchwireError, ProtocolError, SettingsError, UnavailableError
+from batchwire.transport.certificates import distrust
+from batchwire.transport.refusals import Silence, foreign_refusal, own_refusal, with_retry_after
 from batchwire.transport.socket import Interrupt, send
 from batchwire.wire.frames import MEDIA_TYPE
 
 _SESSIONS = "/v1/sessions"
 _MAX_JSON_BYTES = 2**28
 _MAX_PROBLEM_BYTES = 2**20
-# How every release of the server refuses a key that it does not know.
-_UNKNOWN_KEY = re.compile(r"(?:^|; )([\w.]{1,200}): (?:Extra inputs are not permitted|Unexpected keyword argument)")
 
 
 class Connection:
     """The address and the credentials of one server. Each request opens a socket of its own."""
+
+    _is_right_url = False  # A batchwire server has answered there. `reached` is true after a proxy's answer too.
 
     def __init__(
         self, url: str, *, token: str | None = None, ca: str | os.PathLike[str] | None = None, timeout: float = 30
@@ -89,19 +82,18 @@ class Connection:
                     response.status_code != 204 and not response.headers.get("content-type", "").startswith(accept)
                 ):
                     raise self._refusal(response)
+                self._is_right_url = True
                 yield response
         except BatchwireError:
             raise
         except ssl.SSLCertVerificationError as error:
-            raise AuthError(
-                f"The certificate of {self.url} is not trusted: {error.verify_message}. "
-                "Pass ca=, or set BATCHWIRE_CA, to the file of the authority that signed it."
-            ) from None
+            raise AuthError(distrust(self.url, error)) from None
         except OSError as error:
             what = f"The connection to {self.url} failed" if answered else f"Cannot reach {self.url}"
             hung_up = isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError)
             hint = " If the server has TLS, use https://." * (hung_up and not self.reached and self._tls is None)
-            raise UnavailableError(f"{what}: {error.strerror or error}.{hint}") from None
+            kind = Silence if isinstance(error, TimeoutError) and error.errno is None else UnavailableError
+            raise kind(f"{what}: {error.strerror or error}.{hint}") from None
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if self._tls is None and self.url.startswith("https:"):
@@ -113,25 +105,11 @@ class Connection:
         return self._tls
 
     def _refusal(self, response: httpx.Response) -> BatchwireError:
-        data = b"" if response.headers.get("content-type") == MEDIA_TYPE else _read(response, _MAX_PROBLEM_BYTES)
-        try:
-            problem = json.loads(data)
-            if problem["code"] == "settings" and (keys := _UNKNOWN_KEY.findall(problem["message"])):
-                return SettingsError(f"The server at {self.url} is too old for {', '.join(keys)}. Upgrade it.")
-            return from_code(problem["code"], str(problem["message"]))
-        except (ValueError, TypeError, KeyError):
-            pass
-        # Not the server's own words, so a proxy's or another program's.
-        status = response.status_code
-        message = f"{self.url} answered {status} {response.reason_phrase}, and not as a batchwire server does."
-        if status in (408, 429, 502, 503, 504):
-            return UnavailableError(message)
-        if status == 413:
-            return LimitError(
-                f"A proxy in front of {self.url} refused the request as too large. A sampler's weights or indices "
-                "travel in it: raise the proxy's limit (client_max_body_size in nginx)."
-            )
-        return AuthError(message) if status in (401, 403) else ProtocolError(message)
+        error = None
+        if response.headers.get("content-type", "").startswith("application/json"):
+            error = own_refusal(self.url, _read(response, _MAX_PROBLEM_BYTES))
+        self._is_right_url |= error is not None
+        return with_retry_after(error or foreign_refusal(self.url, response, self._is_right_url), response.headers)
 
 
 def connect(urls: str | Sequence[str], **options: Any) -> list[Connection]:

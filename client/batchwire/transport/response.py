@@ -15,6 +15,7 @@ import httpx
 
 _LINE_BYTES = 65_536  # The longest status line, header or chunk head.
 _HEADERS = 200
+_INTERIM_ANSWERS = 32  # Each begins the time-out anew, so they must end.
 _QUICK_BYTES = 2**20  # The most that is read with the GIL held: about a tenth of a millisecond.
 
 if sys.platform == "linux":
@@ -47,6 +48,22 @@ class Body(httpx.SyncByteStream):
         self._left: int | None = None  # In this chunk or body; None where only closing ends it.
 
     def read_head(self) -> tuple[int, list[tuple[bytes, bytes]]]:
+        """The status and the headers of the final answer, after any interim ones such as 103 Early Hints."""
+        for _ in range(_INTERIM_ANSWERS):
+            status, headers = self._next_head()
+            if status == 101 or not 100 <= status < 200:
+                break
+        else:
+            raise ConnectionError(f"{_INTERIM_ANSWERS} interim answers came, and no final one")
+        found = dict(headers)
+        self._chunked = b"chunked" in found.get(b"transfer-encoding", b"").lower()
+        if self._chunked or status == 204:
+            self._left = 0
+        elif found.get(b"content-length", b"").isdigit():
+            self._left = int(found[b"content-length"][:20])
+        return status, headers
+
+    def _next_head(self) -> tuple[int, list[tuple[bytes, bytes]]]:
         line = self._line()
         if line is None:
             raise ConnectionError("the connection closed before any answer")
@@ -61,13 +78,7 @@ class Body(httpx.SyncByteStream):
                 break
         if line != b"":
             raise ConnectionError("the answer's headers did not end")
-        found, status = dict(headers), int(rest[:3])
-        self._chunked = b"chunked" in found.get(b"transfer-encoding", b"").lower()
-        if self._chunked or status == 204:
-            self._left = 0
-        elif found.get(b"content-length", b"").isdigit():
-            self._left = int(found[b"content-length"][:20])
-        return status, headers
+        return int(rest[:3]), headers
 
     def readinto(self, view: memoryview) -> int:
         if self._left == 0 and not (self._chunked and self._next_chunk()):

@@ -10,9 +10,10 @@ import time
 import pytest
 import torch
 
-from batchwire import RemoteLoader, UnavailableError
+from batchwire import AuthError, LimitError, NotFoundError, ProtocolError, RemoteLoader, UnavailableError
 from tests.support import assert_same, wait_until
 from tests.support.faults import FaultyServer, indices_of, take_until_error, warnings_logged
+from tests.support.proxy import http_answer
 
 
 @pytest.fixture(scope="module")
@@ -173,3 +174,75 @@ def test_idling_between_epochs_for_longer_than_a_keep_alive_goes_unnoticed(serve
             pass
         assert_same(list(loader), clean[1])
     assert warnings_logged(caplog) == []
+
+
+@pytest.mark.parametrize("status", [404, 500, 521, 200, 302])
+def test_a_proxys_answer_is_retried_only_once_the_server_has_answered(proxy, clean, caplog, status):
+    answer = http_answer(status, "page not found")
+    proxy.answers.append(answer)
+    with through(proxy) as loader:
+        with pytest.raises(ProtocolError, match=f"answered {status}.*not as a batchwire server"):
+            len(loader)
+        assert (proxy.connections, len(loader)) == (1, 50)
+        proxy.answers += [answer] * 2
+        assert_same(list(loader), clean[0])
+    (line,) = warnings_logged(caplog)
+    assert f"answered {status}" in line
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        (http_answer(404, '{"code": "not_found", "message": "No."}', Content_Type="application/json"), NotFoundError),
+        (http_answer(403), AuthError),
+        (http_answer(413), LimitError),
+        (http_answer(400), ProtocolError),
+        (http_answer(308, Location="https://elsewhere.invalid/"), ProtocolError),
+    ],
+    ids=["the server's own", "403", "413", "400", "308"],
+)
+def test_a_refusal_that_would_come_again_is_not_retried(proxy, answer, kind):
+    with through(proxy) as loader:
+        len(loader)
+        proxy.answers.append(answer)
+        assert take_until_error(loader, kind)[0] == []
+
+
+def test_a_redirect_is_not_followed_and_its_error_gives_the_location(proxy, server):
+    proxy.answers.append(http_answer(301, Location=f"{server.url}/v1/sessions"))
+    with pytest.raises(ProtocolError, match=f"301.*Location: '{server.url}/v1/sessions'"):
+        len(through(proxy))
+
+
+def test_retry_after_counts_within_retry_for(proxy, clean):
+    with through(proxy, retry_for=60) as loader:
+        proxy.answers.append(http_answer(429, Retry_After="0.5"))
+        started = time.monotonic()
+        assert len(loader) == 50
+        assert time.monotonic() - started >= 0.5
+    with through(proxy, retry_for=0.3) as loader:
+        proxy.answers.append(http_answer(503, Retry_After=86_400))
+        assert_same(list(loader), clean[0])
+
+
+def test_interim_answers_are_skipped_but_not_without_end(proxy, clean):
+    proxy.preface = b"HTTP/1.1 100 Continue\r\n\r\n" + http_answer(103, Link="</a>")
+    with through(proxy, retry_for=0) as loader:
+        assert_same(list(loader), clean[0])
+    proxy.preface = b"HTTP/1.1 102 Processing\r\n\r\n" * 100
+    with pytest.raises(UnavailableError, match="interim answers came, and no final one"):
+        len(through(proxy, retry_for=0))
+
+
+def test_a_connection_that_is_closed_while_the_loop_is_away_is_no_outage(proxy, caplog):
+    with RemoteLoader(proxy.url, "megabytes", batch_size=2, prefetch=1, retry_for=0) as loader:
+        loop, firsts = iter(loader), []
+        for _ in range(2):
+            firsts += [int(next(loop)[0, 0]) for _ in range(20)]
+            (source,) = loader._remote._open
+            wait_until(lambda source=source: source._reader_waits)
+            proxy.drop()
+        firsts += [int(next(loop)[0, 0]) for _ in range(20)]
+        loop.close()
+    assert firsts == list(range(0, 120, 2))
+    assert (proxy.connections > 2, loader.stats().reconnects, warnings_logged(caplog)) == (True, 2, [])

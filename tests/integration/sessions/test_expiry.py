@@ -58,4 +58,4 @@ def test_a_trainer_that_pauses_for_too_long_loses_its_stream_and_then_goes_on(se
         firsts += [int(next(loop)[0, 0]) for _ in range(30)]
         assert len(sessions(client, "megabytes")) == 1
     assert firsts == list(range(0, 62, 2))
-    assert len(warnings_logged(caplog)) >= 1
+    assert warnings_logged(caplog) == []

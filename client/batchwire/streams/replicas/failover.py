@@ -8,7 +8,7 @@ from collections.abc import Generator, Mapping
 
 from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableError
 from batchwire.streams.replicas.replica import Replica
-from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
+from batchwire.streams.retry import FIRST_CONTACT_SECONDS, asked_pause, next_pause
 from batchwire.streams.stream import Stream
 from batchwire.wire.messages import Batch, EpochLayout
 
@@ -39,12 +39,16 @@ class Failover(Stream):
                     return
                 if self._interrupt.is_set():
                     raise
+                if self._was_dropped(error):
+                    continue
                 faults[replica] = error
+            self.retry.reopened = False
             self.retry.outages += replica.log_outage(faults[replica])
             turn += 1
             if len(faults) == len(self.replicas):
                 lost_since, pause = lost_since or time.monotonic(), next_pause(pause)
-                self._interrupt.wait(min(pause, patience_left(faults, self.retry_for, lost_since)))
+                asked = min(map(asked_pause, faults.values()))
+                self._interrupt.wait(min(max(pause, asked), patience_left(faults, self.retry_for, lost_since)))
 
 
 def patience_left(faults: Mapping[Replica, BatchwireError], patience: float, since: float) -> float:

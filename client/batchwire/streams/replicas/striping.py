@@ -15,7 +15,7 @@ from batchwire.errors import BatchwireError, DataError, LimitError, UnavailableE
 from batchwire.streams.replicas.failover import Failover, named, patience_left
 from batchwire.streams.replicas.leases import Lease, LeaseTable
 from batchwire.streams.replicas.replica import Replica
-from batchwire.streams.retry import FIRST_CONTACT_SECONDS, next_pause
+from batchwire.streams.retry import FIRST_CONTACT_SECONDS, asked_pause, next_pause
 from batchwire.streams.stream import check_same, read_span
 from batchwire.transport.socket import Interrupt
 from batchwire.wire.messages import Batch, EpochLayout
@@ -75,6 +75,7 @@ class _Read:
         self._over = threading.Event()
         self._table: LeaseTable[Batch | BatchwireError] = LeaseTable(0, 0)
         self._health: dict[Replica, _Health] = dict.fromkeys(self._replicas)
+        self._failures: dict[Replica, tuple[float, BatchwireError]] = {}  # The latest of each, and when it came.
         self._first_contact = not stream.identity.known  # Until all have answered, there is nothing to compare with.
         self._requests: dict[object, Interrupt] = {}
         self._wake_every = 1  # Steps. Waking the threads for every small batch would cost more than the batch.
@@ -137,18 +138,25 @@ class _Read:
             yield item
 
     def _wait(self, found: Callable[[], Found | None]) -> Found:
-        """Raises when all replicas are out of use, too long after they first were. Only progress resets that time."""
-        lost_since = None
+        """The clock starts once every replica has failed during this wait, and a layout does not stop it.
+
+        As with one server, an attempt that is in progress when the time is up may end, since a batch may just be slow.
+        """
+        began, lost_since = time.monotonic(), None
         while not (value := found()):
             if self._over.is_set():
                 raise self._crash or UnavailableError("The stream was closed.")
-            faults = {one: answer for one, answer in self._health.items() if isinstance(answer, BatchwireError)}
-            if len(faults) < len(self._replicas):
-                self._arrived.wait()
-                continue
-            lost_since = lost_since or time.monotonic()
-            self._arrived.wait(min(patience_left(faults, self._patience, lost_since), 60))
+            if lost_since is None and self._all_failed(began):
+                lost_since = time.monotonic()
+            faults = lost_since is not None and self._all_failed(lost_since + self._patience)
+            self._arrived.wait(min(patience_left(faults, self._patience, lost_since or 0), 60) if faults else None)
         return value
+
+    def _all_failed(self, since: float) -> dict[Replica, BatchwireError]:
+        """Each replica's fault if all are out of use or have failed from that time on, and otherwise nothing."""
+        faults = {one: fault for one, (when, fault) in self._failures.items() if when >= since}
+        faults |= {one: answer for one, answer in self._health.items() if isinstance(answer, BatchwireError)}
+        return {one: faults[one] for one in self._replicas} if len(faults) == len(self._replicas) else {}
 
     def _notify(self) -> None:
         self._arrived.notify_all()
@@ -163,7 +171,8 @@ class _Read:
                     self._fetch(replica, lease)
                 elif thread == 0:
                     replica.pause = next_pause(replica.pause)
-                    if not self._over.wait(replica.pause) and not self._in_use(replica):
+                    asked = min(asked_pause(self._health[replica]), self._patience / 2)  # Leaves time for a try.
+                    if not self._over.wait(max(replica.pause, asked)) and not self._in_use(replica):
                         self._check(replica)
         except BaseException as error:
             self._crash = error
@@ -216,6 +225,7 @@ class _Read:
         self._health[replica] = answer
         if isinstance(answer, EpochLayout) or self._over.is_set():
             return
+        self._failures[replica] = time.monotonic(), answer
         if self._any_layout() or isinstance(answer, UnavailableError):
             stream.retry.outages += replica.log_outage(answer)
 
