@@ -70,6 +70,14 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _warm_starts(_own_environment):
+    from tests.support.warm import warm_starts
+
+    with warm_starts():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _not_left_as_a_worker():
     """A fetcher makes `get_worker_info()` answer, which changes how a later test's `DataLoader` collates."""

@@ -1,6 +1,6 @@
 """The helpers that most tests use: real servers, the real data's folder, and exact comparison of batches.
 
-Every server of a module in `apps` imports this one too, so pytest and httpx are imported only where they are used.
+Every server of a module in `apps` imports this one too, so pytest, httpx and `warm` are imported where they are used.
 """
 
 import dataclasses
@@ -64,20 +64,25 @@ def batchwire_command(*arguments):
 
 
 class Server:
-    """`batchwire serve ARGUMENTS` on a loopback port, as a context manager. A restart keeps the port."""
+    """`batchwire serve ARGUMENTS` on a loopback port, as a context manager. A restart keeps the port.
 
-    def __init__(self, *arguments, env=None, cwd=ROOT):
-        self.arguments, self.env, self.cwd = arguments, env or {}, cwd
+    Its templates are forked with torch imported, as `warm` describes. With `cold` it starts exactly as a user's does.
+    """
+
+    def __init__(self, *arguments, env=None, cwd=ROOT, cold=False):
+        self.arguments, self.env, self.cwd, self.cold = arguments, env or {}, cwd, cold
         self.port = 0
         self.process = None
         self._log = None
 
     def start(self, wait=True):
+        from tests.support import warm
+
         if self._log is not None:
             self._log.close()
         self._log = tempfile.NamedTemporaryFile("ab", prefix="batchwire-log-")  # noqa: SIM115
         command = batchwire_command("serve", "--port", self.port, *self.arguments)
-        self.process = subprocess.Popen(
+        self.process = (subprocess.Popen if self.cold else warm.popen)(
             command, stdout=self._log, stderr=subprocess.STDOUT, cwd=self.cwd, env={**os.environ, **self.env}
         )
         return self.wait_until_ready() if wait else self
@@ -95,15 +100,19 @@ class Server:
     def output(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    def children(self, recursive=False):
+        from tests.support import warm
+
+        return warm.children(self.process.pid, recursive)
+
     def family(self):
         """The HTTP process, then the template and the workers."""
-        own = psutil.Process(self.process.pid)
-        return [own, *own.children(recursive=True)]
+        return [psutil.Process(self.process.pid), *self.children(recursive=True)]
 
     def workers(self):
         found = []
         with suppress(psutil.NoSuchProcess):
-            for template in psutil.Process(self.process.pid).children():
+            for template in self.children():
                 found += [worker for worker in template.children() if not is_gone(worker)]
         return found
 

@@ -6,7 +6,7 @@ import subprocess
 from typer.testing import CliRunner
 
 from batchwire_server.cli.commands import app
-from tests.support import ROOT, batchwire_command
+from tests.support import ROOT, batchwire_command, warm
 
 
 def invoke(*arguments, env=None):
@@ -14,8 +14,13 @@ def invoke(*arguments, env=None):
 
 
 def run(*arguments, env=None, cwd=ROOT):
-    environment = {**os.environ, **(env or {})}
-    return subprocess.run(batchwire_command(*arguments), capture_output=True, text=True, cwd=cwd, env=environment)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
+    with warm.popen(batchwire_command(*arguments), env={**os.environ, **(env or {})}, **options) as process:
+        try:
+            stdout, stderr = process.communicate()
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def has_no_controls(output):

@@ -28,7 +28,7 @@ class FaultyServer(Server):
         return 0
 
     def template(self):
-        (template,) = [child for child in psutil.Process(self.process.pid).children() if not is_gone(child)]
+        (template,) = [child for child in self.children() if not is_gone(child)]
         return template
 
     def workers(self):

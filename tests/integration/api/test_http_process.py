@@ -13,7 +13,7 @@ from tests.support import ROOT, Server, http
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(ROOT / "tests/fixtures/batchwire.toml", "--workers", 1, "--share-mb", 1) as server:
+    with Server(ROOT / "tests/fixtures/batchwire.toml", "--workers", 1, "--share-mb", 1, cold=True) as server:
         yield server
 
 

@@ -22,7 +22,7 @@ def test_two_machines(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("BATCHWIRE_TOKEN", "key")
     (tmp_path / "app.py").write_text(block("# app.py"))
     arguments = shlex.split(block("batchwire serve app.py").replace("0.0.0.0", "127.0.0.1"), comments=True)[2:]
-    with Server(*arguments, cwd=tmp_path) as server:
+    with Server(*arguments, cwd=tmp_path, cold=True) as server:
         trainer = block("# train.py").replace("http://cpu-box:8470", server.url).replace('"cuda"', '"cpu"')
         (tmp_path / "train.py").write_text(trainer)
         runpy.run_path(str(tmp_path / "train.py"))["loader"].close()
