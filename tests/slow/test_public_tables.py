@@ -43,7 +43,8 @@ def test_wnut17(tmp_path):
         else:
             sentences.append([])
     rows = [{"tokens": [w for w, _ in each], "tags": [t for _, t in each]} for each in sentences if each]
-    pipeline = load(tmp_path, "wnut.jsonl", rows)
+    pipeline = load(tmp_path, path)
+    assert pipeline.fingerprint == load(tmp_path, "wnut.jsonl", rows).fingerprint
     tags = [[pipeline.label_names[tag] for tag in sample["labels"] if tag != -100] for sample in samples(pipeline)]
     assert (len(tags), len(pipeline.label_names)) == (3394, 13)
     assert tags == [row["tags"] for row in rows]
@@ -94,6 +95,7 @@ def test_an_image_folder_is_recognised(tmp_path):
         ("gsm8k/test.jsonl", {"text": ["question", "answer"]}),
         ("wnut17/wnut17train.conll", {"format": "tsv", "text": 0, "label": ""}),
         ("wnut17/emerging.dev.conll", {"format": "text"}),
+        ("wnut17/emerging.dev.conll", {"labels_from": "wnut17/wnut17train.conll"}),
     ],
 )
 def test_a_stream_gives_the_converted_samples(tmp_path, name, options):

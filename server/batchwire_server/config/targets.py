@@ -1,5 +1,6 @@
 """Targets: what to serve under which names, from the command line and from batchwire.toml."""
 
+import glob
 import os
 import re
 import tomllib
@@ -53,7 +54,7 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
     unused = set(options)
     for argument in arguments:
         name, equals, source = argument.partition("=")
-        if not equals or not _NAME.fullmatch(name) or os.path.exists(argument):
+        if not equals or not _NAME.fullmatch(name) or _is_path(argument):
             name, source = "", argument
         if shown(source).lower().endswith(".toml"):
             if is_url(source):
@@ -88,6 +89,19 @@ def parse_targets(arguments: Sequence[str], options: Mapping[str, Any]) -> tuple
     if unused:
         raise SettingsError(f"{as_flags(unused)} can only be used with a data file named on the command line.")
     return targets, settings
+
+
+def _is_path(argument: str) -> bool:
+    """Whether the `=` in an argument belongs to the name of a file or a folder, as in `year=2024/*.csv`."""
+
+    def matches(pattern: str) -> bool:
+        return os.path.exists(pattern) or any(glob.iglob(pattern, recursive=True))
+
+    source, top = argument.partition("=")[2], argument.partition("/")[0]
+    if is_url(source):
+        return False
+    # The folder is enough, so that a range of shards is found, and a mistyped file is reported under its whole path.
+    return matches(argument) or (not top.endswith("=") and matches(f"{top}/") and not matches(source))
 
 
 def _default_name(source: str) -> str:

@@ -10,6 +10,7 @@ from batchwire_server.sources.files import MAX_ROW_SIZE, TextFile, named_format
 from batchwire_server.sources.storage.fetched import Fetched
 from batchwire_server.sources.storage.listing import store_of, stored
 from batchwire_server.sources.storage.urls import local_path, shown
+from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, detect_layout
 
 
 class NotAList(SettingsError):
@@ -41,6 +42,8 @@ def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str]
     except (ValueError, RecursionError) as error:
         raise NotAList(f"Cannot read class names from {path}: {error}.") from None
     is_table = len(text) > MAX_ROW_SIZE or (kind == "text" and any("\t" in line for line in items))
+    if kind == "text" and not is_table:
+        is_table = detect_layout(text.split("\n", HEAD_LINES)[:HEAD_LINES]).evidence == "sure"
     if is_table or not isinstance(items, list) or not all(isinstance(item, str | int) for item in items):
         raise NotAList(f"{path} does not hold a list of names.")
     if kind == "text" and len("\n".join(items).splitlines()) > len(items):

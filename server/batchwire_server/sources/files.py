@@ -4,11 +4,14 @@ import bz2
 import codecs
 import gzip
 import io
+import logging
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal, Protocol
 
@@ -18,6 +21,11 @@ from batchwire.errors import SettingsError
 from batchwire_server.sources.options import COMPRESSED_ENDING
 
 Note = Callable[[str], None]
+
+
+class Caution(str):
+    """A note that is logged as a warning, since the samples may not be what was meant."""
+
 
 # Characters or values. Far above any training sample, and low enough that a file with no line ends fails at once.
 MAX_ROW_SIZE = 16 * 2**20
@@ -30,6 +38,7 @@ _ENDINGS = {
     "parquet": ("parquet", "pq"),
     "arrow": ("arrow", "arrows", "feather", "ipc"),
     "text": ("txt", "text"),
+    "conll": ("conll", "conllu", "conllx", "conllup", "iob", "iob2", "bio"),
 }
 _DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[[Any], Any]]] = [
     (re.compile(rb"\x1f\x8b"), gzip.open),
@@ -65,6 +74,21 @@ DataFile = Path | StreamedFile
 def named_format(path: PurePath | StreamedFile) -> str | None:
     ending = COMPRESSED_ENDING.sub("", path.name.lower()).rpartition(".")[2]
     return next((name for name, endings in _ENDINGS.items() if ending in endings), None)
+
+
+def level_of(note: str) -> int:
+    return logging.WARNING if isinstance(note, Caution) else logging.INFO
+
+
+def log_cautions(note: str) -> None:
+    """For a file that is read again in each epoch: other notes are dropped, and a process gives each warning once."""
+    if isinstance(note, Caution):
+        _warn_once(note)
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    logging.getLogger("batchwire").warning("%s", message)
 
 
 def too_long(place: str) -> SettingsError:
@@ -113,6 +137,16 @@ class TextFile:
                 yield text, share
         except UnicodeError:
             raise _undecodable(self.path, self.encoding) from None
+
+    def head(self, most_lines: int, most_size: int) -> list[str]:
+        """The first lines, up to the one that passes `most_size` characters."""
+        head, size = [], 0
+        with closing(self.lines()) as lines:
+            for line in islice(lines, most_lines):
+                head.append(line)
+                if (size := size + len(line)) > most_size:
+                    break
+        return head
 
     def lines(self, progress: Callable[[float], None] = lambda _: None) -> Generator[str, None, None]:
         """Each line with its own line end, which is any of LF, CRLF and CR."""

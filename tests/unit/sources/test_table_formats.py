@@ -18,7 +18,7 @@ from batchwire.errors import SettingsError
 from batchwire_server.sources.files import MAX_ROW_SIZE
 from batchwire_server.sources.registry import DatasetConfig
 from batchwire_server.sources.tables.discovery import open_table
-from batchwire_server.sources.tables.formats import json_rows
+from batchwire_server.sources.tables.formats import json_scanner
 from tests.support.files import load, names, texts, write
 
 ROWS = [("un café noir", "drink"), ("Well, where is my card?", "card"), ('She said "no" twice', "drink")]
@@ -191,7 +191,7 @@ FAULTS = [
     ("a.parquet", PARQUET[:-20], r"Cannot read .*a.parquet as Parquet"),
     ("a.jsonl", JSONL + '{"text": "cut', r"line 4: not valid JSON"),
     ("a.jsonl", JSONL + '{"label": "a"}', r"line 4: column 'text': expected text but found no value"),
-    ("a.jsonl", JSONL + '{"text": 5, "label": "a"}', r"line 4: column 'text': expected text but found 5"),
+    ("a.jsonl", JSONL + '{"text": 3.10, "label": "a"}', r"line 4: column 'text': .* 3.1, .* Save it as a string"),
     ("a.jsonl", JSONL + '{"text": "\\ud83d", "label": "a"}', r"line 4: .* surrogate"),
     ("a.jsonl", JSONL + '{"x": ' + "[" * 70 + "]" * 70 + "}", r"line 4: .* limit of 64 levels"),
     ("a.json", "[" * 100_000, r"line 1: .* limit of 64 levels"),
@@ -199,7 +199,7 @@ FAULTS = [
     ("a.json", json.dumps(RECORDS, indent=1).replace('"card"', "card"), r"line 8: not valid JSON"),
     ("a.json", '{"text": ["a", "b"], "label": [0, 1]}', r"line 1: found an object that is not a row"),
     ("a.json", "// exported\n" + json.dumps(RECORDS), r"line 1: '// exported' is not JSON"),
-    ("a.json", json.dumps({"data": RECORDS}, indent=1), r"one array of objects"),
+    ("a.json", json.dumps({"data": RECORDS}, indent=1), r"set --records data\."),
 ]
 
 
@@ -231,12 +231,6 @@ def test_bad_rows_are_skipped_only_on_request_and_counted_on_every_start(tmp_pat
         assert texts(load(tmp_path, "a.csv", on_error="skip")) == ["one", "four"]
         assert "Bad rows skipped: 2" in caplog.text
         assert "line 3" in caplog.text
-
-
-def test_a_row_of_totals_is_pointed_out(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "batchwire")
-    load(tmp_path, "a.csv", "text,label\none,1\ntwo,2\nTotal,3\n")
-    assert "begins with 'Total'" in caplog.text
 
 
 def test_shards_are_read_in_natural_order_and_may_differ_in_layout(tmp_path):
@@ -285,5 +279,5 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separa
 def test_a_json_array_may_be_cut_into_blocks_anywhere(tmp_path_factory, rows, block, indent):
     content = json.dumps([{"text": text, "label": label, "n": -1.5e10} for text, label in rows], indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "BLOCK_BYTES", block)
+        patch.setattr(json_scanner, "BLOCK_BYTES", block)
         assert read_back(tmp_path_factory.getbasetemp(), "written.json", content) == rows

@@ -17,6 +17,7 @@ from batchwire_server.sources.shards.rows import RowCodec
 from batchwire_server.sources.shards.shard_bytes import reading
 from batchwire_server.sources.shards.survey import Survey
 from batchwire_server.sources.storage.stored import StoredFile, versions_of
+from batchwire_server.sources.tables.formats.partitions import with_partition
 from batchwire_server.sources.tables.row_parser import RowParser
 from batchwire_server.sources.tables.table import BadRow, Table, listed
 from batchwire_server.sources.tables.values import unexpected
@@ -45,6 +46,7 @@ class TableShards(Sharded):
         with reading(file) as data:
             if (table := self._format.table(data, start, min(stop, file.size), self._columns)) is None:
                 return
+            table = with_partition(table, file.name, {})
             self._check_names(table)
             parser = copy.copy(self._parser)
             if not table.is_part:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from batchwire_server.sources.files import Note, named_format, open_bytes
+from batchwire_server.sources.files import Note, log_cautions, named_format, open_bytes
 from batchwire_server.sources.options import COMPRESSED_ENDING
 from batchwire_server.sources.shards.lines import LineRange, is_lines
 from batchwire_server.sources.shards.memo import Memo
@@ -20,6 +20,7 @@ from batchwire_server.sources.shards.webdataset import TarLayout, TarTable
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
 from batchwire_server.sources.tables.formats.lines import LinesTable
+from batchwire_server.sources.tables.formats.partitions import own_columns
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import named_columns
 from batchwire_server.sources.tables.table import Table
@@ -44,7 +45,7 @@ class Whole:
         """The rows that a range owns, if any."""
         if start:
             return None
-        table = open_table(data, self.options, columns, lambda _: None)
+        table = open_table(data, self.options, own_columns(columns, data.stored.name), log_cautions)
         return table if table.columns or table.sample() else None
 
     def head(self, data: ShardBytes, start: int) -> bytes:
@@ -105,7 +106,7 @@ class Tars(Whole):
 def first_look(data: ShardBytes, options: TableOptions, note: Note) -> tuple[Whole, Table]:
     """The format that a shard has, and a table of its top."""
     stored_head = data.read(0, BLOCK)
-    if stored_head.startswith(MAGIC + b"\x15") and options.format in (None, "parquet"):
+    if stored_head.startswith(MAGIC + b"\x15") and options.format in (None, "parquet") and not options.records:
         footer = Footer(data, (listing := object(), data.stored), 0)
         groups = RowGroups(data, footer.metadata(), footer.groups_in(0, data.size) or [], glance=True)
         group_bytes = data.size // max(1, footer.metadata().num_row_groups)
@@ -115,7 +116,7 @@ def first_look(data: ShardBytes, options: TableOptions, note: Note) -> tuple[Who
     if options.format is None and (is_header(head) or TAR_ENDING.search(data.name)):
         tar = TarTable.top_of(data)
         return Tars(options, tar.layout), tar
-    table = open_table(data, options, named_columns(options), note)
+    table = open_table(data, options, own_columns(named_columns(options), data.stored.name), note)
     is_text = isinstance(table, LinesTable) and not options.skip_lines
     paths = table.paths if isinstance(table, JsonTable) and not table.is_array else None
     # Compressed content under a plain name says that the others' names mean nothing either.

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from batchwire_server.sources.files import MAX_ROW_SIZE, begins_compressed, too_long
 from batchwire_server.sources.shards.shard_bytes import ShardBytes
-from batchwire_server.sources.tables.formats.json_rows import cells_of, parse_json
+from batchwire_server.sources.tables.formats.json_rows import cells_of
+from batchwire_server.sources.tables.formats.json_scanner import parse_json
 from batchwire_server.sources.tables.table import BadRow, Row, Table
 
 _BLOCK_BYTES = 4 * 2**20

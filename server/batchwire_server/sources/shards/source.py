@@ -14,7 +14,7 @@ from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.keys import digest
-from batchwire_server.sources.files import named_format
+from batchwire_server.sources.files import level_of, named_format
 from batchwire_server.sources.images import source as image_folders
 from batchwire_server.sources.images.dataset import collate_images
 from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
@@ -43,6 +43,7 @@ _RECIPE_OPTIONS = (
     *("max_length", "format", "encoding", "separator", "header", "skip_lines", "quotes", "decimal"),
     *("resize", "crop", "center_crop", "flip"),
 )
+_LATER_OPTIONS = ("records", "escapes")  # Each counts only where it is set.
 
 _log = logging.getLogger("batchwire")
 
@@ -74,8 +75,12 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
     options = options.model_copy(update={"source": shown(options.source)})
     options, known_labels = _known_labels(options, files, encoder, cache_dir)
 
+    noted: set[str] = set()
+
     def note(message: str) -> None:
-        _log.info("%s: %s", Path(options.source).name, message)
+        if message not in noted:  # The top of the first shard is read more than once.
+            noted.add(message)
+            _log.log(level_of(message), "%s: %s", Path(options.source).name, message)
 
     found = survey(files, options, known_labels, note)
     roles, names = found.roles, found.label_names
@@ -138,5 +143,6 @@ def _recipe(options: ShardOptions, found: Survey, encoder: Encoder) -> str:
     roles = found.roles
     columns = [roles.text, roles.combine, roles.tokens, roles.mask, roles.features, roles.label, roles.label_kind]
     settings = [getattr(options, name) for name in _RECIPE_OPTIONS] + later_options(options)
+    settings += [[name, value] for name in _LATER_OPTIONS if (value := getattr(options, name)) not in (None, [])]
     facts = [columns, found.image, found.label_names, encoder.identity, encoder.pad_id, settings]
     return digest(b"shards", json.dumps(facts).encode())

@@ -14,7 +14,9 @@ from batchwire_server.sources.shards.images import image_column, names_inputs, w
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.parquet import RowGroups
 from batchwire_server.sources.shards.shard_bytes import reading
+from batchwire_server.sources.shards.webdataset import TarTable
 from batchwire_server.sources.storage.stored import StoredFile
+from batchwire_server.sources.tables.formats.partitions import partition_values, with_partition
 from batchwire_server.sources.tables.labels import FixedClasses, with_saved_names
 from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles, named_columns
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
@@ -70,11 +72,15 @@ def survey(files: Sequence[StoredFile], options: ShardOptions, known_labels: lis
 
 def _first_rows(files: Sequence[StoredFile], options: ShardOptions, note: Note) -> tuple[Whole, Table, list[list[Any]]]:
     damaged: list[DamagedShard] = []
+    partitions = partition_values(file.name for file in files if file.size)
     for file in (file for file in files if file.size):
         try:
             with reading(file) as data:
                 found, table = first_look(data, options, note)
-                if sample := table.sample(_telling_columns(table, options)):
+                telling = _telling_columns(table, options)
+                if not isinstance(table, TarTable):
+                    table = with_partition(table, file.name, partitions)
+                if sample := table.sample(telling and [*telling, *map(table.position, table.partitions)]):
                     break
         except DamagedShard as damage:
             damaged.append(damage)
@@ -122,6 +128,14 @@ def _names_without_a_pass(
     where = f"{table.path}, column {roles.label[0]!r}"
     if saved and with_saved_names([], saved) and parser.classes.are_whole:
         return saved
+    if roles.label_kind == "class" and (in_listing := table.partitions.get(roles.label[0])):
+        try:
+            for name in in_listing:
+                parser.classes.number(name)
+        except BadRow as fault:
+            raise SettingsError(f"{where}: {fault}") from None
+        if not parser.classes.are_whole:
+            return parser.classes.finish(_log.warning)[0]
     if not parser.classes.are_whole:
         raise SettingsError(
             f"{where}: the labels are names, such as {listed(parser.classes.met, 3)}, and a stream cannot read ahead "

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from batchwire_server.sources.images.listing import IMAGE_ENDINGS
 from batchwire_server.sources.shards.shard_bytes import ShardBytes
 from batchwire_server.sources.shards.tar import BLOCK, Sample, all_samples, find_header
-from batchwire_server.sources.tables.formats.json_rows import cells_of, key_paths, parse_json
+from batchwire_server.sources.tables.formats.json_rows import cells_of, key_paths
+from batchwire_server.sources.tables.formats.json_scanner import parse_json
 from batchwire_server.sources.tables.table import SAMPLE_ROWS, BadRow, Row, Table, listed
 
 IMAGE = "image"

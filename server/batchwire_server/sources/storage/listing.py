@@ -20,9 +20,12 @@ from batchwire_server.sources.storage.stores.web import WebStore
 from batchwire_server.sources.storage.urls import local_path, shown
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
+_CLASS_FOLDER = re.compile(r"(?<![^/])(labels?|class|category|target)=[^/]*/")  # A class may be named "train".
 _NOT_DATA = re.compile(
     r"[._]|~\$|(readme|licen[cs]e|source|dataset_info|state)\.(txt|json)$|(readme|licen[cs]e)(\.md)?$"
 )
+_PARTITION = re.compile(r"[^/=.][^/=]*=[^/]*/")
+_IN_PARTITION = re.compile(rf"({_PARTITION.pattern})+[^/]+")
 _DIGITS = re.compile(r"([0-9]+)")
 
 _log = logging.getLogger("batchwire")
@@ -36,8 +39,9 @@ def list_files(
 ) -> list[StoredFile]:
     """Those of a path, a URL, a glob or a folder, or of several, in a fixed order. There is at least one.
 
-    A source's files come by name, with `part-2` before `part-10`. A folder's subfolders are not read. Names are
-    relative to the first source's folder, so neither more files nor more sources change one.
+    A source's files come by name, with `part-2` before `part-10`. A folder's subfolders are not read, except for
+    partitions such as `year=2024`. Names are relative to the first source's folder, so neither more files nor more
+    sources change one.
     """
     files: dict[str, StoredFile] = {}
     first: str | None = None
@@ -78,7 +82,7 @@ def as_folder(path: str) -> str:
 
 def splits_in(names: Sequence[str]) -> set[str]:
     """Those of train, test, val and dev that are a word in any of the names."""
-    return {split for name in names for split in _SPLIT.findall(name.lower())}
+    return {split for name in names for split in _SPLIT.findall(_CLASS_FOLDER.sub("", name.lower()))}
 
 
 def not_shards(folder: str, names: Sequence[str]) -> SettingsError:
@@ -98,6 +102,7 @@ def _find(store: Store, choose: Choose | None, note: Callable[[str], None]) -> t
         folder = as_folder(path)
         entries = [entry for entry in store.entries(folder, "", deep=False) if entry.path != folder]
         if entries or (is_local and os.path.isdir(path)):
+            entries = _with_partitions(store, folder, entries, choose)
             return folder, _shards(store.url(folder.rstrip("/") or folder), folder, entries, choose, note)
     folder, entries = _local_matches(store) if is_local else _matches(store, store.wildcards)
     if not entries and not is_local and "[" in path:
@@ -105,6 +110,24 @@ def _find(store: Store, choose: Choose | None, note: Callable[[str], None]) -> t
     if not (entries := [entry for entry in entries if not entry.path.endswith(("/", "/_SUCCESS"))]):
         raise SettingsError(f"No file matches {source!r}." if "*" in source else f"There is no file {source!r}.")
     return folder, entries
+
+
+def _with_partitions(store: Store, folder: str, entries: list[Entry], choose: Choose | None) -> list[Entry]:
+    """A folder's entries, with the files of its partitions in their place, unless it has data files of its own."""
+    names, where = [entry.path[len(folder) :] for entry in entries], store.url(folder)
+    if not any(map(_PARTITION.fullmatch, names)):
+        return entries
+    if (own := list(filter(_is_data, names))) and (choose is None or choose(where, own)):
+        return entries
+    if "_delta_log/" in names:
+        _log.warning("%s is a Delta table. Its log is not read, so rows that were replaced are served too.", where)
+    below = store.entries(folder, "", deep=True)
+    kept = [entry for entry in below if _IN_PARTITION.fullmatch(entry.path, len(folder))]
+    return kept + [entry for entry, name in zip(entries, names, strict=True) if not _PARTITION.fullmatch(name)]
+
+
+def _is_data(name: str) -> bool:
+    return not name.endswith("/") and not _NOT_DATA.match(name.rpartition("/")[2].lower())
 
 
 def _matches(store: Store, wildcards: str) -> tuple[str, list[Entry]]:
@@ -128,7 +151,7 @@ def _shards(
     where: str, folder: str, entries: list[Entry], choose: Choose | None, note: Callable[[str], None]
 ) -> list[Entry]:
     by_name = {entry.path[len(folder) :]: entry for entry in sorted(entries)}
-    names = [name for name in by_name if not name.endswith("/") and not _NOT_DATA.match(name.lower())]
+    names = [name for name in by_name if _is_data(name)]
     if not (names := choose(where, names) if choose else names):
         raise SettingsError(
             f"{where} holds no data files and no class folders of images. "

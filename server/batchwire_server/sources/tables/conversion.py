@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -16,9 +16,11 @@ from rich.progress import Progress
 from batchwire.errors import SettingsError
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.cpus import usable_cpus
+from batchwire_server.sources.files import Caution
 from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.fields import Fields, build_fields
+from batchwire_server.sources.tables.formats.partitions import own_columns, partition_values, with_partition
 from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles, named_columns
@@ -34,12 +36,13 @@ _MAX_NOTES = 20
 
 
 class Conversion:
-    """The conversion of one dataset's files."""
+    """The conversion of one dataset's files, which are given by their names below the source's folder."""
 
     def __init__(
-        self, files: Sequence[Path], options: TableOptions, encoder: Encoder, known_labels: Sequence[str] | None
+        self, files: Mapping[str, Path], options: TableOptions, encoder: Encoder, known_labels: Sequence[str] | None
     ) -> None:
-        self._files, self._options, self._encoder, self._known_labels = files, options, encoder, known_labels
+        self._names, self._files, self._partitions = list(files), list(files.values()), partition_values(files)
+        self._options, self._encoder, self._known_labels = options, encoder, known_labels
         self._notes: dict[str, None] = {}
         self._faults: list[str] = []
         self._skipped = self._cut = self._lost_labels = 0
@@ -68,9 +71,8 @@ class Conversion:
                     names = with_saved_names(names, table.class_names(roles.label[0]))
             digest = hashlib.sha256(json.dumps([writer.digest(), names]).encode()).hexdigest()
 
-        notes = list(self._notes)
-        if len(notes) > _MAX_NOTES:
-            notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES:,} more notes like these."]
+        notes = _at_most([note for note in self._notes if not isinstance(note, Caution)], "notes")
+        warnings += _at_most([note for note in self._notes if isinstance(note, Caution)], "warnings")
         if self._cut:
             notes.append(f"Sequences cut to {options.max_length} tokens: {self._cut:,}.")
         if self._lost_labels:
@@ -94,11 +96,15 @@ class Conversion:
     def _parse(self, parser: RowParser, cells: Sequence[Any]) -> ParsedRow:
         return parser.parse(cells)
 
+    def _open(self, at: int, wanted: Sequence[str]) -> Table:
+        table = open_table(self._files[at], self._options, own_columns(wanted, self._names[at]), self._note)
+        return with_partition(table, self._names[at], self._partitions)
+
     def _first_rows(self) -> tuple[int, Table, list[list[Any]]]:
         """The first file that has any rows, since a job may write empty shards."""
         options = self._options
         for at, path in enumerate(self._files):
-            table = open_table(path, options, named_columns(options), self._note)
+            table = self._open(at, named_columns(options))
             if sample := table.sample():
                 return at, table, sample
             self._note(f"{path.name} has no rows.")
@@ -111,7 +117,7 @@ class Conversion:
         size = 0
         for at in range(first, len(self._files)):
             if at > first:
-                table = open_table(self._files[at], self._options, self._columns(roles), self._note)
+                table = self._open(at, self._columns(roles))
                 if not table.columns and not table.sample():
                     self._note(f"{table.path.name} has no rows.")
                     continue
@@ -166,6 +172,11 @@ class Conversion:
                     write(pending.popleft().result())
             for future in pending:
                 write(future.result())
+
+
+def _at_most(lines: list[str], kind: str) -> list[str]:
+    more = len(lines) - _MAX_NOTES
+    return lines if more <= 0 else [*lines[:_MAX_NOTES], f"There are {more:,} more {kind} like these."]
 
 
 @contextmanager

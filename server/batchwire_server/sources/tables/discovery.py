@@ -1,18 +1,24 @@
 """The discovery of the data files in a file, glob or folder, and of each one's format."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import DataFile, Note, TextFile, named_format, open_bytes
+from batchwire_server.sources.files import BLOCK_BYTES, Caution, DataFile, Note, TextFile, named_format, open_bytes
 from batchwire_server.sources.storage.listing import list_files, not_shards
 from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.sources.tables.formats.columnar import ColumnarTable
+from batchwire_server.sources.tables.formats.conll import ConllTable
+from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, Layout, detect_layout
 from batchwire_server.sources.tables.formats.delimited import DelimitedTable
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
 from batchwire_server.sources.tables.formats.lines import LinesTable
+from batchwire_server.sources.tables.formats.records import RecordsTable
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import Table
+
+_GLANCE_SIZE = 2**15  # Characters. Every text file pays for this look.
 
 
 def find_files(source: str | Sequence[str], file_format: str | None, note: Note) -> list[StoredFile]:
@@ -24,6 +30,8 @@ def table_shards(folder: str, names: list[str], file_format: str | None) -> list
     """Of a folder's files, those of the one format that it holds or is named."""
     formats = {name: named_format(Path(name)) for name in names}
     kinds = set(filter(None, formats.values()))
+    if file_format is None and len(kinds) > 1:
+        kinds.discard("conll")  # Beside another format it is what that was made from.
     if file_format in kinds or file_format is None:
         names = [name for name in names if formats[name] in ({file_format} & kinds or kinds)]
     if file_format is None and len(kinds) > 1:
@@ -37,24 +45,67 @@ def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], not
         head = stream.read(64)
     kind = options.format or _signature_format(path, head) or named_format(path)
     if kind in ("parquet", "arrow"):
-        return ColumnarTable(path, is_parquet=kind == "parquet")
-    if options.format is None and kind in (None, "text"):
-        # Excel saves tab-separated tables as .txt, so asking for columns says that the file has some.
-        if head.lstrip().startswith((b'{"', b"[{")):
-            kind = "json"
-        elif options.separator or options.header or set(wanted) - {"text", "0", ""}:
-            kind = "tsv"
+        table = ColumnarTable(path, is_parquet=kind == "parquet")
+        return RecordsTable.of_rows(table, options.records, note) if options.records else table
+    is_open = options.format is None and kind in (None, "text")
+    if is_open and (options.records or head.lstrip().startswith((b'{"', b"[{"))):
+        kind, is_open = "json", False
+    if options.records and kind not in ("json", "jsonl"):
+        raise SettingsError(f"{path} is read as {kind}, which has no nested rows. Leave out --records.")
+    # Excel saves tab-separated tables as .txt, so asking for columns says that the file has some.
+    if is_open and (options.separator or options.header or set(wanted) - {"text", "0", ""}):
+        kind = "tsv"
+    try:
+        file = TextFile(path, options.encoding, note)
+    except SettingsError:
+        if kind is None:
+            raise _unknown_format(path) from None
+        raise
+    if kind in ("json", "jsonl"):
+        return RecordsTable.of_json(file, options.records, note) if options.records else JsonTable(file)
+    if layout := _conll_layout(file, kind, options, wanted, note):
+        return ConllTable(file, layout, note)
     if kind is None:
-        raise SettingsError(
-            f"Cannot tell the format of {path} from its name. Set --format to csv, tsv, jsonl, json, parquet, arrow "
-            "or text."
-        )
-    file = TextFile(path, options.encoding, note)
+        raise _unknown_format(path)
     if kind == "text":
         return LinesTable(file, options.skip_lines or 0, note)
-    if kind in ("json", "jsonl"):
-        return JsonTable(file)
     return DelimitedTable(file, options, wanted, "\t" if kind == "tsv" else ",", note)
+
+
+def _conll_layout(
+    file: TextFile, kind: str | None, options: TableOptions, wanted: Sequence[str], note: Note
+) -> Layout | None:
+    """The layout of a file that is CoNLL by its name or the options, or that could be nothing else."""
+    if kind != "conll" and (options.format or kind == "csv" or options.separator not in (None, "\t", " ")):
+        return None
+    head = file.head((options.skip_lines or 0) + HEAD_LINES, BLOCK_BYTES if kind == "conll" else _GLANCE_SIZE)
+    layout = detect_layout(head, options.skip_lines, options.header)
+    if kind == "conll":
+        return layout
+    # Only this reader has a column that the file does not name. So a later shard with no entity is read as the first.
+    is_asked = layout.evidence != "none" and "words" in wanted and not _has_words_header(head)
+    if layout.evidence == "sure" or is_asked:
+        note(f"{file.path.name} is read as CoNLL, with a row for each sentence. Set --format if that is wrong.")
+        return layout
+    if layout.evidence == "shape":
+        note(
+            Caution(
+                f"{file.path.name} is read with a row for each line. If it has a word and its tag on each line, and "
+                "blank lines between sentences, set --format conll."
+            )
+        )
+    return None
+
+
+def _has_words_header(head: list[str]) -> bool:
+    return any("words" in re.split(r"\W+", line.lower()) for line in head[:30])
+
+
+def _unknown_format(path: DataFile) -> SettingsError:
+    return SettingsError(
+        f"Cannot tell the format of {path} from its name. Set --format to csv, tsv, jsonl, json, parquet, arrow, "
+        "conll or text."
+    )
 
 
 def _signature_format(path: DataFile, head: bytes) -> str | None:

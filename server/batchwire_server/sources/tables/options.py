@@ -35,14 +35,18 @@ class TableOptions(LabelOptions, PackOptions):
     )
     max_length: int | None = Field(None, ge=1, description="Cut each row to this many tokens. Default: cut nothing.")
 
-    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "tokens"] | None = Field(
+    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "conll", "text", "tokens"] | None = Field(
         None, description="The file format. Default: from the file's name and first bytes."
+    )
+    records: str | None = Field(
+        None, description="Where nested rows lie, as keys with dots between: data.paragraphs.qas. Default: at the top."
     )
     encoding: str | None = Field(None, description="The text encoding. Default: UTF-8, UTF-16 or Windows-1252.")
     separator: str | None = Field(None, description="The character between columns, or 'tab'. Default: detected.")
     header: bool | None = Field(None, description="Whether the table's first row names its columns. Default: detected.")
     skip_lines: int | None = Field(None, ge=0, description="Lines to skip above the table. Default: detected.")
     quotes: bool | None = Field(None, description='Whether " encloses fields, or is plain text. Default: detected.')
+    escapes: bool | None = Field(None, description='Whether \\" stands for a quote. Default: detected.')
     decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark. Default: detected.")
 
     @field_validator("text", "features", "label", mode="before")

@@ -84,6 +84,10 @@ def assign_roles(
         for name, column in zip(table.columns, sample, strict=True)
     }
 
+    values |= {name: list(found) * 2 for name, found in table.partitions.items()}  # Each stands for many rows.
+    if table.usual_text and not has_images:
+        options = _with_usual_columns(table, options, note)
+
     def find(name: str) -> str:
         at = table.position(name)
         if table.columns.count(table.columns[at]) == 1:
@@ -100,14 +104,16 @@ def assign_roles(
         matches = [name for name in others if is_pattern and fnmatchcase(loose(name), loose(pattern))]
         features += matches or [find(pattern)]
 
-    def unused() -> dict[str, list[Any]]:
-        used = {*text, *label, *features, tokens}
+    def unused(*, in_folders: bool = False) -> dict[str, list[Any]]:
+        used = {*(() if in_folders else table.partitions), *text, *label, *features, tokens}
         return {name: cells for name, cells in values.items() if name not in used and not _is_row_id(name, cells)}
 
     chosen = []
     wants_label = not options.label and not options.pack
     if wants_label and (name := _only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_COLUMNS)):
         label = [name]
+    if wants_label and not label:
+        label = [name for name in table.partitions if loose(name) in LABEL_COLUMNS][:1]
     if not (text or tokens or features or has_images):
         text, tokens, features = _choose_inputs(table, unused(), bool(label))
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
@@ -134,7 +140,7 @@ def assign_roles(
             f"--pack reads only {tokens!r}, and would train on the tokens that {listed(masks)} leaves out of the loss. "
             "Serve packed(dataset, row_length) from Python, which honours the mask, or remove that column."
         )
-    if wants_label and not label and (others := [name for name in unused() if name != mask]):
+    if wants_label and not label and (others := [name for name in unused(in_folders=True) if name != mask]):
         note(f"No labels are served. To serve one of {listed(others, 10)}, set --label.")
     if not label and (options.label_kind or options.labels_from):
         raise SettingsError(f"Name the label column of {table.path} with --label: {listed(table.columns)}.")
@@ -156,6 +162,22 @@ def assign_roles(
         note(f"Chose --combine {combine} for {listed(text)}.")
     whole = options.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
     return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole)
+
+
+def _with_usual_columns(table: Table, options: TableOptions, note: Note) -> TableOptions:
+    """The options, with the roles that the format itself gives to columns."""
+    usual: dict[str, list[Any]] = {}
+    if not (options.text or options.tokens or options.features):
+        usual["text"] = [table.usual_text]
+    if not options.label and not options.pack and table.usual_labels:
+        if len(table.usual_labels) > 1:
+            choices = " or ".join(f"--label {name}" for name in table.usual_labels)
+            raise SettingsError(f"{table.path} has several columns of tags, counted from 0. Set {choices}.")
+        usual["label"] = list(table.usual_labels)
+    if usual:
+        chosen = " and ".join(f"{role} {listed(names)}" for role, names in usual.items())
+        note(f"Chose {chosen}, of the columns {listed(table.columns, 10)}.")
+    return options.model_copy(update=usual)
 
 
 def _masks(name: str, cells: list[Any]) -> bool:

@@ -19,6 +19,7 @@ from batchwire_server.sources.tables.conversion import Conversion
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.sources.tables.discovery import find_files
 from batchwire_server.sources.tables.fields import LENGTHS
+from batchwire_server.sources.tables.formats.partitions import partition_values
 from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
@@ -26,7 +27,7 @@ from batchwire_server.sources.tables.table import BadRow
 from batchwire_server.transforms.pack import packed
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
-_CONVERSION_VERSION = 3
+_CONVERSION_VERSION = 4
 
 _log = logging.getLogger("batchwire")
 
@@ -102,7 +103,8 @@ def converted(
     def convert(paths: list[Path], writer: CacheWriter) -> Facts:
         megabytes = sum(file.size for file in files) / 1e6
         _log.info("Converting %s (%s MB) into the cache.", options.source, f"{megabytes:,.1f}")
-        return conversion(paths, options, encoder, known_labels).run(writer)
+        named = {file.name: path for file, path in zip(files, paths, strict=True)}
+        return conversion(named, options, encoder, known_labels).run(writer)
 
     def fetch_and_convert(writer: CacheWriter) -> Facts:
         # If the conversion fails, the copies stay for the next start, which may have other options.
@@ -116,6 +118,7 @@ def converted(
     apart = {"source", "tokenizer", "labels_from", "fingerprint", "pack", "holdout"}
     reading = options.model_dump(mode="json", exclude=apart)
     recipe = [_CONVERSION_VERSION, reading, options.pack is not None, encoder.identity, known_labels]
+    recipe.append(partition_values(file.name for file in files))  # They depend on the folder that the source names.
     if files[0].is_local:
         paths = [Path(file.url) for file in files]
         return cached_table(cache_dir, on_disk(paths), recipe, partial(convert, paths))

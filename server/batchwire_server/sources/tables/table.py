@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, lru_cache
+from types import MappingProxyType
 from typing import Any
 
 from batchwire.errors import SettingsError
@@ -32,6 +33,13 @@ class Table(ABC):
     may_group_with_points = False
     encoding: str | None = None  # Of a format that has one row a line.
     is_part = False  # It holds only some of a file's rows, so nothing may be settled from them.
+    # Where the format itself says what its columns are for: the input, and those that could be the label.
+    usual_text: str | None = None
+    usual_labels: Sequence[str] = ()
+    has_header = True  # Without one, the columns are named by their positions.
+    index_columns: Sequence[str] = ()  # Those that the file marks as names or numbers of its rows.
+    # The columns that come from the names of folders, each with its values in all the dataset's files.
+    partitions: Mapping[str, Sequence[str]] = MappingProxyType({})
 
     def __init__(self, path: DataFile, columns: Sequence[str]) -> None:
         self.path = path

@@ -32,7 +32,10 @@ _SPELLINGS = {
 
 
 def as_text(cell: Any) -> str:
-    """Text is kept exactly as it is. A list of words is joined with spaces."""
+    """Text is kept exactly as it is. A list of words is joined with spaces.
+
+    Exporters save a text such as 1984 as a number. A whole one has only one spelling, and 3.10 has lost its own.
+    """
     if type(cell) is str:
         if not cell.isascii():
             try:
@@ -45,8 +48,12 @@ def as_text(cell: Any) -> str:
             return cell.decode()
         except UnicodeDecodeError:
             raise BadRow(f"{shown(cell)} is not UTF-8 text.") from None
-    if isinstance(cell, list) and all(isinstance(word, str | bytes) for word in cell):
-        return " ".join(map(as_text, cell))
+    if type(cell) is int:
+        return str(cell)
+    if isinstance(cell, float | bool) and cell == cell:
+        raise BadRow(f"expected text but found {cell}, which was saved without its spelling. Save it as a string.")
+    if isinstance(cell, list) and (not cell or any(isinstance(word, str | bytes) for word in cell)):
+        return " ".join(map(_as_word, cell))
     raise unexpected("text", cell)
 
 
@@ -182,6 +189,12 @@ def _readings(cell: str) -> dict[str, float]:
         for name, spelling in _SPELLINGS.items()
         if spelling.fullmatch(text)
     }
+
+
+def _as_word(item: Any) -> str:
+    if isinstance(item, list):
+        raise unexpected("a word", item)
+    return as_text(item)
 
 
 def _token_id(item: Any) -> int:

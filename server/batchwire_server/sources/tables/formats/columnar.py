@@ -4,7 +4,8 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.files import BLOCK_BYTES, DataFile, is_compressed, open_bytes
-from batchwire_server.sources.tables.table import Row, Table
+from batchwire_server.sources.tables.table import BadRow, Row, Table
 
 # How much becomes Python objects at a time.
 _BATCH_ROWS = 1024
@@ -33,6 +34,9 @@ class SchemaTable(Table):
         self._metadata = schema.metadata or {}
         self._paths = list(_paths(schema))
         self.columns = [".".join(path) for path in self._paths]
+        with suppress(LookupError, TypeError, ValueError, RecursionError):
+            saved = json.loads(self._metadata[b"pandas"])["index_columns"]
+            self.index_columns = [name for name in saved if isinstance(name, str)]
         if len(set(schema.names)) < len(schema.names):
             raise SettingsError(f"{path} has several columns of the same name: {schema.names}.")
 
@@ -68,6 +72,16 @@ class ColumnarTable(SchemaTable):
                 yield from batch_rows(batch, paths, number)
                 number += batch.num_rows
                 progress(share)
+
+    def objects(self, progress: Callable[[float], None]) -> Generator[tuple[int, Any], None, None]:
+        """Each row as JSON would hold it."""
+        with closing(self.rows(range(len(self._paths)), progress)) as rows:
+            for number, cells in rows:
+                assert not isinstance(cells, BadRow)
+                row: dict[str, Any] = {}
+                for (*outer, key), cell in zip(self._paths, cells, strict=True):
+                    reduce(lambda inner, name: inner.setdefault(name, {}), outer, row)[key] = cell
+                yield number, row
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

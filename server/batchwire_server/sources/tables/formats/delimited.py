@@ -1,20 +1,23 @@
 """CSV and TSV. Every cell stays a string here, so `NA` and `007` are never retyped."""
 
 import csv
+import math
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, MAX_ROW_SIZE, Note, TextFile
+from batchwire_server.sources.files import BLOCK_BYTES, MAX_ROW_SIZE, Caution, Note, TextFile
 from batchwire_server.sources.tables.formats.dialect import detect_dialect
+from batchwire_server.sources.tables.formats.escapes import Escapes, escapes_in, restored
+from batchwire_server.sources.tables.formats.totals import TotalRows
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import SAMPLE_SIZE, BadRow, Row, Table, listed, shown
 
 _DIALECT_LINES = 300
-_TOTALS = re.compile(r"\s*((grand )?totals?|sum|average):?\s*", re.IGNORECASE)
+_BLOCKS_KEPT = 3
 
 
 class _QuoteError(SettingsError):
@@ -30,6 +33,7 @@ class DelimitedTable(Table):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
         self._file, self._note = file, note
         self._trust_quotes = options.quotes is True
+        self._skips_bad_rows = options.on_error == "skip"
         skipped = options.skip_lines or 0
         # Blank stand-ins for the skipped lines keep the line numbers true.
         head, size = [], 0
@@ -42,10 +46,23 @@ class DelimitedTable(Table):
         if head and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):
             head[0], skipped = "\n", 1  # Excel's way of naming the separator.
             options = options.model_copy(update={"separator": options.separator or hint[1]})
-        self._dialect = dialect = detect_dialect(file.path, head, wanted, options, usual_separator)
-        self._first_line = max(dialect.first_line, skipped)
+        self.path = file.path
+
+        def read_with(escapes: Escapes | None) -> None:
+            lines = head if escapes is None else list(map(escapes.hide, head))
+            self._escapes, self._dialect = escapes, detect_dialect(file.path, lines, wanted, options, usual_separator)
+            self._first_line = max(self._dialect.first_line, skipped)
+
+        read_with(escapes_in(self._blocks_with("\\")) if options.escapes else None)
+        if options.escapes is None and options.quotes is not False:
+            self._settle_escapes(read_with)
+        dialect = self._dialect
         self.may_group_with_points = dialect.separator == ";"
-        super().__init__(file.path, [name or str(at) for at, name in enumerate(dialect.header or [""] * dialect.width)])
+        names = restored(dialect.header or [""] * dialect.width)
+        super().__init__(file.path, [name or str(at) for at, name in enumerate(names)])
+        self.has_header = dialect.header is not None
+        if dialect.header:  # pandas and R save their index under no name.
+            self.index_columns = [str(at) for at, _ in enumerate(takewhile(lambda name: not name, names))]
 
         name = file.path.name
         if options.separator is None and dialect.separator != usual_separator:
@@ -61,21 +78,48 @@ class DelimitedTable(Table):
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         width, header = self._dialect.width, self._dialect.header or []
         first_name = header[0] if len(header) > 1 else None
-        blank, last = 0, ""
+        blank, overflows, first_overflow = 0, 0, ""
+        totals = TotalRows(self)
         for number, cells in self._records(self._quotes, progress):
             if not (cells and cells[0].strip()) and not "".join(cells).strip() and not (width == 1 and cells == [""]):
                 blank += 1
-            elif len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+            elif (misfits := len(cells) != width and self._misfits(cells)) and not self._only_overflows(cells):
                 yield number, self._wrong_width(cells)
             elif cells[0].lstrip("\ufeff") == first_name and [cell.strip() for cell in cells[1:width]] == header[1:]:
                 yield number, BadRow("the header is repeated here.")
             else:
-                last = cells[0]
+                if misfits:
+                    overflows += 1
+                    first_overflow = (
+                        first_overflow or f"line {number} has {listed(list(filter(None, cells[width:])), 2)}"
+                    )
+                totals.see(number, cells)
                 yield number, [cells[at] for at in positions]
-        if _TOTALS.fullmatch(last):
-            self._note(f"The last row of {self.path.name} begins with {last!r}. Remove it if it is not a sample.")
+        totals.report(self._note)
+        if overflows:
+            self._note(
+                Caution(
+                    f"{self.path.name}: rows with values in the unnamed columns after {self.columns[-1]!r}: "
+                    f"{overflows:,}. Those values are left out: {first_overflow}. To serve them, name their columns "
+                    "in the header. To leave out the rows, set --on-error skip."
+                )
+            )
         if blank:
             self._note(f"{self.path.name}: blank rows left out: {blank:,}.")
+
+    def _misfits(self, cells: list[str]) -> bool:
+        width = self._dialect.width
+        return len(cells) < width or bool("".join(cells[width:]).strip())
+
+    def _only_overflows(self, cells: list[str]) -> bool:
+        """Whether a row's extra values lie under unnamed columns, and its others are still in their places."""
+        dialect = self._dialect
+        if self._skips_bad_rows or not dialect.width < len(cells) <= dialect.saved_width:
+            return False
+        # A separator inside a field pushes the last column's value to the right.
+        return next(cell for cell in reversed(cells) if cell.strip()) not in dialect.seen[-1] - {
+            cells[dialect.width - 1]
+        }
 
     def _wrong_width(self, cells: list[str]) -> BadRow:
         separator, width = self._dialect.separator, self._dialect.width
@@ -92,7 +136,7 @@ class DelimitedTable(Table):
                 if size > MAX_ROW_SIZE:
                     raise csv.Error("limit")
                 raw.append(line)
-                yield line
+                yield line if self._escapes is None else self._escapes.hide(line)
 
         number = self._first_line + 1
         with closing(self._file.lines(progress)) as lines:
@@ -110,7 +154,7 @@ class DelimitedTable(Table):
                             f"{self.place(number)}: a quote opens here and closes on line {number + len(raw) - 1}, but "
                             "each of these lines looks like a row. Set --quotes if they are one row, else --no-quotes."
                         )
-                    yield number, cells
+                    yield number, cells if self._escapes is None else restored(cells)
                     number += len(raw)
                     raw.clear()
             except csv.Error as error:
@@ -120,9 +164,11 @@ class DelimitedTable(Table):
                     cause = "is never closed"
                 else:
                     cause = f"closes in the middle of a field on line {number + len(raw) - 1}"
+                advice = 'Write a quote inside a quoted field as "", or set --no-quotes if quotes are plain text here.'
+                if self._escapes is None and '\\"' in "".join(raw):
+                    advice += ' If the file writes a quote as \\", set --escapes.'
                 raise _QuoteError(
-                    f"{self.place(number)}: a quote opens in {shown(raw[0].rstrip())} and {cause}. "
-                    'Write a quote inside a quoted field as "", or set --no-quotes if quotes are plain text here.'
+                    f"{self.place(number)}: a quote opens in {shown(raw[0].rstrip())} and {cause}. {advice}"
                 ) from None
 
     def _swallows_rows(self, raw: list[str], cells: list[str]) -> bool:
@@ -144,15 +190,48 @@ class DelimitedTable(Table):
             for _ in self._evidence(True):
                 pass
         except _QuoteError as fault:
-            width = self._dialect.width
             for number, cells in self._evidence(False):
-                if "".join(cells).strip() and (len(cells) < width or "".join(cells[width:]).strip()):
+                if "".join(cells).strip() and self._misfits(cells) and not self._only_overflows(cells):
                     raise SettingsError(
                         f"{fault} Read as plain text, line {number} fails: {self._wrong_width(cells)}"
                     ) from None
             self._note(f"{self.path.name} has quotes that enclose no field, so all its quotes are read as plain text.")
             return False
         return True
+
+    def _settle_escapes(self, read_with: Callable[[Escapes | None], None]) -> None:
+        r"""A field may as well end in a backslash, so `\"` is a quote only if more rows fit that way."""
+        if not self._blocks_with('\\"'):
+            return
+        name = self.path.name
+        if not (usual := self._faults()):
+            if not self._blocks_with('""') and self._has_escapes_in_fields():
+                self._note(Caution(f'{name} has \\" in its text, which is kept. If that means a quote, set --escapes.'))
+            return
+        read_with(escapes_in(self._blocks_with("\\")))
+        if self._faults() < usual:
+            self._note(f'{name} writes a quote as \\".')
+        else:
+            read_with(None)
+
+    def _faults(self) -> float:
+        try:
+            return sum(self._misfits(cells) for _, cells in self._evidence(True) if "".join(cells).strip())
+        except _QuoteError:
+            return math.inf
+
+    def _has_escapes_in_fields(self) -> bool:
+        return any('\\"' in cell for _, cells in self._evidence(True) for cell in cells)
+
+    def _blocks_with(self, piece: str) -> list[str]:
+        """The first blocks of lines that hold this text: of the whole file, or of the top of a streamed one."""
+        found: list[str] = []
+        with self._file.open(newline="") as (text, _):
+            while len(found) < _BLOCKS_KEPT and (block := text.read(BLOCK_BYTES) + text.readline(MAX_ROW_SIZE)):
+                found += [block] if piece in block else []
+                if not isinstance(self.path, Path):
+                    break
+        return found
 
     def _evidence(self, quotes: bool) -> Iterator[tuple[int, list[str]]]:
         """All records, or the top ones of a streamed file. A later one that does not fit the reading is an error."""

@@ -27,6 +27,7 @@ class Dialect:
     first_line: int  # How many lines lie above the first row of data.
     header: list[str] | None
     width: int
+    saved_width: int  # With the unnamed columns that end the header.
     title: list[str]  # The lines above the header that were not asked to be skipped.
     seen: list[set[str]]  # The values of each column in the first rows.
 
@@ -50,7 +51,7 @@ def detect_dialect(
     )
     records = _records(lines, separator, options.quotes)
     if not records:
-        return Dialect(separator, False, len(lines), None, 0, [], [])
+        return Dialect(separator, False, len(lines), None, 0, 0, [], [])
 
     at = _named_header(records, names) if options.header is not False else None
     if options.header is False or options.skip_lines is not None:
@@ -76,6 +77,7 @@ def detect_dialect(
         first_line=0 if at is None else top.end,
         header=None if at is None else [cell.strip() for cell in top.cells[:width]],
         width=width,
+        saved_width=width if at is None else len(top.cells),
         title=[lines[record.start].strip() for record in records[: at or 0]],
         seen=[{row.cells[column] for row in body if len(row.cells) > column} for column in range(width)],
     )

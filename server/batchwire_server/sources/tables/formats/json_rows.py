@@ -1,23 +1,25 @@
 """JSON Lines, and JSON arrays read one element at a time."""
 
-import json
 import re
+import shlex
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, MAX_ROW_SIZE, TextFile, too_long
-from batchwire_server.sources.tables.table import SAMPLE_ROWS, BadRow, Row, Table, loose, shown
+from batchwire_server.sources.files import BLOCK_BYTES, TextFile
+from batchwire_server.sources.tables.formats.json_scanner import JsonScanner, parse_json
+from batchwire_server.sources.tables.table import SAMPLE_ROWS, SAMPLE_SIZE, BadRow, Row, Table, loose, shown
 
-# Levels of lists and objects in one row. Well inside what the parser's own recursion allows.
-MAX_NESTING = 64
-_TOO_DEEP = f"the value is nested deeper than the limit of {MAX_NESTING} levels."
-_SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder()
+_WRAPPER = re.compile(r'\{\s*"[^"]*"\s*:\s*[\[{]')
+_HOLDS_ROWS = re.compile(r'\{.*?"\s*:\s*\[\s*\{')
+_GOES_ON = re.compile(r"\{.*(:\s*[\[{]|[^}],)")  # The first line of an object that has more.
+_ITEMS_TRIED = 20
+_OUTLINE_DEPTH = 4
 
-_Values = Generator[tuple[int, Any], None, None]
+# Each with the number of its line or row. A value that cannot be read is a `BadRow`.
+Values = Generator[tuple[int, Any], None, None]
 
 
 class JsonTable(Table):
@@ -29,154 +31,117 @@ class JsonTable(Table):
     def __init__(self, file: TextFile) -> None:
         super().__init__(file.path, [])
         self._file, self.encoding = file, file.encoding
-        self.is_array = self._is_array()
-        self._values = self._array if self.is_array else self._lines
-        paths: dict[tuple[str, ...], None] = {}
-        with closing(self._values(lambda _: None)) as values:
-            for _, value in islice(values, SAMPLE_ROWS):
-                if not isinstance(value, BadRow):
-                    paths.update(dict.fromkeys(key_paths(_as_object(value))))
-        self.paths = list(paths)
-        self.columns = [".".join(path) for path in paths]
+        if (layout := json_layout(file)) == "object":
+            raise _not_rows(file)
+        self.is_array = layout == "array"
+        self.paths = paths_at_top(json_values(file, self.is_array, lambda _: None))
+        self.columns = [".".join(path) for path in self.paths]
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = [self.paths[at] for at in positions]
-        with closing(self._values(progress)) as values:
+        with closing(json_values(self._file, self.is_array, progress)) as values:
             for number, value in values:
                 yield number, cells_of(value, paths)
 
-    def _is_array(self) -> bool:
-        """Goes by the content, since both layouts are often saved under the other's extension."""
-        with self._file.open() as (text, _):
-            head = text.read(BLOCK_BYTES).lstrip()
-        first, _, rest = head.partition("\n")
-        # One object of lists holds columns or wraps the rows. Read as a row, it would merge them all.
-        is_lone = not rest.strip() and ".json" in self.path.name.lower() and ".jsonl" not in self.path.name.lower()
-        if first.strip() == "{" or (is_lone and re.match(r'\{\s*"[^"]*"\s*:\s*[\[{]', first)):
-            raise SettingsError(
-                f"{self.path}, line 1: found an object that is not a row on a line of its own. "
-                "Save the rows as one array of objects, or as one object a line in a .jsonl file."
-            )
-        if not head.startswith(("[", "{", '"')) and rest.lstrip().startswith("["):
-            raise SettingsError(
-                f"{self.path}, line 1: {shown(first)} is not JSON. Remove all that is outside the array."
-            )
-        if not head.startswith("["):
-            return False
-        if not rest.strip():
-            return not (self.path.name.lower().endswith(".jsonl") and re.match(r'\[\s*["\d]', head))
-        return not (first.rstrip().endswith("]") and rest.lstrip().startswith("["))
 
-    def _lines(self, progress: Callable[[float], None]) -> _Values:
-        with closing(self._file.lines(progress)) as lines:
-            for number, line in enumerate(lines, 1):
-                if not line.isspace():
-                    yield number, parse_json(line)
-
-    def _array(self, progress: Callable[[float], None]) -> _Values:
-        with self._file.open() as (text, share):
-            buffer, at, line = "", 0, 1
-
-            def advance(end: int) -> None:
-                nonlocal at, line
-                line += buffer.count("\n", at, end)
-                at = end
-
-            def read_more() -> bool:
-                nonlocal buffer, at
-                more = text.read(max(BLOCK_BYTES, len(buffer) - at))
-                buffer, at = buffer[at:] + more, 0
-                progress(share())
-                return bool(more)
-
-            def peek() -> str:
-                while True:
-                    advance(_SPACE.match(buffer, at).end())  # type: ignore[union-attr]
-                    if at < len(buffer) or not read_more():
-                        return buffer[at : at + 1]
-
-            def element() -> tuple[Any, int]:
-                while True:
-                    try:
-                        value, end = _DECODER.raw_decode(buffer, at)
-                    except RecursionError:
-                        raise SettingsError(f"{self.place(line)}: {_TOO_DEEP}") from None
-                    except ValueError as error:
-                        # A fault well before the end of the buffer is real. Any other may be where the block ends.
-                        fault = getattr(error, "pos", at)
-                        cut = fault > len(buffer) - 16 or str(error).startswith("Unterminated")
-                        if cut and len(buffer) - at > MAX_ROW_SIZE:
-                            raise too_long(self.place(line)) from None
-                        place, cause = self.place(line + buffer.count("\n", at, fault)), _invalid(error, buffer, at)
-                        if not (cut and read_more()):
-                            raise SettingsError(f"{place}: {cause}") from None
-                        continue
-                    length = end - at
-                    if length > MAX_ROW_SIZE:
-                        raise too_long(self.place(line))
-                    if end < len(buffer) - 16 or not read_more():
-                        return value, at + length
-
-            peek()
-            advance(at + 1)
-            while peek() not in ("]", ""):
-                value, end = element()
-                deep = buffer.count("[", at, end) + buffer.count("{", at, end) > MAX_NESTING and _too_deep(value)
-                yield line, BadRow(_TOO_DEEP) if deep else value
-                advance(end)
-                if peek() == ",":
-                    advance(at + 1)
-                elif peek() not in ("]", ""):
-                    raise SettingsError(
-                        f"{self.place(line)}: expected ',' or ']' before {shown(buffer[at : at + 40])}."
-                    )
-            if not peek():
-                raise SettingsError(f"{self.place(line)}: the array is never closed, so the file may be cut short.")
-            advance(at + 1)
-            if peek():
-                raise SettingsError(f"{self.place(line)}: found {shown(buffer[at : at + 40])} after the array's end.")
+def json_layout(file: TextFile) -> Literal["array", "lines", "object"]:
+    """Goes by the content, since each layout is often saved under another's extension."""
+    with file.open() as (text, _):
+        head = text.read(BLOCK_BYTES).lstrip()
+    first, _, rest = head.partition("\n")
+    name = file.path.name.lower()
+    # One object of lists holds columns or wraps the rows. Read as a row, it would merge them all.
+    is_lone = not rest.strip() and ".json" in name and ".jsonl" not in name
+    is_wrapper = is_lone and (_WRAPPER.match(first) or (len(first) > BLOCK_BYTES / 2 and _HOLDS_ROWS.match(first)))
+    if is_wrapper or first.strip() == "{" or (rest.strip() and _GOES_ON.fullmatch(first.rstrip())):
+        return "object"
+    if not head.startswith(("[", "{", '"')) and rest.lstrip().startswith("["):
+        raise SettingsError(f"{file.path}, line 1: {shown(first)} is not JSON. Remove all that is outside the array.")
+    if not head.startswith("["):
+        return "lines"
+    if not rest.strip():
+        return "lines" if name.endswith(".jsonl") and re.match(r'\[\s*["\d]', head) else "array"
+    return "lines" if first.rstrip().endswith("]") and rest.lstrip().startswith("[") else "array"
 
 
-def parse_json(text: str) -> Any:
-    """The value that a text holds, or a `BadRow`."""
-    try:
-        # Files joined end to end keep the byte-order mark of each.
-        value = _DECODER.decode(text.removeprefix("\ufeff"))
-    except RecursionError:
-        return BadRow(_TOO_DEEP)
-    except ValueError as error:
-        return BadRow(_invalid(error, text, 0))
-    may_be_deep = len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
-    return BadRow(_TOO_DEEP) if may_be_deep and _too_deep(value) else value
+def json_values(file: TextFile, is_array: bool, progress: Callable[[float], None]) -> Values:
+    """The value on each line, or each item of the array."""
+    if not is_array:
+        with closing(file.lines(progress)) as lines:
+            yield from ((number, parse_json(line)) for number, line in enumerate(lines, 1) if not line.isspace())
+        return
+    with file.open() as (text, share):
+        scanner = JsonScanner(file.path, text, lambda: progress(share()))
+        for line in scanner.items():
+            yield line, scanner.value()
+        if scanner.peek():
+            raise scanner.fault(f"found {scanner.ahead()} after the array's end.")
+
+
+def paths_at_top(values: Values) -> list[tuple[str, ...]]:
+    """The keys of the first rows, in the order that they are met."""
+    paths: dict[tuple[str, ...], None] = {}
+    with closing(values):
+        for _, value in islice(values, SAMPLE_ROWS):
+            if not isinstance(value, BadRow):
+                paths.update(dict.fromkeys(key_paths(as_object(value))))
+    return list(paths)
+
+
+def record_paths(value: Any) -> list[str]:
+    """What `--records` could be for this value: the path of each list of objects in it, outermost first."""
+    if isinstance(value, list):
+        return list(dict.fromkeys(path for item in value[:_ITEMS_TRIED] for path in record_paths(item)))
+    found = []
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        found += [key] if isinstance(inner, list) and inner and isinstance(inner[0], dict) else []
+        found += [f"{key}.{path}" for path in record_paths(inner)]
+    return found
+
+
+def outline(file: TextFile) -> dict[str, Any]:
+    """The top of a file that is one object, as far as the first item of its first long list."""
+
+    def fill(found: dict[str, Any], depth: int) -> None:
+        for key in scanner.keys():  # noqa: SIM118
+            if scanner.peek() == "{" and depth < _OUTLINE_DEPTH:
+                fill(found.setdefault(key, {}), depth + 1)
+            elif scanner.peek() == "[":
+                found[key] = []
+                for _ in scanner.items():
+                    found[key].append(scanner.value())
+                    if scanner.taken > SAMPLE_SIZE:
+                        raise EOFError
+            else:
+                found[key] = scanner.value()
+
+    top: dict[str, Any] = {}
+    with file.open() as (text, _), suppress(EOFError, SettingsError):
+        scanner = JsonScanner(file.path, text)
+        fill(top, 0)
+    return top
+
+
+def records_advice(paths: Sequence[str]) -> str:
+    choices = " or ".join(f"--records {shlex.quote(path)}" for path in paths[:6])
+    return f"For a row from each item of a nested list, set {choices}."
+
+
+def _not_rows(file: TextFile) -> SettingsError:
+    advice = "Save the rows as one array of objects, or as one object a line in a .jsonl file."
+    if paths := record_paths(outline(file)):
+        advice = records_advice(paths)
+    return SettingsError(f"{file.path}, line 1: found an object that is not a row on a line of its own. {advice}")
 
 
 def cells_of(value: Any, paths: Sequence[tuple[str, ...]]) -> list[Any] | BadRow:
     if isinstance(value, BadRow):
         return value
-    row = _as_object(value)
+    row = as_object(value)
     return [_find(row, path) for path in paths]
 
 
-def _invalid(error: ValueError, text: str, start: int) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error}."
-    near = text[max(start, error.pos - 25) : error.pos + 25].strip()
-    return f"not valid JSON: {error.msg.removesuffix(' at')}, near {shown(near)}."
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        )
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
-
-
-def _as_object(value: Any) -> dict[str, Any]:
+def as_object(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):
         return value
     if not isinstance(value, list):

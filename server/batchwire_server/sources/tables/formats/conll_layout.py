@@ -1,0 +1,180 @@
+"""The columns of a CoNLL file, and whether a file is one, detected from its first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
+
+from batchwire_server.sources.tables.table import loose
+
+HEAD_LINES = 2000
+DOCUMENT_MARK = re.compile(r'"?-DOCSTART-')
+NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ranges, whose words follow, and its empty nodes.
+_UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_SPAN_TAG = re.compile(r"O|[BIESLUM]([-_]\S+)?")
+_CHUNK_TAG = re.compile(r"[BIES]-(NP|VP|PP)")
+_PART_OF_SPEECH = re.compile(r"NOUN|VERB|PROPN|PUNCT|DET|ADP|PRON|NN[SP]?|VB[DGNPZ]?|DT|JJ|PRP")
+_COMMENT = re.compile(r'"?#(#*[ \t]|#*\s*$|(begin|end) document|\w+ ?=)')
+_SETTING = re.compile(r'"?# ?[\w.]+ = ')
+_NAMED_COLUMNS = re.compile(r"# *global\.columns *= *(.+)")
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_SPACES = re.compile(r"[ \t]+")  # Not any white space: a no-break space may be a word.
+_WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
+_MAX_TITLE_LINES = 5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the lines of a CoNLL file hold."""
+
+    has_tabs: bool
+    is_quoted: bool = False  # As a spreadsheet saves it.
+    names: list[str] = field(default_factory=list)
+    word: int = 0
+    tags: list[int] = field(default_factory=list)  # The columns that could be meant as the label.
+    spans: list[int] = field(default_factory=list)  # Those with tags such as B-PER.
+    is_numbered: bool = False  # The first column counts each sentence's words.
+    first_number: int = 1
+    first_line: int = 0  # How many lines lie above the first sentence.
+    header: list[str] | None = None
+    title: list[str] = field(default_factory=list)
+    # "sure": nothing else has such lines. "shape": words and repeated values, in blocks. "fits": it can be read so.
+    evidence: Literal["sure", "shape", "fits", "none"] = "none"
+
+    def fields(self, line: str) -> list[str]:
+        line = line.rstrip(" \t\r\n")
+        fields = [each.strip(" ") for each in line.split("\t")]
+        if not self.has_tabs or (self.names and len(fields) != len(self.names)):
+            spaced = _SPACES.split(line.lstrip(" \t"))
+            fields = spaced if not self.has_tabs or len(spaced) == len(self.names) else fields
+        if self.is_quoted:
+            return [each[1:-1].replace('""', '"') if _QUOTED.fullmatch(each) else each for each in fields]
+        return fields
+
+    def is_comment(self, line: str, fields: list[str]) -> bool:
+        """`#` and `#hashtag` are words too, so a line that could be a word's is one."""
+        if self.is_numbered:
+            return fields[0].startswith("#")
+        if not _COMMENT.match(line):
+            return False
+        is_tagged = len(fields) == len(self.names) and all(_SPAN_TAG.fullmatch(fields[at]) for at in self.spans)
+        return not is_tagged or bool(_SETTING.match(line))
+
+
+def is_gap(line: str) -> bool:
+    return not line.strip(" \t\r\n") or line.replace('""', "").isspace()
+
+
+def detect_layout(lines: Sequence[str], skip_lines: int | None = None, header: bool | None = None) -> Layout:
+    """`lines` are the file's first ones. Comments are set aside, since they may have any shape."""
+    body = {
+        at: line
+        for at, line in enumerate(lines)
+        if at >= (skip_lines or 0) and not (is_gap(line) or DOCUMENT_MARK.match(line))
+    }
+    plain = {at: line for at, line in body.items() if not _COMMENT.match(line)} or body
+    layout = Layout(has_tabs=sum("\t" in line.strip() for line in plain.values()) > len(plain) / 2)
+    if not plain:
+        return layout
+    layout = replace(layout, is_quoted=_is_quoted([each for line in plain.values() for each in layout.fields(line)]))
+    width = Counter(len(layout.fields(line)) for line in plain.values()).most_common(1)[0][0]
+    layout = replace(layout, names=[str(at) for at in range(width)], first_line=skip_lines or 0)
+    rows = {at: fields for at, line in plain.items() if len(fields := layout.fields(line)) == width}
+    spans = [at for at in range(1, width) if _are_spans([fields[at] for fields in rows.values()])]
+    layout = _below_header(replace(layout, spans=spans), plain, header, may_have_title=skip_lines is None)
+    rows = {at: fields for at, fields in rows.items() if at >= layout.first_line}
+    if not rows:
+        return layout
+
+    is_break = [is_gap(line) or bool(DOCUMENT_MARK.match(line)) for line in lines]
+    blocks = (block for breaks, block in groupby(range(len(lines)), is_break.__getitem__) if not breaks)
+    sentences = [words for block in blocks if (words := [rows[at] for at in block if at in rows])]
+    layout = _with_names(_with_numbering(layout, sentences), lines, list(rows.values()))
+    strays = sum(at >= layout.first_line for at in plain) - len(rows)
+    if width < 2 or strays > max(1, len(rows) / 20):
+        return layout
+    return replace(layout, evidence=_evidence(layout, lines, sentences))
+
+
+def _is_quoted(fields: list[str]) -> bool:
+    quoted = [each for each in fields if '"' in each]
+    if not quoted or not all(map(_QUOTED.fullmatch, quoted)):
+        return False
+    return len(quoted) > len(fields) / 3 or all(set(each[1:-1]) & set('",;') for each in quoted)
+
+
+def _are_spans(tags: list[str]) -> bool:
+    """One tag may be a header's, and a few may be mistyped."""
+    others = sum(not _SPAN_TAG.fullmatch(tag) for tag in tags)
+    return others <= max(1, len(tags) / 50) and others < len(tags) / 2
+
+
+def _below_header(layout: Layout, lines: dict[int, str], header: bool | None, *, may_have_title: bool) -> Layout:
+    """A header is known by its name for the words, and a title by a blank line or a header below it."""
+    top = {at: layout.fields(lines[at]) for at in list(lines)[: _MAX_TITLE_LINES if may_have_title else 1]}
+    for at, fields in top.items():
+        if len(fields) != len(layout.names):
+            continue
+        is_tagged = any(_SPAN_TAG.fullmatch(fields[column]) for column in layout.spans)
+        names_tags = layout.spans or {"tag", "tags", "label", "labels", "pos", "upos"} & set(map(loose, fields))
+        is_header = bool(names_tags) and not is_tagged and any(loose(name) in _WORD_NAMES for name in fields)
+        title = [lines[above].strip() for above in top if above < at]
+        if header or (is_header and header is None):
+            return replace(layout, first_line=at + 1, header=fields, title=title)
+        if is_tagged or not layout.spans:
+            # A word that lacks its tag is a fault, and no title.
+            is_title = title and at - 1 not in lines and not any(_SPAN_TAG.fullmatch(top[k][-1]) for k in top if k < at)
+            return replace(layout, first_line=at, title=title) if is_title and " " in title[0] else layout
+    return layout
+
+
+def _with_numbering(layout: Layout, sentences: list[list[list[str]]]) -> Layout:
+    numbers = [[row[0] for row in rows if not NOT_A_WORD.fullmatch(row[0])] for rows in sentences]
+    for first in (1, 0) if len(layout.names) > 2 else ():
+        counted = sum(len(each) > 0 and each[:2] == [str(first), str(first + 1)][: len(each)] for each in numbers)
+        if counted > len(numbers) / 2:
+            return replace(layout, is_numbered=True, first_number=first, word=1)
+    return layout
+
+
+def _with_names(layout: Layout, lines: Sequence[str], rows: list[list[str]]) -> Layout:
+    width = len(layout.names)
+    declared = next((found[1].lower().split() for line in lines[:3] if (found := _NAMED_COLUMNS.match(line))), None)
+    given = layout.header or (declared if declared and len(declared) == width else None)
+    given = given or (_UNIVERSAL if layout.is_numbered and width == len(_UNIVERSAL) else None)
+    word = next((at for at, name in enumerate(given or ()) if loose(name) in _WORD_NAMES), layout.word)
+    spans = [at for at in layout.spans if at != word]
+    # CoNLL-2003 has chunks beside its entities, and people mean the entities.
+    tags = [at for at in spans if not any(_CHUNK_TAG.fullmatch(row[at]) for row in rows)] or spans
+    if not tags and given and "upos" in given:
+        tags = [given.index("upos")]
+    tags = tags or [at for at in range(word + 1, width) if any(row[at] not in ("_", "-") for row in rows)]
+    usual = {word: "words"} | ({tags[0]: "tags"} if len(tags) == 1 else {})
+    names = [name or str(at) for at, name in enumerate(given or [usual.get(at, "") for at in range(width)])]
+    return replace(layout, names=names, word=word, tags=tags, spans=spans)
+
+
+def _evidence(
+    layout: Layout, lines: Sequence[str], sentences: list[list[list[str]]]
+) -> Literal["sure", "shape", "fits", "none"]:
+    rows = [row for sentence in sentences for row in sentence]
+    if sum(" " in row[layout.word] for row in rows) > len(rows) / 10:
+        return "none"
+    if any(map(DOCUMENT_MARK.match, lines)) or (layout.is_numbered and "upos" in layout.names):
+        return "sure"
+    tags = {row[at] for row in rows for at in layout.spans if _SPAN_TAG.fullmatch(row[at])}
+    has_entities = any(tag[:2] in ("B-", "I-", "B_", "I_") for tag in tags)
+    in_blocks = len(sentences) > 1 and len(rows) >= 1.5 * len(sentences)
+    # With no blank line, only a very short file is taken for one sentence.
+    if has_entities and (len(sentences) > 1 or len(rows) <= 50):
+        return "sure"
+    if not in_blocks:
+        return "fits"
+    others = [[row[at] for row in rows] for at in range(layout.word + 1, len(layout.names))]
+    if any(column.count("O") > len(column) / 2 for column in others if set(column) <= tags):
+        return "sure"
+    if any(len(set(filter(_PART_OF_SPEECH.fullmatch, column))) > 1 for column in others):
+        return "sure"
+    return "shape" if any(len(set(column)) <= len(column) / 2 for column in others) else "fits"

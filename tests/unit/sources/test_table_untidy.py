@@ -1,0 +1,103 @@
+"""Untidy tables are read with a warning for what is left out, or refused with the cause."""
+
+import csv
+import io
+
+import pytest
+
+from batchwire_server.pipeline.streams.sharded import DamagedShard
+from tests.support.tables import both_ways, refusal, served, warnings
+
+QUOTED = [('She said "no", twice', 0), ('5"', 1), ("plain", 0)]
+
+
+def with_backslashes(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, doublequote=False, escapechar="\\", **dialect).writerows([("text", "label"), *rows])
+    return out.getvalue()
+
+
+def texts_of(*arguments, **options):
+    return [row[0] for row in served(*arguments, **options)]
+
+
+@both_ways
+@pytest.mark.parametrize("dialect", [{"quoting": csv.QUOTE_ALL}, {"quoting": csv.QUOTE_NONNUMERIC, "delimiter": "\t"}])
+def test_a_backslash_may_escape_a_quote(tmp_path, dialect, stream):
+    rows = [*QUOTED, ("C:\\new\\", 1)]
+    assert texts_of(tmp_path, "a.csv", with_backslashes(rows, **dialect), stream=stream) == [text for text, _ in rows]
+
+
+@both_ways
+def test_other_backslashes_stay(tmp_path, stream):
+    content = 'text,label\n"see \\"it\\" at \\\\host\\new",0\n'
+    assert texts_of(tmp_path, "a.csv", content, stream=stream) == ['see "it" at \\\\host\\new']
+    assert texts_of(tmp_path, "b.csv", 'text,label\n"C:\\",0\n"a \\""b",1\n', stream=stream) == ["C:\\", 'a \\"b']
+
+
+@both_ways
+def test_an_escape_that_could_be_text_is_kept_with_a_warning(tmp_path, stream, caplog):
+    assert texts_of(tmp_path, "a.csv", with_backslashes(QUOTED[1:]), stream=stream) == ['5\\"', "plain"]
+    assert "set --escapes" in warnings(caplog)
+    assert texts_of(tmp_path, "a.csv", escapes=True, stream=stream) == ['5"', "plain"]
+
+
+def test_an_escape_far_down_is_found_or_asked_for(tmp_path):
+    content = with_backslashes([("x" * 1100, 0)] * 1100 + QUOTED, quoting=csv.QUOTE_ALL)
+    assert texts_of(tmp_path, "a.csv", content)[-2] == '5"'
+    with pytest.raises(DamagedShard, match=r"line 1102: .* set --escapes"):
+        served(tmp_path, "a.csv", stream=True)
+    assert texts_of(tmp_path, "a.csv", stream=True, escapes=True)[-2] == '5"'
+
+
+SPAM = "v1,v2,,,\n0,see you soon,,,\n1,win a prize, call now,, today\n0,on my way,,,\n"
+
+
+@both_ways
+def test_values_under_unnamed_columns_are_left_out_with_a_warning(tmp_path, stream, caplog):
+    assert texts_of(tmp_path, "a.csv", SPAM, stream=stream) == ["see you soon", "win a prize", "on my way"]
+    assert "unnamed columns after 'v2': 1. Those values are left out: line 3 has ' call now'" in warnings(caplog)
+    assert texts_of(tmp_path, "a.csv", stream=stream, on_error="skip") == ["see you soon", "on my way"]
+
+
+@both_ways
+@pytest.mark.parametrize("row", ["well, no,1", "well, no,1,"])
+def test_a_row_that_a_comma_has_shifted_is_still_bad(tmp_path, row, stream):
+    content = f"text,label,\na,0,\nb,1,\n{row}\n"
+    assert "line 4: the number of fields" in refusal(tmp_path, "a.csv", content, stream=stream)
+
+
+@both_ways
+def test_a_text_that_was_saved_as_a_whole_number(tmp_path, stream):
+    rows = [{"text": "Emma"}, {"text": 1984}, {"text": "Dune"}]
+    assert texts_of(tmp_path, "a.jsonl", rows, stream=stream) == ["Emma", "1984", "Dune"]
+    assert texts_of(tmp_path, "b.jsonl", [{"words": ["in", 1984]}], stream=stream) == ["in 1984"]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("text,label\none,1\ntwo,2\nTotal,3\n", 4),
+        ("id,x,label\n1,5,0\n2,6,1\nGRAND TOTAL:,11,1\n\n", 4),
+        ("id,x,label\n1,5,0\n2,6,1\nEast Total,11,1\n4,7,0\n", 4),
+        ("text,label\none,1\nSubtotal,1\ntwo,2\n", 3),
+        ("id,name,x,label\n1,,5,0\n2,,6,1\n,Average,5.5,1\n", 4),
+    ],
+)
+def test_a_row_of_totals_gets_a_warning(tmp_path, content, line, stream, caplog):
+    options = {"features": "x"} if "x,label" in content else {}
+    served(tmp_path, "a.csv", content, stream=stream, **options)
+    assert f"a.csv, line {line}: the row begins with" in warnings(caplog)
+
+
+def test_a_stream_warns_of_totals_when_it_comes_to_them(tmp_path, caplog):
+    for name, last in (("1.csv", "two"), ("late.csv", "Total")):
+        (tmp_path / name).write_text(f"text,label\none,1\n{last},2\n")
+    served(tmp_path, "*.csv", stream=True)
+    assert "late.csv, line 3" in warnings(caplog)
+
+
+def test_a_text_about_totals_gets_none(tmp_path, caplog):
+    served(tmp_path, "a.csv", "text,label\nsum,0\nfine,1\nTotal waste,0\n")
+    assert not warnings(caplog)
