@@ -104,7 +104,7 @@ class InlineServer:
             if not isinstance(item, Sent):
                 told.append(item)
                 continue
-            reader = FrameReader(io.BytesIO(item.payload).readinto, allocate_aligned)
+            reader = FrameReader(io.BytesIO(bytes(item.payload)).readinto, allocate_aligned)
             for number, place in enumerate(item.places.places, 1):
                 frame = parse_batch(reader.read())
                 after = replace(flow.cursor, step=frame.step + 1, consumed=frame.consumed, place=place)

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import socket
-from collections.abc import Awaitable, Callable
 
 import uvicorn
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from batchwire_server.api.outlet import Outlet
 
 _EXTENSION = "batchwire.direct"
 _HEAD_BYTES = 2**20
@@ -18,8 +19,6 @@ _TOO_LARGE = (
     "HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close\r\n"
     f"content-length: {len(_PROBLEM)}\r\n\r\n{_PROBLEM}"
 ).encode()
-
-SendDirect = Callable[[bytes | memoryview], Awaitable[None]]
 
 
 class Server(uvicorn.Server):
@@ -35,8 +34,8 @@ class Server(uvicorn.Server):
 class _Http(HttpToolsProtocol):
     """uvicorn's HTTP protocol, with two additions.
 
-    It bounds a request's line and headers, which uvicorn does not, and which are read before any token is. And it can
-    send a large chunk from the memory where it lies: uvicorn would copy it first, which costs as much as the send.
+    It bounds a request's line and headers, which uvicorn does not, and which are read before any token is. And it gives
+    each request an `Outlet`, since uvicorn would copy a whole chunk and keep that until the trainer reads it.
     """
 
     head_seconds: float
@@ -67,8 +66,7 @@ class _Http(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._end_head()
-        if self.scheme == "http":  # TLS makes a copy of its own.
-            self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"send": self._send_direct}}
+        self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"open": self._outlet}}
         super().on_headers_complete()
 
     def _await_head(self) -> None:
@@ -86,24 +84,14 @@ class _Http(HttpToolsProtocol):
         if self.cycle is not None and not self.cycle.response_complete:
             self.transport.abort()
 
-    async def _send_direct(self, chunk: bytes | memoryview) -> None:
-        """Returns only when the transport is done with `chunk`, whose memory is then reused."""
-        transport = self.transport
-        if transport.is_closing():
-            return
-        transport.set_write_buffer_limits(0)
-        transport.writelines([b"%x\r\n" % len(chunk), chunk, b"\r\n"] if self.cycle.chunked_encoding else [chunk])
-        try:
-            while transport.get_write_buffer_size():
-                await (self.flow.drain() if self.flow.write_paused else asyncio.sleep(0.001))
-        except asyncio.CancelledError:
-            transport.abort()  # Or it would go on sending whatever the memory holds next.
-            raise
+    def _outlet(self) -> Outlet:
+        return Outlet(self.transport, self.flow.drain, is_plain=self.scheme == "http")
 
 
-def direct_sender(scope: Scope) -> SendDirect | None:
-    send: SendDirect | None = scope.get("extensions", {}).get(_EXTENSION, {}).get("send")
-    return send
+def open_outlet(scope: Scope) -> Outlet:
+    """For a response that has no Content-Length, so that uvicorn has made it chunked."""
+    outlet: Outlet = scope["extensions"][_EXTENSION]["open"]()
+    return outlet
 
 
 def http_protocol(session_timeout: float) -> type[asyncio.Protocol]:

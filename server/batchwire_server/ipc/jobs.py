@@ -71,6 +71,7 @@ class MakeBatches:
     preview: "Preview | None" = None
     substitutes: list[int] | None = None  # In skip mode: draws that may replace the first batch, if all of it is bad.
     rows: dict[int, Row] | None = None  # Of a streamed dataset: each draw's own.
+    exactly: int | None = None  # Where a result is made again: the batches that it had, however long they take now.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "batches": list(map(tuple, self.batches))}  # Named tuples pickle several times slower.

@@ -5,11 +5,12 @@ The HTTP process owns every slot, and assigns one to a worker for one job.
 """
 
 import asyncio
+import math
 import mmap
 import os
 import tempfile
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +18,9 @@ _IDLE_SECONDS = 5  # Spare slots are given back to the system after this long wi
 _MAPPED_SLOTS = 256  # A worker keeps this many mapped, since touching fresh pages costs more than the copy.
 _MIN_BYTES = 4 * 2**20
 _LEAD_BYTES = 256 * 1024  # In front of reserved memory, for the frame's header and any small arrays.
+_SLACK = (
+    1.25  # A slot keeps up to this many times the pages that it needs, since the next batch may be a little larger.
+)
 
 
 def nameless_file() -> int:
@@ -31,7 +35,17 @@ class Slot:
 
     def __init__(self) -> None:
         self.fd = nameless_file()
+        self.bytes = 0  # Of memory that it takes, as of the last `fit`.
         self._memory = memoryview(b"")
+
+    def fit(self, size: int) -> None:
+        """Frees the pages that a larger result has left past `size`. No worker may be writing."""
+        status = os.fstat(self.fd)
+        if status.st_blocks * 512 > size * _SLACK + mmap.PAGESIZE:
+            os.ftruncate(self.fd, size)
+            os.ftruncate(self.fd, status.st_size)  # Workers still map all of it.
+            status = os.fstat(self.fd)
+        self.bytes = status.st_blocks * 512
 
     def view(self, start: int, end: int) -> memoryview:
         if len(self._memory) < end:
@@ -49,19 +63,35 @@ class Slots:
 
     def __init__(self, most_spare: int) -> None:
         self._most_spare = most_spare
+        self.room: Callable[[], float] = lambda: math.inf  # For spare slots, in bytes. The memory budget sets it.
+        self.spare_bytes = 0
         self._spare: list[Slot] = []
         self._timer: asyncio.TimerHandle | None = None
         self._used = False
 
-    def take(self) -> Slot:
-        self._used = True
-        return self._spare.pop() if self._spare else Slot()
+    def take(self, size: int) -> Slot:
+        """One for a result of about this size. A stream of small batches leaves the large slots to others."""
+        self._used, size = True, size + _LEAD_BYTES
+        fitting = (slot for slot in reversed(self._spare) if size / 4 <= slot.bytes + _LEAD_BYTES <= 2 * size)
+        if (slot := next(fitting, None)) is None:
+            return Slot()
+        self._remove(slot)
+        return slot
+
+    def shed(self) -> None:
+        """Closes the oldest spare slots, while there are too many or they have no room."""
+        while self._spare and (len(self._spare) > self._most_spare or self.spare_bytes > self.room()):
+            self._remove(slot := self._spare[0])
+            slot.close()
+
+    def _remove(self, slot: Slot) -> None:
+        self._spare.remove(slot)
+        self.spare_bytes -= slot.bytes
 
     def release(self, slot: Slot) -> None:
-        if len(self._spare) >= self._most_spare:
-            slot.close()
-            return
         self._spare.append(slot)
+        self.spare_bytes += slot.bytes
+        self.shed()
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle)
 
@@ -76,6 +106,7 @@ class Slots:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+        self.spare_bytes = 0
         while self._spare:
             self._spare.pop().close()
 

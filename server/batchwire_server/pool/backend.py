@@ -22,9 +22,14 @@ class Reply:
     released: bool = False
     is_own: bool = False  # The payload's memory is this reply's alone, so it may be kept after all.
     outgrown: int = 0  # The bytes by which its worker has grown, if that is past `worker_growth_mb`.
+    slot_bytes: int = 0  # All that its slot takes, where it has one.
+
+    @property
+    def bytes(self) -> int:
+        return max(len(self.payload), self.slot_bytes)
 
     def release(self) -> None:
-        self.released = True
+        self.released, self.payload = True, memoryview(b"")
         self.free()
 
 

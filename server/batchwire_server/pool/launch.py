@@ -12,6 +12,7 @@ from batchwire_server.cpus import usable_cpus
 from batchwire_server.ipc.code import Files, code_files, read_files
 from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.ipc.process_setup import WORKER_ENVIRONMENT
+from batchwire_server.ipc.slots import Slots
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Backend
 from batchwire_server.pool.loading import LoadWatch
@@ -27,6 +28,7 @@ class Launcher:
 
     def __init__(self, targets: Mapping[str, Target], settings: ServerSettings, least: int, most: int) -> None:
         self.targets, self.settings, self._least, self.most = targets, settings, least, most
+        self.slots = Slots(most_spare=2 * most + 4)
         self._first_watch: LoadWatch | None = None
 
     def code_files(self) -> list[str]:
@@ -43,7 +45,7 @@ class Launcher:
         self._first_watch = self._first_watch or watch
         backend: Backend
         if settings.ray is None:
-            backend = Processes(spec, settings, self.most, watch)
+            backend = Processes(spec, settings, self.slots, watch)
         else:
             from batchwire_server.pool.ray.actors import Actors
 

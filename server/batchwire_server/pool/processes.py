@@ -52,7 +52,7 @@ class _ProcessWorker:
         self._jobs += 1
         slot = None
         with suppress(OSError):  # Out of descriptors. The socket will do.
-            slot = self._slots.take() if expected_bytes >= _SLOT_BYTES else None
+            slot = self._slots.take(expected_bytes) if expected_bytes >= _SLOT_BYTES else None
         self._assigned.append(slot)
         self._channel.send(job, () if slot is None else [slot.fd])
 
@@ -70,7 +70,9 @@ class _ProcessWorker:
         if slot is None:
             return Reply(result, payload, is_own=True)
         # A worker that has run out of descriptors never gets the slot, and answers through the socket.
-        return Reply(result, slot.view(start, end) if end else payload, partial(self._slots.release, slot))
+        slot.fit(end)
+        view = slot.view(start, end) if end else payload
+        return Reply(result, view, partial(self._slots.release, slot), slot_bytes=slot.bytes)
 
     async def _receive(self) -> tuple[Any, memoryview]:
         try:
@@ -106,10 +108,10 @@ class _ProcessWorker:
 class Processes:
     """The backend whose workers are local processes."""
 
-    def __init__(self, spec: LoadSpec, settings: ServerSettings, workers: int, watch: LoadWatch) -> None:
+    def __init__(self, spec: LoadSpec, settings: ServerSettings, slots: Slots, watch: LoadWatch) -> None:
         self._preload, self._watch = settings.forks, watch
         self._launch = (spec, settings.model_copy(update={"token": None}), self._preload)
-        self._slots = Slots(most_spare=2 * workers + 4)
+        self._slots = slots
         self._template: Template | None = None
         self._launching: asyncio.Task[Template] | None = None
 

@@ -1,7 +1,7 @@
 """The maker of read-aheads, and what they share: the budget, shared work, and the measured cost of a batch."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
 from batchwire.errors import LimitError
@@ -9,10 +9,11 @@ from batchwire.wire.frames import BUNDLES
 from batchwire_server.ipc.jobs import Description, MakeBatches, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.sessions.budget import Cost
 from batchwire_server.sessions.commons import Commons
+from batchwire_server.sessions.cost import Cost
 from batchwire_server.sessions.encodings import WantsPalette, never
-from batchwire_server.sessions.read_ahead import ReadAhead, Steps
+from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.steps import Steps
 
 
 class Batcher:
@@ -54,4 +55,9 @@ class Batcher:
         cut = settings.cut
         kind = dataset.name, cut.batch_size, cut.max_tokens, prototype.encodings, palette()
         cost = Cost() if preview else self._cost(*kind)
-        return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype, palette)
+        owner = self.owner(dataset, settings)
+        return ReadAhead(self._pool, shared, self._budget, cost, steps, prototype, palette, owner)
+
+    def owner(self, dataset: Description, settings: Resolved) -> Hashable:
+        """The name of a training job, as far as the server can tell: its ranks agree on all of this."""
+        return id(self), dataset.name, settings.seed, settings.cut, settings.sampler.name

@@ -2,30 +2,50 @@
 
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from batchwire.errors import NotFoundError, UnavailableError
 from batchwire.wire.params import Variant
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.jobs import Description
+from batchwire_server.ipc.slots import Slots
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import Sampler
-from batchwire_server.sessions.budget import Budget
+from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.session import Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
+
+_STREAMED_JOBS = 2  # That may read streamed datasets however short memory is: a training loop, and its validation.
+
+
+class _Samplers:
+    """The weights and the indices that trainers have sent. Every rank sends the same, and one copy serves them all."""
+
+    def __init__(self) -> None:
+        self.by_name: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
+
+    @property
+    def bytes(self) -> int:
+        return sum(one.values.nbytes for one in self.by_name.values() if one.values is not None)
+
+    def shed(self) -> None:
+        """Each goes with the last session that has it."""
 
 
 class Commons:
     """The state that one server keeps once, however many pools it has."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, slots: Slots | None = None) -> None:
         self.settings = settings
-        self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB))
+        self.budget = Budget(int(settings.memory_mb * MB), int(settings.read_ahead_mb * MB), slots)
         self.shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
-        self._samplers: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
+        self._samplers, self._streamed = _Samplers(), Counter[Hashable]()
+        self.budget.stores.add(self._samplers)
 
     def session(self, session_id: str) -> Session:
         if session_id not in self.sessions:
@@ -53,19 +73,33 @@ class Commons:
         self.sessions = {key: one for key, one in self.sessions.items() if one.streams or one.last_used > oldest}
 
     def intern(self, sampler: Sampler) -> Sampler:
-        """Every rank sends the same weights, and one copy serves them all."""
+        """The one copy of a sampler that has weights or indices."""
         if sampler.values is None:
             return sampler
-        if sampler.name not in self._samplers:
+        if sampler.name not in self._samplers.by_name:
             self._check_memory(sampler.values.nbytes)
-        return self._samplers.setdefault(sampler.name, sampler)
+        sampler = self._samplers.by_name.setdefault(sampler.name, sampler)
+        self.budget.measure()
+        return sampler
 
     def check_room_for_stream(self) -> None:
         if self.budget.streams >= self.settings.max_sessions:
             raise UnavailableError(f"The server is at its limit of max_sessions={self.budget.streams:,} streams.")
-        self._check_memory()
 
-    def _check_memory(self, more: int = 0) -> None:
-        held = sum(one.values.nbytes for one in self._samplers.values() if one.values is not None)
-        if self.budget.used + held + more >= self.budget.total:
-            raise UnavailableError(f"The server's buffers are at their limit of memory_mb={self.settings.memory_mb:g}.")
+    @contextmanager
+    def streaming(self, job: Hashable) -> Iterator[None]:
+        """While one of a job's ranks reads a streamed dataset, whose memory cannot be taken back."""
+        if job not in self._streamed and len(self._streamed) >= _STREAMED_JOBS:
+            self._check_memory(0)
+        self._streamed[job] += 1
+        try:
+            yield
+        finally:
+            self._streamed -= Counter([job])
+
+    def _check_memory(self, more: int) -> None:
+        if not self.budget.can_store(more):
+            raise UnavailableError(
+                "Samplers' weights, streamed datasets and shared work are at their limit, three quarters of the "
+                f"server's memory_mb={self.settings.memory_mb:g}."
+            )

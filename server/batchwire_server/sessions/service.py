@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError
@@ -22,16 +22,18 @@ from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.commons import Commons
 from batchwire_server.sessions.encodings import Encodings, negotiate, never
+from batchwire_server.sessions.memory.payload import Payload
 from batchwire_server.sessions.planner import Planner
-from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
+from batchwire_server.sessions.read_ahead import ReadAhead
 from batchwire_server.sessions.session import Session
+from batchwire_server.sessions.steps import PlannedSteps
 from batchwire_server.sessions.streams import serving
 from batchwire_server.sessions.streams.flow import Flow
 from batchwire_server.sessions.streams.serving import Streamers
 
 logger = logging.getLogger("batchwire")
 
-Chunk = bytes | memoryview
+Chunk = bytes | Payload
 
 
 class Service:
@@ -43,7 +45,7 @@ class Service:
         self.planner = Planner(pool, settings.max_draws, settings.cache_dir, settings.cache_mb)
         self.budget = self.commons.budget
         self._batcher = Batcher(pool, self.commons)
-        self.streamers = Streamers(pool, self._batcher, settings)
+        self.streamers = Streamers(pool, self._batcher, self.budget, settings)
 
     def datasets(self) -> dict[str, Description]:
         return self.pool.datasets
@@ -121,7 +123,9 @@ class Service:
         """As a frame, or as JSON, with the rank's steps where they are known. No session sees it."""
         if dataset.stream is not None:
             self.commons.check_room_for_stream()
-            return await serving.one_batch(await self.streamers.open(dataset, settings, cursor), step, preview), None
+            with self.commons.streaming(self._batcher.owner(dataset, settings)):
+                flow = await self.streamers.open(dataset, settings, cursor)
+                return await serving.one_batch(flow, step, preview), None
         plan = await self._plan(dataset, settings, cursor)
         plan.batch(step)
         self.commons.check_room_for_stream()
@@ -183,6 +187,7 @@ class Service:
         agreed = negotiate(session, encodings)
         session.streams += 1
         self.budget.streams += 1
+        admission = ExitStack()
         try:
             session.wait_for("workers")
             if dataset.stream is None:
@@ -193,6 +198,7 @@ class Service:
                 )
             else:
                 serving.check_reader(dataset, encodings)
+                admission.enter_context(self.commons.streaming(self._batcher.owner(dataset, settings)))
                 flow = await self.streamers.open(dataset, settings, cursor)
                 layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, agreed)
             session.begin(layout, start)
@@ -205,6 +211,7 @@ class Service:
             logger.error("Session %s: %s", session.id, error)
             yield error_frame(error)
         finally:
+            admission.close()
             self.budget.streams -= 1
             session.streams -= 1
             session.last_used = time.monotonic()

@@ -19,10 +19,11 @@ from batchwire.wire.frames import restamp
 from batchwire_server.ipc.jobs import BatchResult, MakeBatches
 from batchwire_server.pool.backend import Reply
 from batchwire_server.sampling.plan import Draws
-from batchwire_server.sessions.budget import Budget
+from batchwire_server.sessions.memory.budget import Budget
 
 _ENTRY_BYTES = 400  # What Python spends on an entry, besides the frame.
 
+_Key = bytes
 Submit = Callable[[MakeBatches], asyncio.Future[Reply]]
 
 
@@ -37,12 +38,33 @@ class _Entry(NamedTuple):
 _Claim = asyncio.Future[dict[bytes, _Entry]]
 
 
+class _Cache:
+    """The recent batches, as one of the memory budget's stores."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.entries: OrderedDict[_Key, _Entry] = OrderedDict()
+        self.bytes, self._most_bytes = 0, most_bytes
+
+    def add(self, key: _Key, entry: _Entry) -> None:
+        self.entries[key] = entry
+        self.bytes += len(entry.frame) + _ENTRY_BYTES
+        self._trim(self._most_bytes)
+
+    def shed(self) -> None:
+        self._trim(0)
+
+    def _trim(self, most: float) -> None:
+        while self.bytes > most:
+            self.bytes -= len(self.entries.popitem(last=False)[1].frame) + _ENTRY_BYTES
+
+
 class SharedWork:
     """A cache of recent batches, and the claims on those that are being computed."""
 
     def __init__(self, budget: Budget, most_bytes: int) -> None:
-        self._budget, self._most_bytes = budget, most_bytes
-        self._kept: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._budget, self.cache = budget, _Cache(most_bytes)
+        self._kept = self.cache.entries
+        budget.stores.add(self.cache)
         self._claims: dict[bytes, _Claim] = {}
         self._scope = ""
 
@@ -88,14 +110,8 @@ class SharedWork:
             del self._claims[key]
         claim.set_result(entries)
         for key, entry in entries.items():
-            self._kept[key] = entry
-            self._charge(len(entry.frame) + _ENTRY_BYTES)
-        while self._budget.cached > self._most_bytes:
-            self._charge(-len(self._kept.popitem(last=False)[1].frame) - _ENTRY_BYTES)
-
-    def _charge(self, size: int) -> None:
-        self._budget.cached += size
-        self._budget.used += size
+            self.cache.add(key, entry)
+        self._budget.measure()
 
 
 async def _gather(keys: list[bytes], batches: list[Draws], sources: list[_Entry | _Claim]) -> Reply:

@@ -28,7 +28,7 @@ class Catalog:
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self.settings = launcher, launcher.settings
-        self.commons = Commons(launcher.settings)
+        self.commons = Commons(launcher.settings, launcher.slots)
         self.agreement = Agreement(self.commons)
         self.changed_files: list[str] = []  # On disk, since the code that is served was read.
         self.reload_error: str | None = None  # Why the code on disk is not served.

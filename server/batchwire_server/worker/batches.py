@@ -75,7 +75,8 @@ def make_batches(
             result.samples += samples
             if palettes and palettes.failing:
                 result.unfit += count
-            if written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS:
+            is_long = written > _JOB_BYTES or time.perf_counter() - started > _JOB_SECONDS
+            if is_long if job.exactly is None else result.count >= job.exactly:
                 break
     except BatchwireError as error:
         result.error = error

@@ -161,19 +161,12 @@ def test_streams(server, client, carry_on):
         carry_on()
 
 
-def test_buffered_batches(server, client, carry_on):
-    def refusal():
-        response = client.get("/v1/datasets/numbers/batches/0")
-        return response if response.status_code == 503 else None
-
-    with ExitStack() as stack:
-        for _ in range(10):
-            stack.enter_context(
-                raw_request(server.port, "POST", "/v1/sessions", {"dataset": "large", "batch_size": 31}, MSGPACK)
-            )
-        assert_refused(wait_until(refusal, what="the buffers to fill"), 503, "memory_mb=64")
+def test_full_buffers_refuse_nobody(server, client, carry_on):
+    with stalled_streams(server, [{"dataset": "large", "batch_size": 31, "seed": seed} for seed in range(10)]):
+        wait_until(lambda: client.get("/v1/server").json()["buffered_bytes"] > 48 * MB, what="the buffers to fill")
+        assert client.get("/v1/datasets/large/batches/0?batch_size=31", headers=MSGPACK).is_success
         carry_on()
-    wait_until(lambda: not refusal(), what="the buffers to empty")
+        assert client.get("/v1/server").json()["buffered_bytes"] <= 64 * MB
 
 
 def test_held_samplers(client, carry_on):

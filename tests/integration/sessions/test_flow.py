@@ -32,7 +32,7 @@ def server(tmp_path_factory):
 
 def metric(server, name):
     state = get_json(server.url, "/v1/server")
-    return state[name] - (state["cache_bytes"] if name == "buffered_bytes" else 0)
+    return state[name] - (state["cache_bytes"] + state["spare_bytes"] if name == "buffered_bytes" else 0)
 
 
 def socket_bytes():

@@ -14,8 +14,10 @@ from batchwire_server.ipc.jobs import BatchResult, MakeBatches
 from batchwire_server.sampling.orders import Sequential
 from batchwire_server.sampling.plan import Epoch, Plan
 from batchwire_server.sampling.resolve import Defaults, resolve
-from batchwire_server.sessions.budget import Budget, Cost
-from batchwire_server.sessions.read_ahead import PlannedSteps, ReadAhead
+from batchwire_server.sessions.cost import Cost
+from batchwire_server.sessions.memory.budget import Budget
+from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.steps import PlannedSteps
 from tests.support.scripted_pool import in_a_loop, scripted_pool, settle
 
 SIZE = 100  # Bytes of a batch. Each is its step, over and over.
@@ -26,13 +28,13 @@ SLOW, QUICK = 1.0, 0.001  # Seconds a batch: one to a job, and many.
 async def stream(steps, *, workers=2, seconds=SLOW, per_stream=10**6, start=0, stop=1000, stalled=False):
     """A read-ahead that has learnt its cost, and a task that takes its results."""
     plan = Plan(Epoch(Sequential(steps)), resolve(Sampling(), Defaults(size=steps)), Cursor())
-    budget, prototype = Budget(10**7, per_stream, streams=1), MakeBatches(dataset="data", seed=0, epoch=0, batches=[])
+    budget, prototype = Budget(10**7, per_stream), MakeBatches(dataset="data", seed=0, epoch=0, batches=[])
     got = []
 
     async def take(ahead):
         async with aclosing(ahead.results()) as results:
             async for _, payload in results:
-                got.extend(payload[::SIZE])
+                got.extend(bytes(payload)[::SIZE])
                 if stalled:
                     await asyncio.Event().wait()
 

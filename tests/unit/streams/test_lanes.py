@@ -347,7 +347,7 @@ def test_a_sampler_of_keys_is_spread_over_lanes_and_replayed_without_loading(siz
 
 def test_a_feed_goes_on_lap_after_lap_from_any_mark():
     async def groups(server, part, mark, most):
-        streamer, found = LaneStreamer(server.service.pool, server.service.settings), []
+        streamer, found = LaneStreamer(server.service.pool, server.service.settings, server.service.budget), []
         async with aclosing(streamer.feed(server.dataset, part, 0, 0, mark)) as feed:
             while len(found) < most:
                 if not isinstance(group := await anext(feed), Notice):

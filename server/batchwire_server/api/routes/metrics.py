@@ -27,7 +27,7 @@ _PER_DATASET = {  # By the field of `Totals`.
     "errors": ("stream_errors", "Streams that ended in an error."),
 }
 _NOT_NUMBERS = {"version", "code", "reloads", "changed_files", "reload_error"}
-_COUNTERS = ("worker_restarts", "workers_outgrown", "worker_busy_seconds")
+_COUNTERS = ("worker_restarts", "workers_outgrown", "worker_busy_seconds", "taken_back")
 
 
 class ServerState(BaseModel):
@@ -41,9 +41,11 @@ class ServerState(BaseModel):
     worker_restarts: int = Field(description="Workers that died or hung.")
     workers_outgrown: int = Field(description="Workers that were replaced for growing past worker_growth_mb.")
     queued_jobs: int = Field(description="Jobs that wait for a worker.")
-    buffered_bytes: int = Field(description="Batches being computed, waiting to be sent, or kept to be shared.")
+    buffered_bytes: int = Field(description="All the memory that counts against memory_mb.")
     buffer_limit_bytes: int = Field(description="The most that may be buffered.")
     cache_bytes: int = Field(description="The part of the buffered bytes that is kept for other jobs to share.")
+    spare_bytes: int = Field(description="The part of the buffered bytes that is kept a few seconds for later batches.")
+    taken_back: int = Field(description="Results that were dropped to make room, and are made again when wanted.")
     sessions: int = Field(description="Sessions that are listed.")
     streams: int = Field(description="Streams that are open.")
     variants: int = Field(description="Loads besides the first: for trainers' parameters, and of earlier code.")
@@ -54,7 +56,7 @@ class ServerState(BaseModel):
 
     @classmethod
     def of(cls, catalog: Catalog) -> Self:
-        pools, budget = catalog.pools, catalog.commons.budget
+        pools, budget, shared = catalog.pools, catalog.commons.budget, catalog.commons.shared
         return cls(
             version=VERSION,
             workers=sum(pool.alive for pool in pools),
@@ -66,7 +68,9 @@ class ServerState(BaseModel):
             queued_jobs=sum(pool.queued for pool in pools),
             buffered_bytes=budget.used,
             buffer_limit_bytes=budget.total,
-            cache_bytes=budget.cached,
+            cache_bytes=0 if shared is None else shared.cache.bytes,
+            spare_bytes=budget.slots.spare_bytes,
+            taken_back=budget.taken_back,
             sessions=len(catalog.commons.sessions),
             streams=budget.streams,
             variants=len(catalog.variants),

@@ -82,7 +82,7 @@ class StreamTrial(Trial):
                 elif isinstance(item, Sent):
                     if counted:
                         self._count(item)
-                    reader = FrameReader(io.BytesIO(item.payload).readinto)
+                    reader = FrameReader(io.BytesIO(bytes(item.payload)).readinto)
                     for place in item.places.places:
                         batch = parse_batch(reader.read())
                         digest = hashlib.blake2b(b"".join([repr((batch.tree, batch.arrays)).encode(), *batch.payloads]))

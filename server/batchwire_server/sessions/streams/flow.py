@@ -9,6 +9,7 @@ from batchwire_server.ipc.jobs import BatchResult, Description, Preview
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.rows import RowSource
 from batchwire_server.sessions.encodings import WantsPalette, never
+from batchwire_server.sessions.memory.payload import Payload
 
 
 class Sent(NamedTuple):
@@ -16,7 +17,7 @@ class Sent(NamedTuple):
 
     places: Places
     result: BatchResult
-    payload: bytes | memoryview  # Their frames, or one preview. It is good until the next item is asked for.
+    payload: bytes | Payload  # Their frames, or one preview. It is good until the next item is asked for.
 
 
 class Skip(NamedTuple):

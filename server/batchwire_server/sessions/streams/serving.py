@@ -9,13 +9,15 @@ from batchwire.errors import NotFoundError, SettingsError, StateError
 from batchwire.wire.frames import PLACES
 from batchwire.wire.messages import End, Notice
 from batchwire.wire.settings import Cursor, Sampling
-from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc.jobs import Description, Preview
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.resolve import Resolved, resolve
 from batchwire_server.sampling.streams.facts import LaneFacts
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.encodings import Encodings
+from batchwire_server.sessions.memory.budget import Budget
+from batchwire_server.sessions.memory.payload import Payload
 from batchwire_server.sessions.session import Session
 from batchwire_server.sessions.streams.flow import Flow, Sent, Skip, Streamer
 from batchwire_server.sessions.streams.lanes.streamer import LaneStreamer
@@ -27,9 +29,9 @@ logger = logging.getLogger("batchwire")
 class Streamers:
     """One server's streamers."""
 
-    def __init__(self, pool: Pool, batcher: Batcher, settings: ServerSettings) -> None:
-        self._lanes = LaneStreamer(pool, settings)
-        self._windows = WindowStreamer(pool, batcher, self._lanes.feed, int(settings.memory_mb * MB))
+    def __init__(self, pool: Pool, batcher: Batcher, budget: Budget, settings: ServerSettings) -> None:
+        self._lanes = LaneStreamer(pool, settings, budget)
+        self._windows = WindowStreamer(pool, batcher, self._lanes.feed, budget)
 
     def of(self, dataset: Description) -> Streamer:
         return self._lanes if isinstance(dataset.stream, LaneFacts) else self._windows
@@ -66,7 +68,7 @@ def _check_start(flow: Flow, step: int) -> None:
 
 async def frames(
     flow: Flow, session: Session, start: int, stop: int, encodings: Encodings
-) -> AsyncGenerator[bytes | memoryview]:
+) -> AsyncGenerator[bytes | Payload]:
     """All that follows the `start` frame."""
     name, step, has_warned = session.dataset.name, start, False
     _check_start(flow, start)

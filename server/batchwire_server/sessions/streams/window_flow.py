@@ -15,7 +15,8 @@ from batchwire_server.sampling.plan import Draws
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.places import Place
 from batchwire_server.sessions.encodings import WantsPalette, never
-from batchwire_server.sessions.read_ahead import ReadAhead, Steps
+from batchwire_server.sessions.read_ahead import ReadAhead
+from batchwire_server.sessions.steps import Steps
 from batchwire_server.sessions.streams.blocks import Blocks, Tell
 from batchwire_server.sessions.streams.dealer import Dealer, Dealt
 from batchwire_server.sessions.streams.flow import Sent, Skip
@@ -147,12 +148,14 @@ class WindowFlow:
                     for item in self._news():
                         yield item
                     first = next(iter(upcoming.dealt))
-                    sent = [upcoming.dealt.pop(step) for step in range(first, first + result.count)]
+                    sent = [upcoming.dealt[step] for step in range(first, first + result.count)]
                     drawn = sum(len(one.draws.indices) for one in sent if one.draws)
                     if (bad_run := bad_run + drawn if len(result.skipped) == drawn else 0) > MAX_BAD_RUN:
                         index, reason = result.skipped[-1]
                         raise DataError(f"{bad_run:,} samples in a row cannot be loaded. Sample {index} {reason}")
                     yield Sent(Places(first, [one.place.text() for one in sent], sent[-1].last), result, payload)
+                    for one in sent:  # Only now, since a payload that is taken back needs its rows again.
+                        del upcoming.dealt[one.step]
             for item in self._news():
                 yield item
         finally:

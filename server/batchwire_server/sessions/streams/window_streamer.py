@@ -21,6 +21,7 @@ from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts
 from batchwire_server.sampling.streams.places import Mark, Place, Rosters
 from batchwire_server.sampling.streams.rows import RowSource
 from batchwire_server.sessions.batcher import Batcher
+from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.once import once
 from batchwire_server.sessions.streams.blocks import Blocks, Tell
 from batchwire_server.sessions.streams.flow import Feed, Flow
@@ -36,9 +37,9 @@ LaneFeed = Callable[[Description, str, int, int, Any], Feed]  # Takes the part, 
 class WindowStreamer:
     """The maker of flows, and the keeper of the windows and lengths that they share."""
 
-    def __init__(self, pool: Pool, batcher: Batcher, lane_feed: LaneFeed, most_bytes: int) -> None:
+    def __init__(self, pool: Pool, batcher: Batcher, lane_feed: LaneFeed, budget: Budget) -> None:
         self._pool, self._batcher, self._lane_feed = pool, batcher, lane_feed
-        self._windows = Windows(pool, most_bytes)
+        self._windows = Windows(pool, budget)
         self._lengths: WeakKeyDictionary[RowSource, asyncio.Task[Any]] = WeakKeyDictionary()
         # Every rank sends the same roster, which for many shards takes a while to read.
         self._served = lru_cache(maxsize=None)(lambda name: Served(_facts(pool.datasets[name])))

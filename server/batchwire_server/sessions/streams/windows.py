@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from batchwire_server.sampling.permutation import Permutation
 from batchwire_server.sampling.streams.chunks import Chunk
 from batchwire_server.sampling.streams.facts import ShardFacts
 from batchwire_server.sampling.streams.rows import Chosen, Joined, Rows, RowSource, bounds_of
+from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.once import started
 
 _CHUNKS_IN_JOB = 8
@@ -31,6 +32,9 @@ _PLAIN_GROUP = 1024  # Records in a group that needs no preparing.
 _KEPT = 2
 _KEPT_BYTES = 32 * 2**20
 _IDLE_SECONDS = 60
+_LAG_SECONDS = 5  # While memory is short, a window that nobody uses is kept only this long.
+
+_Data = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,23 @@ class Window:
 
 
 class Windows:
-    """The windows that are in use, and the latest others within `most_bytes`."""
+    """The windows that are in use, and the latest others within half of the budget, of which it is a store."""
 
-    def __init__(self, pool: Pool, most_bytes: int) -> None:
-        self._pool, self._most_bytes = pool, most_bytes
+    def __init__(self, pool: Pool, budget: Budget) -> None:
+        self._pool, self._budget, self._most_bytes = pool, budget, budget.total / 2
+        self._read_ones: WeakSet[Window] = WeakSet()
+        budget.stores.add(self)
         self._live: WeakValueDictionary[Hashable, asyncio.Task[Any]] = WeakValueDictionary()
         self._kept: OrderedDict[asyncio.Task[Window], tuple[Reading, float]] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def bytes(self) -> int:
+        return sum(window.size for window in self._read_ones)
+
+    def shed(self) -> None:
+        oldest = time.monotonic() - _LAG_SECONDS
+        self._kept = OrderedDict((task, kept) for task, kept in self._kept.items() if kept[1] > oldest)
 
     def get(self, reading: Reading, facts: ShardFacts, chunks: tuple[Chunk, ...]) -> asyncio.Task[Window]:
         """The window is in use while the task is held. It must not be cancelled."""
@@ -141,9 +155,12 @@ class Windows:
                 if not task.cancel() and not task.cancelled():
                     task.exception()
         records = [Rows(data, bounds_of(np.concatenate([[], *(one.sizes for one in its)]))) for its, data in answers]
-        return Window(self._pool, reading, facts, chunks, records, [read for reads, _ in answers for read in reads])
+        window = Window(self._pool, reading, facts, chunks, records, [read for reads, _ in answers for read in reads])
+        self._read_ones.add(window)
+        self._budget.measure()
+        return window
 
-    async def _records(self, job: ReadChunks) -> tuple[list[Read], bytes | memoryview]:
+    async def _records(self, job: ReadChunks) -> tuple[list[Read], _Data]:
         """As `Pool.run`, but with no copy of so many megabytes where that can be spared."""
         reply = await self._pool.submit(job)
         data = reply.payload if reply.is_own else bytes(reply.payload)

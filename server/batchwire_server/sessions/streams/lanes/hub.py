@@ -99,6 +99,10 @@ class Hub:
     def processes(self) -> int:
         return 0 if self.task.done() else sum(not lane.is_done for lane in self._lanes)
 
+    @property
+    def queued_bytes(self) -> int:
+        return sum(lane.bytes for lane in self._lanes)
+
     def __getitem__(self, number: int) -> Entry:
         return self._log[number - self.base]
 

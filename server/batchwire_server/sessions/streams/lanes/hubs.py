@@ -19,10 +19,11 @@ _NEAR_STEPS = 64  # A reader that skips further past a hub's other readers would
 _IDLE_RUNNING = 4  # Hubs of one dataset and seed that keep their lanes with no reader.
 _IDLE_HUBS = 256
 _RECORDS = 1024
+_LAG_SECONDS = 5  # While memory is short, a pass waits only this long for a trainer that reconnects.
 
 
 class Hubs:
-    """Every pass that is being read, or lately was."""
+    """Every pass that is being read, or lately was. It is one of the memory budget's stores."""
 
     def __init__(self, pool: Pool, settings: ServerSettings) -> None:
         self._workers, self._settings = LaneWorkers(pool, settings), settings
@@ -30,6 +31,17 @@ class Hubs:
         self._timers: dict[Hub, asyncio.TimerHandle] = {}
         self._readers: dict[tuple[PassSpec, int], Readers] = {}  # By world size too. The last used comes last.
         self._closing: set[asyncio.Task[None]] = set()
+        self.sending = 0  # Bytes of the copies that are on their way to ranks.
+
+    @property
+    def bytes(self) -> int:
+        return self.sending + sum(hub.bytes + hub.queued_bytes for hub in self._hubs)
+
+    def shed(self) -> None:
+        """Drops the passes that nobody reads, except those that cannot be replayed."""
+        for hub in self._idle():
+            if hub.spec.facts.repeats and time.monotonic() - hub.last_used > _LAG_SECONDS:
+                self._drop(hub)
 
     @contextmanager
     def seat(

@@ -18,6 +18,7 @@ from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts
 from batchwire_server.sampling.streams.lane_places import Place
 from batchwire_server.sampling.streams.rows import Rows
+from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.streams.flow import Feed, Group, Skip
 from batchwire_server.sessions.streams.lanes.hubs import Hubs
 from batchwire_server.sessions.streams.lanes.rank_flow import LaneFlow
@@ -28,8 +29,9 @@ GROUP_ROWS = 32  # A part's lanes take turns by this many samples. Checkpoints r
 class LaneStreamer:
     """The maker of flows and feeds from lanes."""
 
-    def __init__(self, pool: Pool, settings: ServerSettings) -> None:
+    def __init__(self, pool: Pool, settings: ServerSettings, budget: Budget) -> None:
         self._hubs, self._max_lanes = Hubs(pool, settings), settings.max_lanes
+        budget.stores.add(self._hubs)
 
     async def open(self, dataset: Description, settings: Resolved, cursor: Cursor) -> LaneFlow:
         facts, cut = self._checked(dataset.name, dataset.stream), settings.cut
