@@ -92,10 +92,6 @@ class Pool:
         """Jobs that keep it busy: two a worker while its last result travels, and two more for uneven batches."""
         return 2 * self.size + 2
 
-    @property
-    def is_crowded(self) -> bool:
-        return any(len(account.waiting) >= self.depth for account in self._queue.active)
-
     def is_crowded_for(self, owner: Hashable) -> bool:
         """Whether this owner has more jobs waiting than its share of the workers needs."""
         return self._queue.length(owner) >= max(2, self.depth // max(1, self._queue.owners))

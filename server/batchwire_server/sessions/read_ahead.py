@@ -108,7 +108,7 @@ class ReadAhead:
         """Starts what the pool can use and the budget allows."""
         # In a crowded pool each stream has one job, so that they take turns instead of being served in bursts.
         at, before = 0, self._offered is not None
-        while self._is_filling and at + before < (1 if self._pool.is_crowded else self._pool.depth):
+        while self._is_filling and at + before < (1 if self._pool.is_crowded_for(self._owner) else self._pool.depth):
             if at == len(self._window) or self._window[at].future is None:
                 is_head = not (at or before)
                 if at == len(self._window) and not self._steps.left:
@@ -148,7 +148,8 @@ class ReadAhead:
                 await self._budget.wait(self._account, is_urgent)
                 continue
             reply = await future
-            self._arrive(self._window[0], future)
+            if self._window[0].charge.made is None:
+                await asyncio.sleep(0)  # It may have ended this instant, and have yet to be shared and charged.
             if self._window[0].future is future:
                 return self._window.popleft(), reply
             is_urgent = True
