@@ -36,7 +36,10 @@ class Encoder(Protocol):
 
     identity: str
     pad_id: int
-    separator: int | None  # What to put between packed documents, beyond what each already ends with.
+
+    @property
+    def separator(self) -> int | None:
+        """What to put after a document, beyond what each already ends with."""
 
     def encode(self, rows: Sequence[Any], kind: RowKind) -> Encoded: ...
 
@@ -104,13 +107,8 @@ class HuggingFaceEncoder:
     """
 
     def __init__(self, name: str, definition: str, settings: Mapping[str, Any], max_length: int | None) -> None:
-        from tokenizers import Tokenizer
-
-        self._name, self._max_length = name, max_length
-        try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise SettingsError(f"{name} is not a tokenizer.json file: {error}.") from None
+        self._name, self._settings, self._max_length = name, settings, max_length
+        self._tokenizer = tokenizer = parse_tokenizer(name, definition)
         # A saved tokenizer may carry settings that would cut or pad rows in silence.
         padding = tokenizer.padding or {}
         tokenizer.no_padding()
@@ -118,15 +116,22 @@ class HuggingFaceEncoder:
         end = self._special(settings.get("eos_token"), *_END_TOKENS)
         pad = self._special(settings.get("pad_token"), padding.get("pad_token"), *_PAD_TOKENS)
         self.pad_id = next(each for each in (pad, end, 0) if each is not None)
-        self.separator = None if tokenizer.encode("").ids[-1:] == [end] else end
+        self._appended = tokenizer.encode("").ids[-1:]
         self.identity = hashlib.sha256(definition.encode()).hexdigest()
         self._dtype: Any = None
         self._has_type_ids = any(tokenizer.encode("", "").type_ids)
         # Byte-level vocabularies spell a word inside a sentence with its leading space.
         splitter = tokenizer.pre_tokenizer
-        self._space = " " if splitter and b'"ByteLevel"' in splitter.__getstate__() else ""
+        self._is_byte_level = bool(splitter) and b'"ByteLevel"' in splitter.__getstate__()
+        self._unspaced = {"", *(token.content for token in tokenizer.get_added_tokens_decoder().values())}
         if max_length is not None:
             tokenizer.enable_truncation(max_length)
+
+    @property
+    def separator(self) -> int | None:
+        token = end_token(self._name, self._tokenizer, self._settings)
+        end: int | None = None if token is None else self._tokenizer.token_to_id(token)
+        return None if self._appended == [end] else end
 
     def encode(self, rows: Sequence[Any], kind: RowKind) -> Encoded:
         tokenizer = self._tokenizer
@@ -137,7 +142,7 @@ class HuggingFaceEncoder:
             self._dtype = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.int32
         try:
             if kind == "words":
-                spaced = [row[:1] + [self._space + word for word in row[1:]] for row in rows]
+                spaced = [list(map(self._spaced, row)) for row in rows] if self._is_byte_level else list(rows)
                 encodings = tokenizer.encode_batch(spaced, is_pretokenized=True)
             else:
                 encodings = tokenizer.encode_batch_fast(list(rows))
@@ -160,10 +165,45 @@ class HuggingFaceEncoder:
     def decode(self, ids: list[int]) -> list[str]:
         return [(self._tokenizer.id_to_token(each) if 0 <= each < 2**32 else None) or f"<{each}>" for each in ids]
 
+    def _spaced(self, word: str) -> str:
+        """The first word too, as with `add_prefix_space=True`, which word lists need in transformers."""
+        return word if word in self._unspaced or word[0] == " " else f" {word}"
+
     def _special(self, *candidates: Any) -> int | None:
-        tokens = (each.get("content") if isinstance(each, dict) else each for each in candidates)
-        ids = (self._tokenizer.token_to_id(token) for token in tokens if isinstance(token, str))
+        ids = (self._tokenizer.token_to_id(token) for token in filter(None, map(token_text, candidates)))
         return next((int(each) for each in ids if each is not None), None)
+
+
+def parse_tokenizer(name: str, definition: str) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises nothing narrower.
+        raise SettingsError(f"{name} is not a tokenizer.json file: {error}.") from None
+
+
+def token_text(setting: Any) -> str | None:
+    """A token as tokenizer_config.json has it: a string, or an object with its `content`."""
+    text = setting.get("content") if isinstance(setting, dict) else setting
+    return text if isinstance(text, str) else None
+
+
+def end_token(name: str, tokenizer: Any, settings: Mapping[str, Any]) -> str | None:
+    """The token that ends a text: the one that the settings name, else the only one that could be meant."""
+    if (named := token_text(settings.get("eos_token"))) and tokenizer.token_to_id(named) is not None:
+        return named
+    found = [token for token in _END_TOKENS if tokenizer.token_to_id(token) is not None]
+    # Gemma has `</s>` as an HTML tag, beside its special `<eos>`.
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    for likelier in (tokenizer.encode("").tokens[-1:], special):
+        found = [token for token in found if token in likelier] or found
+    if len(found) > 1:
+        raise SettingsError(
+            f"The tokenizer {name} has {' and '.join(found)}, and does not say which ends a text. "
+            f"Name it, as in --end-token '{found[-1]}', or put the model's tokenizer_config.json beside it."
+        )
+    return next(iter(found), None)
 
 
 def _first_tokens(words: list[int | None]) -> list[int]:

@@ -1,5 +1,6 @@
 """The options that source kinds share. Flags and the tables of batchwire.toml follow from the kinds' options."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal, Self
@@ -36,12 +37,12 @@ class SourceOptions(BaseModel):
 
     def relative_to(self, folder: Path) -> Self:
         """The same options, with relative paths taken from `folder`. URLs, module and tokenizer names stay."""
-        given = {name: path for name in ("source", "labels_from", "tokenizer") if (path := getattr(self, name, None))}
+        names = ("tokenizer", "chat_template")  # Each may be a name on the Hub.
+        given = {name: path for name in ("source", "labels_from", *names) if (path := getattr(self, name, None))}
         paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items() if not is_url(path)}
         if (python := split_python_target(self.source)) and not python[0].endswith(".py"):
             del paths["source"]
-        if "tokenizer" in paths and not Path(paths["tokenizer"]).exists():
-            del paths["tokenizer"]
+        paths = {name: path for name, path in paths.items() if name not in names or os.path.exists(path)}
         return self.model_copy(update=paths)
 
 

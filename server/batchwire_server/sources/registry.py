@@ -35,8 +35,9 @@ KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
     "tables": ("a table", TableOptions),
 }
 
-# The most derived first, since the first to define an option gives its flag the choices and the help.
-_MODELS = (PythonOptions, *sorted((model for _, model in KINDS.values()), key=lambda model: -len(model.__mro__)))
+# The first to define an option gives its flag the choices and the help. Those of shards include those of tables.
+_OTHERS = [model for _, model in KINDS.values() if not issubclass(ShardOptions, model)]
+_MODELS: tuple[type[SourceOptions], ...] = (PythonOptions, ShardOptions, *_OTHERS)
 DatasetConfig = create_model("DatasetConfig", __base__=_MODELS, __module__=__name__)
 
 

@@ -141,10 +141,10 @@ def test_word_labels_on_bytes(tmp_path):
 
 
 def test_byte_level_tokenizers_see_the_space_before_a_word(tmp_path):
-    tokenizer = Tokenizer(models.WordLevel({"new": 0, "yorker": 1, "Ġyorker": 2, "big": 3}, unk_token="big"))
+    tokenizer = Tokenizer(models.WordLevel({"new": 0, "yorker": 1, "Ġyorker": 2, "big": 3, "Ġnew": 4}, unk_token="big"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     path = write(tmp_path, "t.json", tokenizer.to_str())
-    assert batch(load(tmp_path, "a.jsonl", TAGGED[:1], tokenizer=str(path)))["input_ids"] == [[0, 2]]
+    assert batch(load(tmp_path, "a.jsonl", TAGGED[:1], tokenizer=str(path)))["input_ids"] == [[4, 2]]
 
 
 def test_labels_must_match_their_words(tmp_path):
@@ -273,8 +273,8 @@ def test_a_plain_choice_of_columns_is_made_and_said(tmp_path, caplog):
 
 
 def test_otherwise_the_columns_are_listed(tmp_path):
-    with pytest.raises(SettingsError, match=r"Say which columns .* 'question', 'answer'"):
-        load(tmp_path, "a.jsonl", [{"question": "why so", "answer": "because"}])
+    with pytest.raises(SettingsError, match=r"Say which columns .* 'title', 'summary'"):
+        load(tmp_path, "a.jsonl", [{"title": "why so", "summary": "because"}])
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ from typing import Any
 from batchwire.errors import DataError
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.streams.mixed import MixedStream
-from batchwire_server.pipeline.streams.sharded import DamagedShard, Record, Sharded
+from batchwire_server.pipeline.streams.sharded import BadRecord, DamagedShard, Record, Sharded
 from batchwire_server.sampling.streams.facts import CHUNKS_IN_WINDOW
 from batchwire_server.sampling.streams.rows import Row
 
 _FIRST_ROWS = 8  # Of each part.
+_MOST_LEFT_OUT = 4096
 _MOST_DAMAGED = 20  # Shards before those rows. More means that the reading is wrong, and not the data.
 
 LaneRows = Iterable[tuple[str, list[bytes]]]  # The first rows of each iterable part, which only lanes may read.
@@ -73,8 +74,13 @@ def first_samples(pipeline: Pipeline, lane_rows: LaneRows = ()) -> Pipeline:
 
 def first_rows(dataset: Sharded, skips: bool) -> list[bytes]:
     with closing(_records(dataset, skips)) as records:
-        first = list(islice(records, _FIRST_ROWS))
-    return [row for row in (dataset.prepare(first) if first else ()) if isinstance(row, bytes)][:_FIRST_ROWS]
+        # The options may leave out all of the first few, as a short `max_length` does.
+        for _ in range(_MOST_LEFT_OUT // _FIRST_ROWS):
+            first = list(islice(records, _FIRST_ROWS))
+            made = dataset.prepare(first) if first else ()
+            if not made or not all(isinstance(row, BadRecord) and not row.is_fault for row in made):
+                break
+    return [row for row in made if isinstance(row, bytes)][:_FIRST_ROWS]
 
 
 def _records(dataset: Sharded, skips: bool) -> Generator[bytes]:

@@ -34,6 +34,7 @@ class BadRecord(NamedTuple):
     """One sample that cannot be used. It is skipped or raised, as `on_error` says."""
 
     message: str  # Names the shard, the place in it and the cause.
+    is_fault: bool = True  # Else the options leave it out, so it is skipped and counted whatever `on_error` says.
 
 
 class DamagedShard(DataError):
@@ -94,6 +95,7 @@ class Sharded(IterableDataset[Any], ABC):
 
     def _samples(self, records: list[bytes]) -> Iterator[Any]:
         for row in self.prepare(records) if records else ():
-            if isinstance(row, BadRecord):
+            if not isinstance(row, BadRecord):
+                yield self.load(row)
+            elif row.is_fault:
                 raise DataError(row.message)
-            yield self.load(row)

@@ -62,7 +62,7 @@ class TableShards(Sharded):
                     else:
                         yield Record(record, len(record) + _ROW_WEIGHT)
 
-    def prepare(self, records: list[bytes]) -> list[bytes]:
+    def prepare(self, records: list[bytes]) -> Sequence[bytes | BadRecord]:
         return self._codec.rows(records) if records else []
 
     def load(self, row: bytes) -> dict[str, Any]:
@@ -97,7 +97,9 @@ class ImageShards(TableShards):
         place, image, record = msgpack.unpackb(row, unicode_errors="surrogateescape")
         sample: dict[str, Any] = {"pixel_values": self._decoder.pixels(place, image)}
         if not self.is_like_a_folder:
-            sample |= super().load(self._codec.rows([record])[0])
+            [fields] = self._codec.rows([record])
+            assert isinstance(fields, bytes)  # Only what a language model learns from is ever left out.
+            sample |= super().load(fields)
         if self._roles.label_kind == "class":
             sample["labels"] = self._codec.class_of(record)
         return sample

@@ -24,16 +24,17 @@ def wants_images(options: ShardOptions) -> bool:
 
 
 def names_inputs(options: ShardOptions) -> bool:
-    return bool(options.text or options.tokens or options.features)
+    return bool(options.text or options.tokens or options.features or options.tuning_columns)
 
 
 def image_column(table: Table, sample: list[list[Any]], options: ShardOptions) -> str | None:
     """The column of images, if they are to be served."""
     is_tar = isinstance(table, TarTable)
-    if not wants_images(options) and (options.pack or (names_inputs(options) and not is_tar)):
+    flag = "Fine-tuning" if options.tuning_columns else options.own_labels_flag
+    if not wants_images(options) and (flag or (names_inputs(options) and not is_tar)):
         return None
-    if options.pack:
-        raise SettingsError("--pack serves tokens alone, so it takes no option for images.")
+    if flag:
+        raise SettingsError(f"{flag} serves tokens alone, so it takes no option for images.")
     if is_tar:
         found = [name for name in table.columns if name == IMAGE]
     else:

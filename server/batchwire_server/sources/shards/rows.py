@@ -3,7 +3,9 @@
 Checkpoints depend on the size of a record, so its bytes must stay as they are.
 """
 
+import logging
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +13,8 @@ import msgpack
 import numpy as np
 
 from batchwire_server.collate.tokenize import Encoder
-from batchwire_server.sources.tables.fields import LENGTHS, build_fields
+from batchwire_server.pipeline.streams.sharded import BadRecord
+from batchwire_server.sources.tables.fields import LENGTHS, Fields, build_fields
 from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 
@@ -28,7 +31,7 @@ class RowCodec:
         self, roles: ColumnRoles, encoder: Encoder, max_length: int | None, example: ParsedRow, class_count: int
     ) -> None:
         self._roles, self._encoder, self._max_length = roles, encoder, max_length
-        arrays = self._arrays([example])
+        arrays = self._build([example]).arrays
         self._fields = [
             (name, values.dtype.newbyteorder("<"), lengths is not None, values.ndim > 1)
             for name, (values, lengths) in arrays.items()
@@ -56,7 +59,7 @@ class RowCodec:
         tokens = None if row.tokens is None else row.tokens.astype("<i4").tobytes()
         return bytes(msgpack.packb([row.texts, tokens, row.features, row.label]))
 
-    def rows(self, records: Sequence[bytes]) -> list[bytes]:
+    def rows(self, records: Sequence[bytes]) -> Sequence[bytes | BadRecord]:
         if self._is_document:
             encoded = self._encoder.encode([record.decode() for record in records], "text")
             return _split(encoded.ids.astype(self._fields[0][1], copy=False), encoded.lengths)
@@ -64,11 +67,17 @@ class RowCodec:
             ParsedRow(texts, None if tokens is None else np.frombuffer(tokens, "<i4"), features, label, 0)
             for texts, tokens, features, label in map(msgpack.unpackb, records)
         ]
-        arrays = self._arrays(parsed)
+        fields = self._build(parsed)
+        arrays = fields.arrays
         columns = [
             _split(arrays[name][0].astype(dtype, copy=False), arrays[name][1]) for name, dtype, *_ in self._fields
         ]
-        return list(map(msgpack.Packer().pack, zip(*columns, strict=True))) if columns else [b"\x90"] * len(records)
+        rows = list(map(msgpack.Packer().pack, zip(*columns, strict=True))) if columns else [b"\x90"] * len(records)
+        for at, lack in fields.left_out.items():
+            rows[at] = BadRecord(f"A row is left out, with {lack}.", is_fault=False)
+        for doubt in [*fields.doubts, *(f"Rows left out, with {lack}" for lack in set(fields.left_out.values()))]:
+            _warn_once(self, doubt)
+        return rows
 
     def sample(self, row: bytes) -> dict[str, Any]:
         if self._is_document:
@@ -88,12 +97,20 @@ class RowCodec:
         return int(msgpack.unpackb(record)[-1])
 
     def length(self, sample: dict[str, Any]) -> int:
+        if self._roles.tuning is not None:
+            return self._roles.tuning.length(sample)
         return max(len(sample[name]) for name in self.sequences)
 
-    def _arrays(self, rows: Sequence[ParsedRow]) -> dict[str, Any]:
-        arrays = build_fields(rows, self._roles, self._encoder, self._max_length).arrays
-        arrays.pop(LENGTHS, None)
-        return arrays
+    def _build(self, rows: Sequence[ParsedRow]) -> Fields:
+        fields = build_fields(rows, self._roles, self._encoder, self._max_length)
+        fields.arrays.pop(LENGTHS, None)
+        return fields
+
+
+@lru_cache(maxsize=64)
+def _warn_once(codec: RowCodec, doubt: str) -> None:
+    """In each worker. No process sees all of a stream's rows, so none can give their number."""
+    logging.getLogger("batchwire").warning("%s: the stream has some.", doubt)
 
 
 def _split(values: Any, lengths: Any) -> list[bytes]:

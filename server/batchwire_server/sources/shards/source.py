@@ -10,6 +10,7 @@ from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.padding import PadCollate
+from batchwire_server.collate.pairs import PairCollate
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
@@ -34,6 +35,7 @@ from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
 from batchwire_server.sources.tables.source import shared_labels
+from batchwire_server.sources.tables.tuning.task import tuning_recipe
 from batchwire_server.transforms.pack import packed
 
 _IMAGE_WINDOW_MB = 128.0  # About a thousand photos, as WebDataset shuffles.
@@ -70,7 +72,7 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
         raise SettingsError(f"{shown(options.source)} is an image folder, which is read in place. Leave out --stream.")
     check_options(options)
     options = with_cut(options)
-    encoder = load_encoder(options.tokenizer, options.max_length)
+    encoder = load_encoder(options.tokenizer, options.max_length, options.end_token)
     files = _files(options)
     options = options.model_copy(update={"source": shown(options.source)})
     options, known_labels = _known_labels(options, files, encoder, cache_dir)
@@ -84,10 +86,12 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
 
     found = survey(files, options, known_labels, note)
     roles, names = found.roles, found.label_names
-    if roles.text and options.tokenizer is None:
+    if roles.has_text and options.tokenizer is None:
         note("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
     codec = RowCodec(roles, encoder, options.max_length, found.example, len(names or ()))
     collate: Callable[[Any], Any] = PadCollate(pad_value=encoder.pad_id, stack=codec.fixed)
+    if options.chosen:
+        collate = PairCollate(encoder.pad_id)
     if found.image is None:
         dataset = TableShards(files, found, codec)
     else:
@@ -104,11 +108,12 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
         label_names=names,
         on_error=options.on_error,
         fingerprint=options.fingerprint,
-        decode=encoder.decode if roles.text or options.tokenizer else None,
+        decode=encoder.decode if roles.has_text or options.tokenizer else None,
     )
     if options.pack is None:
         return pipeline
-    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
+    separator = None if roles.tuning else encoder.separator  # An example has its own ending.
+    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=separator)
 
 
 def _files(options: ShardOptions) -> list[StoredFile]:
@@ -144,5 +149,7 @@ def _recipe(options: ShardOptions, found: Survey, encoder: Encoder) -> str:
     columns = [roles.text, roles.combine, roles.tokens, roles.mask, roles.features, roles.label, roles.label_kind]
     settings = [getattr(options, name) for name in _RECIPE_OPTIONS] + later_options(options)
     settings += [[name, value] for name in _LATER_OPTIONS if (value := getattr(options, name)) not in (None, [])]
-    facts = [columns, found.image, found.label_names, encoder.identity, encoder.pad_id, settings]
+    facts: list[Any] = [columns, found.image, found.label_names, encoder.identity, encoder.pad_id, settings]
+    if roles.tuning or roles.is_causal:
+        facts += [roles.tuning and roles.tuning.recipe, tuning_recipe(options)]
     return digest(b"shards", json.dumps(facts).encode())

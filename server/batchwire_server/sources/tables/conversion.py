@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -46,6 +46,7 @@ class Conversion:
         self._notes: dict[str, None] = {}
         self._faults: list[str] = []
         self._skipped = self._cut = self._lost_labels = 0
+        self._doubts: Counter[str] = Counter()
 
     def run(self, writer: CacheWriter) -> Facts:
         """Fills `writer`, and returns the facts to keep with it."""
@@ -58,8 +59,9 @@ class Conversion:
             parser = RowParser(roles, self._known_labels)
             with closing(self._chunks(first, table, roles, parser, report)) as chunks:
                 self._store(chunks, roles, writer)
+            warnings += [f"{doubt}: {count:,}." for doubt, count in self._doubts.items()]
             if not writer.columns:
-                raise SettingsError(f"{options.source} has no usable rows. {self._faults[0]}")
+                raise SettingsError(f"{options.source} has no usable rows. {' '.join(self._faults[:1] + warnings)}")
             names = roles.label if roles.label_kind == "multi" else None
             if parser.classes is not None:
                 try:
@@ -77,11 +79,11 @@ class Conversion:
             notes.append(f"Sequences cut to {options.max_length} tokens: {self._cut:,}.")
         if self._lost_labels:
             notes.append(f"Labelled words that were cut off or gave no token: {self._lost_labels:,}.")
-        if roles.text and options.tokenizer is None:
+        if roles.has_text and options.tokenizer is None:
             notes.append("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
         if self._skipped:
             warnings.append(f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults))
-        return Facts(digest, roles.label_kind, names, bool(roles.text), notes, warnings)
+        return Facts(digest, roles.label_kind, names, roles.has_text, notes, warnings)
 
     def _note(self, message: str) -> None:
         self._notes[message] = None
@@ -152,13 +154,14 @@ class Conversion:
 
     def _store(self, chunks: Iterator[list[ParsedRow]], roles: ColumnRoles, writer: CacheWriter) -> None:
         def write(fields: Fields) -> None:
-            for name, (values, lengths) in fields.arrays.items():
+            for name, (values, lengths) in fields.served().items():
                 writer.append(name, values, lengths)
             self._cut += fields.cut
             self._lost_labels += fields.lost_labels
+            self._doubts += fields.doubts + Counter(f"Rows left out, with {lack}" for lack in fields.left_out.values())
 
         build = partial(build_fields, roles=roles, encoder=self._encoder, max_length=self._options.max_length)
-        if not (roles.text and self._options.tokenizer):
+        if not (roles.has_text and self._options.tokenizer):
             for chunk in chunks:
                 write(build(chunk))
             return

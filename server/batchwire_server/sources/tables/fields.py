@@ -1,7 +1,8 @@
 """The arrays of each field, built from a chunk of parsed rows. Pure, so several threads can do it at once."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from batchwire_server.collate.tokenize import Encoded, Encoder
 from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.row_parser import ParsedRow
 from batchwire_server.sources.tables.table import loose
+from batchwire_server.sources.tables.tuning.task import NOTHING_TO_LEARN, TuningTask
 
 # Stored beside the fields, and not served as one.
 LENGTHS = "lengths"
@@ -26,11 +28,29 @@ class Fields:
     arrays: dict[str, tuple[NDArray[Any], NDArray[np.int64] | None]] = field(default_factory=dict)
     cut: int = 0
     lost_labels: int = 0  # Of words that got no token.
+    doubts: Counter[str] = field(default_factory=Counter)  # How many rows each warning is about.
+    left_out: dict[int, str] = field(default_factory=dict)  # What each row lacks that is not to be served.
+
+    def served(self) -> dict[str, tuple[NDArray[Any], NDArray[np.int64] | None]]:
+        """The arrays without the rows that are left out."""
+        if not self.left_out:
+            return self.arrays
+        kept = np.ones(len(self.arrays[LENGTHS][0]), np.bool_)
+        kept[list(self.left_out)] = False
+        return {
+            name: (values[kept], None) if lengths is None else (values[np.repeat(kept, lengths)], lengths[kept])
+            for name, (values, lengths) in self.arrays.items()
+            if kept.any()
+        }
 
 
 def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder, max_length: int | None) -> Fields:
+    if roles.tuning is not None:
+        return _tuning_fields(rows, roles.tuning)
     fields = Fields()
     sequences = _sequences(rows, roles, encoder, max_length)
+    if roles.is_causal and roles.text:
+        sequences[""] = _ended(sequences[""], encoder.separator, max_length)
     for prefix, encoded in sequences.items():
         fields.arrays[f"{prefix}input_ids"] = encoded.ids, encoded.lengths
         fields.cut += encoded.cut
@@ -42,7 +62,11 @@ def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder
         fields.arrays["features"] = np.array([row.features for row in rows], np.float32), None
 
     labels = [row.label for row in rows]
-    if roles.label_kind == "class":
+    if roles.is_causal:
+        fields.arrays["labels"] = fields.arrays["input_ids"]
+        # Nothing predicts the first token. A batch of rows with no other would have a loss of NaN.
+        fields.left_out = dict.fromkeys(np.flatnonzero(sequences[""].lengths < 2).tolist(), NOTHING_TO_LEARN)
+    elif roles.label_kind == "class":
         fields.arrays["labels"] = np.array(labels, np.int64), None
     elif roles.label_kind == "token":
         encoded = sequences[""]
@@ -62,6 +86,26 @@ def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder
         values = np.array(labels, np.float32)
         fields.arrays["labels"] = values[:, 0] if values.shape[1] == 1 else values, None
     return fields
+
+
+def _tuning_fields(rows: Sequence[ParsedRow], task: TuningTask) -> Fields:
+    fields, samples = Fields(), task.samples([row.texts for row in rows])
+    for name in samples[0].fields:
+        values = [sample.fields[name] for sample in samples]
+        fields.arrays[name] = np.concatenate(values), np.fromiter(map(len, values), np.int64, len(values))
+    fields.arrays[LENGTHS] = np.array([task.length(sample.fields) for sample in samples], np.int64), None
+    fields.doubts.update(doubt for sample in samples for doubt in sample.doubts)
+    fields.left_out = {at: sample.lack for at, sample in enumerate(samples) if sample.lack}
+    return fields
+
+
+def _ended(encoded: Encoded, end: int | None, max_length: int | None) -> Encoded:
+    """With the end token after each text that lacks it and has room. After one that was cut it would be false."""
+    if end is None or not len(encoded.ids):
+        return encoded
+    stops = np.cumsum(encoded.lengths)
+    lacks = (encoded.lengths > 0) & (encoded.lengths != max_length) & (encoded.ids[stops - 1] != end)
+    return replace(encoded, ids=np.insert(encoded.ids, stops[lacks], end), lengths=encoded.lengths + lacks)
 
 
 def _sequences(

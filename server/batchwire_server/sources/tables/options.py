@@ -5,12 +5,13 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from batchwire_server.sources.options import LabelOptions, PackOptions
+from batchwire_server.sources.options import LabelOptions
+from batchwire_server.sources.tables.tuning.options import TuningOptions
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
-class TableOptions(LabelOptions, PackOptions):
+class TableOptions(LabelOptions, TuningOptions):
     """The options by which a table's rows become samples. Columns go by name, or by position from 0."""
 
     text: list[str] = Field([], description="A column of text, or of word lists. Repeat it for several columns.")

@@ -8,9 +8,11 @@ from typing import Any
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import LABEL_COLUMNS, TEXT_COLUMNS
-from batchwire_server.sources.files import Note
+from batchwire_server.sources.files import Caution, Note
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.table import BadRow, Table, listed, loose
+from batchwire_server.sources.tables.tuning.columns import check_tuning, refusal, spelt, tuning_advice
+from batchwire_server.sources.tables.tuning.task import TuningTask
 from batchwire_server.sources.tables.values import as_list, is_missing, is_number, looks_like_list, whole_number
 from batchwire_server.transforms.documents import LOSS_MASKS
 
@@ -34,10 +36,16 @@ class ColumnRoles:
     label: list[str]
     label_kind: str | None
     whole_labels: bool  # Classes were inferred from whole numbers.
+    is_causal: bool = False  # The tokens are their own labels.
+    tuning: TuningTask | None = None  # With it, no column has any of the roles above.
 
     @property
     def numeric(self) -> list[str]:
         return self.features + ([] if self.has_classes else self.label)
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.text) or self.tuning is not None
 
     @property
     def has_classes(self) -> bool:
@@ -45,21 +53,25 @@ class ColumnRoles:
 
     @property
     def columns(self) -> list[str]:
+        if self.tuning is not None:
+            return self.tuning.columns
         return [*self.text, *filter(None, [self.tokens, self.mask]), *self.features, *self.label]
 
 
 def check_options(options: TableOptions) -> None:
     """Refuses options that contradict each other, before any file is read."""
+    check_tuning(options)
+    flag = options.own_labels_flag
     problems = [
         (options.text and options.tokens, "Give --text or --tokens, not both."),
         (options.combine == "pair" and len(options.text) != 2, "--combine pair needs exactly two --text columns."),
         (
-            options.pack and (any(options.label) or options.features),
-            "--pack makes its own labels from the tokens, so it takes no --label or --features.",
+            flag and (any(options.label) or options.features),
+            f"{flag} makes its own labels from the tokens, so it takes no --label or --features.",
         ),
         (
-            options.pack and options.combine not in (None, "join"),
-            "--pack needs one document a row: use --combine join.",
+            flag and options.combine not in (None, "join"),
+            f"{flag} needs one document a row: use --combine join.",
         ),
         (
             options.label_kind in ("class", "token") and len(options.label) > 1,
@@ -73,12 +85,15 @@ def check_options(options: TableOptions) -> None:
 
 
 def named_columns(options: TableOptions) -> list[str]:
-    return [*options.text, *filter(None, [options.tokens]), *options.features, *options.label]
+    return [*options.text, *filter(None, [options.tokens]), *options.features, *options.label, *options.tuning_columns]
 
 
 def assign_roles(
     table: Table, sample: list[list[Any]], options: TableOptions, note: Note, *, has_images: bool = False
 ) -> ColumnRoles:
+    if options.tuning_columns:
+        task = TuningTask(table, sample, options, note)
+        return ColumnRoles([], "join", [], None, None, [], [], None, False, tuning=task)
     values = {
         name: [cell for cell in column if not is_missing(cell)]
         for name, column in zip(table.columns, sample, strict=True)
@@ -109,12 +124,13 @@ def assign_roles(
         return {name: cells for name, cells in values.items() if name not in used and not _is_row_id(name, cells)}
 
     chosen = []
-    wants_label = not options.label and not options.pack
+    wants_label = not options.label and not options.own_labels_flag
     if wants_label and (name := _only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_COLUMNS)):
         label = [name]
     if wants_label and not label:
         label = [name for name in table.partitions if loose(name) in LABEL_COLUMNS][:1]
     if not (text or tokens or features or has_images):
+        _check_not_for_tuning(table, unused(), wants_label and not label, note)
         text, tokens, features = _choose_inputs(table, unused(), bool(label))
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
         chosen += [f"tokens {tokens!r}"] if tokens else []
@@ -132,20 +148,22 @@ def assign_roles(
     if mask:
         note(f"Tokens where {mask!r} is 0 are left out, since each batch is padded anew.")
     if (
-        options.pack
+        options.own_labels_flag
         and tokens is not None
         and (masks := [name for name, cells in unused().items() if _masks(name, cells)])
     ):
         raise SettingsError(
-            f"--pack reads only {tokens!r}, and would train on the tokens that {listed(masks)} leaves out of the loss. "
-            "Serve packed(dataset, row_length) from Python, which honours the mask, or remove that column."
+            f"{options.own_labels_flag} reads only {tokens!r}, and would train on the tokens that {listed(masks)} "
+            "leaves out of the loss. Serve packed(dataset, row_length) from Python, which honours the mask, or remove "
+            "that column."
         )
     if wants_label and not label and (others := [name for name in unused(in_folders=True) if name != mask]):
         note(f"No labels are served. To serve one of {listed(others, 10)}, set --label.")
     if not label and (options.label_kind or options.labels_from):
         raise SettingsError(f"Name the label column of {table.path} with --label: {listed(table.columns)}.")
-    if not text and tokens is None and (options.pack or options.tokenizer or options.max_length):
-        raise SettingsError(f"--tokenizer, --max-length and --pack need --text or --tokens: {listed(table.columns)}.")
+    if not text and tokens is None and (options.own_labels_flag or options.tokenizer or options.max_length):
+        flags = f"--tokenizer, --max-length and {options.own_labels_flag or '--pack'}"
+        raise SettingsError(f"{flags} need --text or --tokens: {listed(table.columns)}.")
 
     word_lists = [name for name in text if _mostly(values[name], _is_word_list)]
     kind: str | None = options.label_kind
@@ -158,10 +176,23 @@ def assign_roles(
         raise SettingsError("--label-kind token needs --text or --tokens.")
     combine: str | None = options.combine if len(text) > 1 else "join"
     if combine is None:
-        combine = "join" if options.pack else "pair" if label and len(text) == 2 else "separate"
+        combine = "join" if options.own_labels_flag else "pair" if label and len(text) == 2 else "separate"
         note(f"Chose --combine {combine} for {listed(text)}.")
     whole = options.label_kind is None and kind == "class" and _mostly(values[label[0]], _is_whole)
-    return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole)
+    is_causal = options.own_labels_flag == "--causal"
+    return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole, is_causal)
+
+
+def _check_not_for_tuning(table: Table, columns: dict[str, list[Any]], wants_label: bool, note: Note) -> None:
+    """One column of such a table, served alone, would be a prompt with no answer or the like."""
+    filled = {name: cells for name, cells in columns.items() if cells}
+    if (flags := tuning_advice(filled)) is None:
+        return
+    if any(loose(name) in TEXT_COLUMNS and name not in flags.values() for name in filled):
+        note(Caution(f"Only one column of text is served. To learn the answers in the others, set {spelt(flags)}."))
+    # Questions whose answers are yes or no are texts with their labels.
+    elif not (wants_label and len(filled) == 2 and _has_few_values(filled.get(flags.get("completion", ""), [None]))):
+        raise refusal(table, flags)
 
 
 def _with_usual_columns(table: Table, options: TableOptions, note: Note) -> TableOptions:
@@ -169,7 +200,7 @@ def _with_usual_columns(table: Table, options: TableOptions, note: Note) -> Tabl
     usual: dict[str, list[Any]] = {}
     if not (options.text or options.tokens or options.features):
         usual["text"] = [table.usual_text]
-    if not options.label and not options.pack and table.usual_labels:
+    if not options.label and not options.own_labels_flag and table.usual_labels:
         if len(table.usual_labels) > 1:
             choices = " or ".join(f"--label {name}" for name in table.usual_labels)
             raise SettingsError(f"{table.path} has several columns of tags, counted from 0. Set {choices}.")

@@ -21,7 +21,9 @@ _BETWEEN_CLASSES = r"\s*[,;|]\s*"
 class ParsedRow(NamedTuple):
     """The checked values of one row."""
 
-    texts: list[Any]  # A string for each text column, or one list of words where each word has a label.
+    texts: list[
+        Any
+    ]  # A string for each text column, or one list of words where each word has a label. Or an `Example`.
     tokens: NDArray[np.int32] | None
     features: list[float] | None
     label: Any
@@ -51,6 +53,9 @@ class RowParser:
 
     def parse(self, cells: Sequence[Any]) -> ParsedRow:
         roles = self._roles
+        if roles.tuning is not None:
+            example = roles.tuning.parse(cells)
+            return ParsedRow(list(example), None, None, None, sum(len(text) for text, _ in example.texts))
         texts: list[Any] = []
         tokens = features = label = None
         size = 0

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.padding import PadCollate
+from batchwire_server.collate.pairs import PairCollate
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
@@ -24,6 +25,7 @@ from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
 from batchwire_server.sources.tables.table import BadRow
+from batchwire_server.sources.tables.tuning.task import tuning_recipe
 from batchwire_server.transforms.pack import packed
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
@@ -40,12 +42,12 @@ def claims(config: TableOptions) -> bool:
 def load(options: TableOptions, cache_dir: Path) -> Opened:
     """Converts the source if the cache lacks it. Leaves no thread or open reader behind, so a fork may follow."""
     check_options(options)
-    encoder = load_encoder(options.tokenizer, options.max_length)
+    encoder = load_encoder(options.tokenizer, options.max_length, options.end_token)
     pipeline = pipeline_of(converted(options, encoder, cache_dir), options, encoder)
     if options.pack is None:
         return Opened(pipeline)
-    pack = partial(packed, row_length=options.pack, pad_value=encoder.pad_id, separator=encoder.separator)
-    return Opened(pipeline, pack)
+    separator = None if options.tuning_columns else encoder.separator  # An example has its own ending.
+    return Opened(pipeline, partial(packed, row_length=options.pack, pad_value=encoder.pad_id, separator=separator))
 
 
 def pipeline_of(table: CachedTable, options: TableOptions, encoder: Encoder) -> Pipeline:
@@ -62,7 +64,7 @@ def pipeline_of(table: CachedTable, options: TableOptions, encoder: Encoder) -> 
     content = hashlib.sha256(f"{facts.digest} {kind} {encoder.pad_id}".encode()).hexdigest()[:32]
     return Pipeline(
         CachedDataset(table.rows, columns, multi_hot),
-        collate_fn=PadCollate(pad_value=encoder.pad_id, stack=fixed),
+        collate_fn=PairCollate(encoder.pad_id) if options.chosen else PadCollate(pad_value=encoder.pad_id, stack=fixed),
         lengths=None if lengths is None else lengths.values,
         labels=columns["labels"].values if kind == "class" else None,
         label_names=names,
@@ -118,6 +120,7 @@ def converted(
     apart = {"source", "tokenizer", "labels_from", "fingerprint", "pack", "holdout"}
     reading = options.model_dump(mode="json", exclude=apart)
     recipe = [_CONVERSION_VERSION, reading, options.pack is not None, encoder.identity, known_labels]
+    recipe += tuning_recipe(options)
     recipe.append(partition_values(file.name for file in files))  # They depend on the folder that the source names.
     if files[0].is_local:
         paths = [Path(file.url) for file in files]

@@ -71,7 +71,8 @@ def prepare_group(fetcher: Fetcher, job: PrepareGroup, write: Write) -> Read:
         raise
     except USER_FAILURES as error:
         raise fetcher.failure(f"Preparing samples from {job.names}", error) from None
-    skips = [_skipped(fetcher, row.message) for row in made if isinstance(row, BadRecord)]
+    bad = [row for row in made if isinstance(row, BadRecord)]
+    skips = [_skipped(fetcher, row.message) if row.is_fault else row.message for row in bad]
     write(rows := [row for row in made if not isinstance(row, BadRecord)])
     return Read(_sizes(rows), skips, check=zlib.crc32(b"".join(rows)))
 

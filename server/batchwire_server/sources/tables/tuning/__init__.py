@@ -1,0 +1,1 @@
+"""Tables for fine-tuning: conversations, prompts with their completions, and preferences."""
