@@ -32,7 +32,8 @@ COPY server server
 RUN --mount=type=bind,from=wheels,target=/wheels pip install --no-deps --root /package .
 
 FROM ${BASE}
-RUN useradd --uid 1000 --create-home batchwire && install -d -o batchwire -g batchwire /data /cache
+# Some bases, such as Ubuntu 24.04, have that user already.
+RUN (getent passwd 1000 || useradd --uid 1000 --create-home batchwire) && install -d -o 1000 -g 1000 /data /cache
 COPY --from=dependencies /opt/batchwire /opt/batchwire
 COPY --from=package /package/opt/batchwire /opt/batchwire
 COPY docker/*.py docker/*.sh /opt/batchwire/

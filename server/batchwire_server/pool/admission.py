@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from batchwire.errors import BatchwireError, SettingsError
 from batchwire.wire.fingerprints import differ
 from batchwire_server.faults import LoadHung, WorkerLost
+from batchwire_server.ipc.descriptors import is_shortage, out_of_files
 from batchwire_server.ipc.jobs import Describe, Description
 from batchwire_server.ipc.loading import Stock, TakeStock
 from batchwire_server.pool.backend import Backend, Worker
@@ -65,10 +66,13 @@ class Admission:
     async def _start(self, lane: bool) -> Worker:
         """A load that hangs gets another try, since a connection or a lock may have been at fault."""
         try:
+            try:
+                return await self._backend.start_worker(lane)
+            except LoadHung as error:
+                logger.warning("Trying again. %s", error)
             return await self._backend.start_worker(lane)
-        except LoadHung as error:
-            logger.warning("Trying again. %s", error)
-        return await self._backend.start_worker(lane)
+        except OSError as error:
+            raise (out_of_files() if is_shortage(error) else error) from None
 
     async def _check(self, worker: Worker) -> None:
         if self._names is None:

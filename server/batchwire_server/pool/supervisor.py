@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from batchwire.errors import BatchwireError, UnavailableError
 from batchwire_server.config.server import MB
 from batchwire_server.faults import KilledWorkers, LoadHung, NodeLost, WorkerLost
+from batchwire_server.ipc.descriptors import is_shortage, out_of_files
 from batchwire_server.ipc.jobs import name_job
 from batchwire_server.pool.admission import Admission
 from batchwire_server.pool.backend import Worker
@@ -112,12 +113,13 @@ class Supervisor:
                 finally:
                     self.live, jobs = None, self._dispatcher.leave(live)
         except Exception as error:
-            if not isinstance(error, EOFError | TimeoutError):  # Its jobs must not be left waiting for ever.
-                logger.exception("Cannot deal with a worker (%s).", worker.name)
-            if not self._is_evicted:
+            if not isinstance(error, EOFError | TimeoutError):
+                self._own_up(worker, jobs, error)
+            elif self._is_evicted:
+                logger.debug("Replacing a worker (%s), which is on a job that nobody wants.", worker.name)
+            else:
                 await self._replace(worker, jobs, error)
                 return
-            logger.debug("Replacing a worker (%s), which is on a job that nobody wants.", worker.name)
         except asyncio.CancelledError:
             self._dispatcher.put_back(jobs)
             await worker.stop()
@@ -141,11 +143,21 @@ class Supervisor:
                 )
             self._dispatcher.settle(live, reply)
 
+    def _own_up(self, worker: Worker, jobs: list[Request], error: Exception) -> None:
+        """The fault is this process's, so neither the worker nor its job is blamed."""
+        self._tally.restarts += 1
+        if is_shortage(error):
+            reason = str(out_of_files())
+        else:
+            logger.exception("Cannot deal with a worker (%s).", worker.name)
+            reason = f"The server could not take its reply: {error!r}"
+        _count_loss(jobs, reason)
+
     async def _replace(self, worker: Worker, jobs: list[Request], error: Exception) -> None:
         self._tally.restarts += 1
         hung, dispatcher = isinstance(error, TimeoutError), self._dispatcher
-        if isinstance(error, NodeLost) and jobs:
-            self._count_loss(jobs[0])
+        if isinstance(error, NodeLost):
+            _count_loss(jobs, "The last one went with its node.")
         suspects = [] if isinstance(error, NodeLost) else jobs[:1]
         dispatcher.put_back(jobs[len(suspects) :])
         try:
@@ -163,9 +175,10 @@ class Supervisor:
                 suspect.future.set_exception(KilledWorkers(name_job(suspect.job), suspect.deaths, ending))
         dispatcher.put_back(suspects)
 
-    @staticmethod
-    def _count_loss(request: Request) -> None:
+
+def _count_loss(jobs: list[Request], reason: str) -> None:
+    for request in jobs[:1]:
         request.losses += 1
         if request.losses >= _MOST_LOSSES and not request.future.done():
-            reason = f"{request.losses} workers in a row went with their nodes, on {name_job(request.job)}."
-            request.future.set_exception(UnavailableError(reason))
+            lost = f"{request.losses} workers were lost on {name_job(request.job)}, through no fault of its own."
+            request.future.set_exception(UnavailableError(f"{lost} {reason}"))

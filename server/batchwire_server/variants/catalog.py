@@ -20,6 +20,7 @@ logger = logging.getLogger("batchwire")
 
 _KEPT_VERSIONS = 32  # Whose text is kept, so that an epoch which began on one can end on it.
 _OUTDATED_SECONDS = 30  # Without use, after which a load of earlier code, or a rehearsal, is dropped.
+_HUNG_SECONDS = 30  # For which a build that hung answers for the same again, or each retry would wait as long anew.
 _IDLE_SECONDS = 1.0  # Without use, after which a pool's spare workers give way to a busy pool.
 
 
@@ -34,6 +35,7 @@ class Catalog:
         self.reload_error: str | None = None  # Why the code on disk is not served.
         self.past_restarts, self.past_outgrown, self.past_busy_seconds = 0, 0, 0.0  # Of pools that have ended.
         self._loads: list[Load] = []
+        self._hung: list[Load] = []
         self._versions: dict[str, Version] = {}
         self._base: Load | None = None
 
@@ -135,6 +137,9 @@ class Catalog:
                 load = self._add(version, target, params)
                 break
             await alike.settled()
+            if alike.has_hung:
+                load = alike
+                break
         with load.in_use():
             yield await load.ready()
 
@@ -145,7 +150,8 @@ class Catalog:
         return version, target if params or not offer.datasets else None, params
 
     def _loads_of(self, version: Version, target: str | None) -> list[Load]:
-        return [load for load in self._loads if load.version is version and load.target == target and not load.is_gone]
+        loads = [*(load for load in self._loads if not load.is_gone or load.has_hung), *self._hung]
+        return [load for load in loads if load.version is version and load.target == target]
 
     def _find(self, version: Version, target: str | None, params: Params) -> Load | None:
         return next((load for load in self._loads_of(version, target) if load.serves(params)), None)
@@ -182,6 +188,10 @@ class Catalog:
 
     def _forget(self, load: Load) -> None:
         self._loads.remove(load)
+        if load.has_hung:
+            logger.error("Gave up building %s. %s", _named(load), load.error)
+            self._hung.append(load)
+            asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._hung.remove, load)
         if load.pool is not None:
             self.past_restarts += load.pool.restarts
             self.past_outgrown += load.pool.outgrown

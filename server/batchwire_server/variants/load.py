@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from batchwire.errors import BatchwireError, UnavailableError
 from batchwire.offloading.roles import AS_RANK
 from batchwire.wire.params import Params, Variant, to_text
+from batchwire_server.faults import LoadHung
 from batchwire_server.ipc.loading import LoadSpec
 from batchwire_server.pool.launch import Launcher
 from batchwire_server.pool.scheduler import Pool
@@ -34,7 +35,7 @@ class Load:
         self.pool: Pool | None = None
         self.service: Service | None = None
         self.users, self.last_used = 0, time.monotonic()
-        self._error: BaseException = UnavailableError("This variant has just been dropped.")
+        self.error: BaseException = UnavailableError("This variant has just been dropped.")
         self._settled = asyncio.Event()
         self.task = asyncio.create_task(self._live(launcher, commons))
         self.task.add_done_callback(lambda _: self._settled.set())
@@ -42,6 +43,10 @@ class Load:
     @property
     def is_gone(self) -> bool:
         return self.task.done() or bool(self.task.cancelling()) or (self._settled.is_set() and self.service is None)
+
+    @property
+    def has_hung(self) -> bool:
+        return isinstance(self.error, LoadHung)
 
     @property
     def is_rehearsal(self) -> bool:
@@ -60,7 +65,7 @@ class Load:
     async def ready(self) -> Service:
         await self._settled.wait()
         if self.service is None or self.is_gone:
-            raise self._error.with_traceback(None)
+            raise self.error.with_traceback(None)
         self.service.variant = Variant(self.decisive(self.asked), self.version.code)
         return self.service
 
@@ -88,7 +93,7 @@ class Load:
             try:
                 await self.pool.start()
             except (BatchwireError, OSError) as error:
-                self._error = error if isinstance(error, BatchwireError) else UnavailableError(f"Cannot load: {error}")
+                self.error = error if isinstance(error, BatchwireError) else UnavailableError(f"Cannot load: {error}")
                 self._settled.set()
                 return
             self.version.learn(self.pool.stock, is_base=self.target is None)
