@@ -188,7 +188,7 @@ class Catalog:
 
     def _forget(self, load: Load) -> None:
         self._loads.remove(load)
-        if load.has_hung:
+        if load.has_hung and (load.version.code or load.version is self.base.version):  # Or else it was a reload.
             logger.error("Gave up building %s. %s", _named(load), load.error)
             self._hung.append(load)
             asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._hung.remove, load)

@@ -20,7 +20,10 @@ NEVER = Pace(long_job=1e9, grace=1e9)
 
 
 def submit(pool, owner, count=1, **options):
-    return [pool.submit(ShowSample(owner, number, Preview(1)), owner=owner, **options) for number in range(count)]
+    futures = [pool.submit(ShowSample(owner, number, Preview(1)), owner=owner, **options) for number in range(count)]
+    for future in futures:  # Those that are left fail as the pool closes, and asyncio would log each.
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return futures
 
 
 def owners(backend):

@@ -1,0 +1,109 @@
+"""A server with one worker, beside a job that asks for too much, a dataset that leaks, and loads that hang."""
+
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from batchwire import RemoteLoader, UnavailableError
+from tests.support import Server, assert_same, get_json, http, is_gone, wait_until
+from tests.support.faults import APPS, FaultyServer, settled, take_until_error
+
+LOAD_SECONDS = 5
+
+
+class RudeServer(FaultyServer):
+    def __init__(self, folder, names, *options):
+        targets = [f"{APPS.with_name('rude.py')}:{name}" for name in names.split()]
+        Server.__init__(self, *targets, *options, env={"FAULTS": str(folder)})
+        self.folder = folder
+
+    def state(self):
+        return get_json(self.url, "/v1/server")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    options = "--workers", 1, "--worker-growth-mb", 40, "--load-timeout", LOAD_SECONDS, "--param", "hangs"
+    with RudeServer(tmp_path_factory.mktemp("rude"), "plain slow stuck leaky large built", *options) as server:
+        yield server
+
+
+def epoch(server, name, **options):
+    with server.loader(name, **{"batch_size": 4, "retry_for": 0, **options}) as loader:
+        return list(loader)
+
+
+@pytest.fixture(scope="module")
+def clean(server):
+    return epoch(server, "plain")
+
+
+@contextmanager
+def asking(server, **body):
+    """A trainer that asks for an epoch, and leaves with the block."""
+    with (
+        http(server.url) as client,
+        client.stream("POST", "/v1/sessions", json=body, headers={"accept": "application/msgpack"}) as answer,
+    ):
+        yield answer.raise_for_status()
+
+
+@contextmanager
+def noted(server, name):
+    (server.folder / name).touch()
+    try:
+        yield
+    finally:
+        (server.folder / name).unlink()
+
+
+def test_a_batch_of_many_minutes_stops_no_other_job_and_ends_when_its_trainer_leaves(server, clean):
+    (worker,), logged, before = server.wait_for_workers(1), len(server.output), server.tally("samples")
+    with asking(server, dataset="slow", batch_size=10**5):
+        wait_until(lambda: server.tally("samples") > before)
+        assert_same(epoch(server, "plain"), clean)
+    assert settled(lambda: server.tally("samples")) < 10**4
+    assert server.wait_for_workers(1) == [worker]
+    assert "WARNING" not in server.output[logged:]
+
+
+def test_a_hung_sample_ends_when_its_trainer_leaves(server, clean):
+    logged, restarts = len(server.output), server.state()["worker_restarts"]
+    with asking(server, dataset="stuck", batch_size=200):
+        pid = wait_until(lambda: (server.folder / "stuck").exists() and (server.folder / "stuck").read_text())
+        worker, template = psutil.Process(int(pid)), server.template()
+    wait_until(lambda: is_gone(worker))
+    assert_same(epoch(server, "plain"), clean)
+    assert (server.template(), server.state()["worker_restarts"]) == (template, restarts)
+    assert "WARNING" not in server.output[logged:]
+
+
+def test_a_worker_that_leaks_is_replaced_and_no_batch_changes(server, clean):
+    before, template = server.state(), server.template()
+    epoch(server, "large", batch_size=100, rank=0, world_size=10)
+    assert server.state()["workers_outgrown"] == before["workers_outgrown"]  # Batches on their way are no growth.
+    with noted(server, "leak"):
+        assert_same(epoch(server, "leaky"), clean)
+    after = server.state()
+    assert after["workers_outgrown"] >= before["workers_outgrown"] + 2
+    assert (after["worker_restarts"], server.template()) == (before["worker_restarts"], template)
+    assert "past worker_growth_mb" in server.output
+
+
+def test_a_build_that_hangs_gets_another_try_and_then_ends_in_an_error(server):
+    with pytest.raises(UnavailableError, match=r"(?s)counts as hung.*Its stack.*retry_for=1"):
+        list(RemoteLoader(server.url, "built", params={"hangs": True}, retry_for=1))
+    assert server.tally("builds") <= 2
+    assert server.output.count("Trying again. Loading the targets") == 1
+
+
+def test_a_template_that_hangs_as_it_is_loaded_again_ends_in_an_error_until_it_loads(server, clean):
+    with noted(server, "hang-on-import"), server.loader("plain", retry_for=1) as loader:
+        server.template().kill()
+        wait_until(lambda: not server.state()["workers"])
+        batches, message = take_until_error(loader, UnavailableError)
+    assert not batches
+    assert "counts as hung" in message
+    assert "in wait_for_the_database" in message
+    assert_same(epoch(server, "plain", retry_for=90), clean)
