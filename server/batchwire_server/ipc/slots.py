@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from batchwire_server.ipc import descriptors
+
 _IDLE_SECONDS = 5  # Spare slots are given back to the system after this long without work.
 _MAPPED_SLOTS = 256  # A worker keeps this many mapped, since touching fresh pages costs more than the copy.
 _MIN_BYTES = 4 * 2**20
@@ -49,7 +51,12 @@ class Slot:
 
     def view(self, start: int, end: int) -> memoryview:
         if len(self._memory) < end:
-            self._memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ))
+            try:
+                self._memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ))
+            except OSError:  # A mapping takes a descriptor of its own, and a copy takes none.
+                with open(self.fd, "rb", closefd=False) as file:
+                    file.seek(start)
+                    return memoryview(file.read(end - start))
         return self._memory[start:end]
 
     def close(self) -> None:
@@ -69,12 +76,12 @@ class Slots:
         self._timer: asyncio.TimerHandle | None = None
         self._used = False
 
-    def take(self, size: int) -> Slot:
+    def take(self, size: int) -> Slot | None:
         """One for a result of about this size. A stream of small batches leaves the large slots to others."""
         self._used, size = True, size + _LEAD_BYTES
         fitting = (slot for slot in reversed(self._spare) if size / 4 <= slot.bytes + _LEAD_BYTES <= 2 * size)
         if (slot := next(fitting, None)) is None:
-            return Slot()
+            return Slot() if descriptors.is_plentiful() else None  # The socket will do.
         self._remove(slot)
         return slot
 
@@ -128,6 +135,7 @@ class SlotWriter:
 
     def __init__(self) -> None:
         self._mapped: OrderedDict[int, memoryview] = OrderedDict()
+        self._most_mapped = min(_MAPPED_SLOTS, descriptors.open_file_limit() // 8)  # Each takes a descriptor.
         self._fd = self._inode = -1
         self._memory = memoryview(b"")
         self._reserved = memoryview(b"")
@@ -181,5 +189,5 @@ class SlotWriter:
         os.close(self._fd)
         self._reserved = memoryview(b"")
         self._mapped[self._inode] = self._memory
-        if len(self._mapped) > _MAPPED_SLOTS:
+        if len(self._mapped) > self._most_mapped:
             self._mapped.popitem(last=False)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from batchwire.errors import NotFoundError, UnavailableError
 from batchwire.wire.params import Variant
 from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.ipc import descriptors
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.ipc.slots import Slots
 from batchwire_server.sampling.resolve import Resolved
@@ -85,6 +86,7 @@ class Commons:
     def check_room_for_stream(self) -> None:
         if self.budget.streams >= self.settings.max_sessions:
             raise UnavailableError(f"The server is at its limit of max_sessions={self.budget.streams:,} streams.")
+        descriptors.check_room()
 
     @contextmanager
     def streaming(self, job: Hashable) -> Iterator[None]:

@@ -1,9 +1,13 @@
 """A server with one worker, beside a job that asks for too much, a dataset that leaks, and loads that hang."""
 
-from contextlib import contextmanager
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from threading import Barrier
 
 import psutil
 import pytest
+from httpx import HTTPStatusError
 
 from batchwire import RemoteLoader, UnavailableError
 from tests.support import Server, assert_same, get_json, http, is_gone, wait_until
@@ -46,6 +50,8 @@ def asking(server, **body):
         http(server.url) as client,
         client.stream("POST", "/v1/sessions", json=body, headers={"accept": "application/msgpack"}) as answer,
     ):
+        if answer.is_error:
+            answer.read()
         yield answer.raise_for_status()
 
 
@@ -89,6 +95,41 @@ def test_a_worker_that_leaks_is_replaced_and_no_batch_changes(server, clean):
     assert after["workers_outgrown"] >= before["workers_outgrown"] + 2
     assert (after["worker_restarts"], server.template()) == (before["worker_restarts"], template)
     assert "past worker_growth_mb" in server.output
+
+
+@contextmanager
+def few_files(server, limit):
+    """As under a low hard limit, which the server cannot raise."""
+    family = [psutil.Process(server.process.pid), server.template(), *server.wait_for_workers(1)]
+    before = family[0].rlimit(resource.RLIMIT_NOFILE)
+    for process in family:
+        process.rlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    family[-1].kill()  # The next one starts under the limit.
+    server.wait_for_workers(1, without=family)
+    try:
+        yield
+    finally:
+        for process in [*family[:2], *server.workers()]:
+            process.rlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_24_ranks_are_served_with_96_open_files_and_too_many_are_told_of_the_limit(server):
+    def read(rank):
+        with server.loader("large", batch_size=2, rank=rank, world_size=24, prefetch=1, retry_for=0) as loader:
+            for _, batch in zip(range(8), loader, strict=False):
+                assert batch[:, -1].tolist() == [index % 251 for index in loader.last.indices]
+                step.wait(60)
+
+    step = Barrier(24)
+    with few_files(server, 96), ThreadPoolExecutor(24) as threads, ExitStack() as streams:
+        epoch(server, "plain")
+        restarts = server.state()["worker_restarts"]
+        list(threads.map(read, range(24)))
+        with pytest.raises(HTTPStatusError) as caught:
+            for _ in range(96):
+                streams.enter_context(asking(server, dataset="large", batch_size=2))
+    assert "limit of 96 open files" in caught.value.response.json()["message"]
+    assert server.state()["worker_restarts"] == restarts
 
 
 def test_a_build_that_hangs_gets_another_try_and_then_ends_in_an_error(server):

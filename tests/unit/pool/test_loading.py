@@ -74,7 +74,8 @@ faulthandler.register(signal.SIGUSR2, int(sys.argv[1]))
 def convert():
     print(flush=True)
     sys.stdin.readline()
-    subprocess.run([sys.executable, "-c", "import sys, time\\nwhile time.process_time() < 0.1: pass\\nsys.stdin.read()"])
+    work = "import sys, time\\nwhile time.process_time() < 0.1: pass\\nsys.stdin.read()"
+    subprocess.run([sys.executable, "-c", work])
 convert()
 """
 
