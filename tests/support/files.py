@@ -1,11 +1,14 @@
 """Writing data files and a tokenizer, and loading them with no server."""
 
 import json
+from contextlib import chdir
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from batchwire_server.config.targets import parse_targets
 from batchwire_server.sources.registry import DatasetConfig, load_source
+from batchwire_server.worker.targets import load_targets
 
 VOCABULARY = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "new", "york", "##er", "is", "big", "a", "</s>"]
 
@@ -24,6 +27,12 @@ def load(folder, name, content=None, **options):
     if content is not None:
         write(folder, name, content)
     return load_source(DatasetConfig(source=str(folder / name), **options), folder / "cache")
+
+
+def serve(folder, *arguments, **options):
+    """The pipelines of `batchwire serve` in `folder`, by name."""
+    with chdir(folder):
+        return load_targets(parse_targets(arguments, options)[0], folder / "cache")
 
 
 def samples(pipeline):

@@ -38,7 +38,8 @@ class SourceOptions(BaseModel):
     def relative_to(self, folder: Path) -> Self:
         """The same options, with relative paths taken from `folder`. URLs, module and tokenizer names stay."""
         names = ("tokenizer", "chat_template")  # Each may be a name on the Hub.
-        given = {name: path for name in ("source", "labels_from", *names) if (path := getattr(self, name, None))}
+        keys = ("source", "labels_from", "images", *names)
+        given = {name: path for name in keys if (path := getattr(self, name, None))}
         paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items() if not is_url(path)}
         if (python := split_python_target(self.source)) and not python[0].endswith(".py"):
             del paths["source"]

@@ -16,7 +16,7 @@ from pydantic import create_model
 from pydantic.fields import FieldInfo
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.images.options import FolderOptions
+from batchwire_server.sources.images.options import ImageSourceOptions
 from batchwire_server.sources.options import SourceOptions
 from batchwire_server.sources.python.options import PythonOptions
 from batchwire_server.sources.shards.options import ShardOptions
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 KINDS: dict[str, tuple[str, type[SourceOptions]]] = {
     "tokens": ("flat token files", TokenOptions),
     "shards": ("streamed shards", ShardOptions),
-    "images": ("an image folder", FolderOptions),
+    "images": ("images", ImageSourceOptions),
     "tables": ("a table", TableOptions),
 }
 
@@ -64,6 +64,8 @@ def open_source(config: SourceOptions, cache_dir: Path) -> Opened:
     try:
         return _open_as(next(folder for folder in KINDS if _module(folder).claims(config)), config, cache_dir)
     except OtherKind as found:
+        if getattr(config, "stream", None):
+            raise
         folder = found.folder
     return _open_as(folder, config, cache_dir)
 
@@ -76,7 +78,7 @@ def _open_as(folder: str, config: SourceOptions, cache_dir: Path) -> Opened:
     kind, model = KINDS[folder]
     others = config.model_dump(exclude_defaults=True, exclude=(own := set(model.model_fields)))
     if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
-        advice = " Files that are served with --stream take those." if model is TableOptions else ""
+        advice = " Files that are served with --stream take --shuffle-mb." if "shuffle_mb" in others else ""
         if "cache_samples" in others:
             advice = " Only an image folder's samples can be cached."
         raise SettingsError(

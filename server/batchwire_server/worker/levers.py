@@ -7,7 +7,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchwire_server.pipeline.reach import held_by
 from batchwire_server.pipeline.transformed import Transformed, untransformed
-from batchwire_server.sources.images.dataset import ImageFolder
+from batchwire_server.sources.images.dataset import ImageFiles
+from batchwire_server.sources.images.labelled.dataset import LabelledImages
 from batchwire_server.transforms.mix import Mixture
 
 
@@ -20,10 +21,11 @@ def _levers(dataset: Any) -> Iterator[str]:
     own = untransformed(dataset)
     while isinstance(own, Subset):
         own = own.dataset
+    own = own.images if isinstance(own, LabelledImages) else own
     if isinstance(own, Mixture):
         for part in own.parts:
             yield from _levers(part)
-    elif isinstance(own, ImageFolder):
+    elif isinstance(own, ImageFiles):
         if own.cache is None:
             yield "cache-samples"
     elif _has_work_to_keep(own) and not (type(dataset) is Transformed and dataset.wants_cache):

@@ -125,7 +125,7 @@ def test_a_folder_of_tars_is_streamed_without_its_side_files(tmp_path):
         ("a.tar", SOURCES["json.tar"], {"resize": 8}, "--labels-from"),
         ("a.tar", "not a tar", {}, "as a tar file at byte 0"),
         ("a.parquet", parquet([{"a": PICTURES[0], "b": PICTURES[0]}]), {"stream": True}, "has images in 'a', 'b'"),
-        ("a.parquet", SOURCES["bytes.parquet"], {"resize": 8}, "no use for --resize.*--stream"),
+        ("a.parquet", SOURCES["bytes.parquet"], {"resize": 8, "cache_samples": True}, "is for image files"),
     ],
     ids=range(7),
 )

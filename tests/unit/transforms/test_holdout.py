@@ -4,19 +4,11 @@ import torch
 
 from batchwire.errors import SettingsError
 from batchwire_server import Pipeline
-from batchwire_server.config.targets import parse_targets
 from batchwire_server.transforms.holdout import split
 from batchwire_server.worker.batches import flat_batches
-from batchwire_server.worker.targets import load_targets
-from tests.support.files import batch, names, samples, texts, write
+from tests.support.files import batch, names, samples, serve, texts, write
 
 ROWS = [{"text": f"row {at} " + "x" * (at % 7), "label": "abc"[at % 3]} for at in range(200)]
-
-
-def serve(folder, *arguments, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        return load_targets(parse_targets(arguments, options)[0], folder / "cache")
 
 
 def held(size, share):

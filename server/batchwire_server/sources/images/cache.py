@@ -1,5 +1,6 @@
 """The cache of an image folder's decoded pixels."""
 
+import copy
 import logging
 import os
 import struct
@@ -32,7 +33,7 @@ class ImageCache:
 
     def __init__(self, decoder: ImageDecoder, listing: Listing, source: str, cache_dir: Path) -> None:
         """`source` is the folder or URL, by which a later listing replaces this one's samples."""
-        self._decoder, self._listing = decoder, listing
+        self._decoder, self._listing, self._place = decoder, listing, (source, cache_dir)
         codecs = [features.version(name) for name in _CODECS if name in features.get_supported()]
         facts = _FORMAT, pillow_version, codecs, decoder.repeatable_options, str(listing.root)
         self._store = SampleStore(
@@ -43,6 +44,14 @@ class ImageCache:
             size=len(listing),
         )
         _log.info("%s: %s.", self._store.name, self._store.summary())
+
+    def for_decoder(self, decoder: ImageDecoder) -> "ImageCache":
+        """The cache of the same files under other options. It shares the store, if that keeps the same pixels."""
+        if decoder.repeatable_options != self._decoder.repeatable_options:
+            return ImageCache(decoder, self._listing, *self._place)
+        other = copy.copy(self)
+        other._decoder = decoder
+        return other
 
     def pixels(self, index: int) -> torch.Tensor:
         path = self._listing.path(index)

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,8 +13,9 @@ from PIL import Image
 from batchwire.errors import SettingsError
 from batchwire_server.collate.image_rows import empty_image
 from batchwire_server.sources.images.boxes import draw_box, shortest_side
-from batchwire_server.sources.images.options import ImageOptions
-from batchwire_server.sources.images.reading import MAX_PIXELS, Pixels, Reader, opened, upright
+from batchwire_server.sources.images.depth import Depth
+from batchwire_server.sources.images.options import ImageOptions, black_and_white
+from batchwire_server.sources.images.reading import MAX_PIXELS, Pixels, Reader, judge_depth, opened, upright
 from batchwire_server.sources.storage.urls import shown
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ Options = TypeVar("Options", bound=ImageOptions)
 
 ONE_SIZE = "A batch needs one size: set resize, such as resize=224, and leave out keep_shape."
 _CUTS = ("crop", "center_crop", "random_resized_crop", "keep_shape")
+_CENTRAL_SHARE = 0.875  # Of the shorter side, which the standard recipe evaluates on: 224 of 256.
 
 
 def with_cut(options: Options) -> Options:
@@ -34,6 +36,14 @@ def with_cut(options: Options) -> Options:
     # Whatever the shapes, so that the batch's shape never depends on which files happen to be there.
     logger.info("%s: serving the central square of each image. keep_shape serves all of it.", shown(options.source))
     return options.model_copy(update={"center_crop": options.resize})
+
+
+def for_evaluation(options: Options) -> Options:
+    """The options that give images of the same size with nothing left to chance."""
+    changes: dict[str, object] = {"flip": False, "crop": None, "random_resized_crop": None}
+    if side := options.random_resized_crop:
+        changes["resize"] = round(side / _CENTRAL_SHARE)
+    return options.model_copy(update=changes | {"center_crop": side or options.crop or options.center_crop})
 
 
 class Stored(NamedTuple):
@@ -64,6 +74,7 @@ class ImageDecoder:
             raise SettingsError(f"crop={crop} does not fit in images of resize={resize}. Raise resize or lower crop.")
         self.resize, self.crop, self._centered, self._flip = resize, crop, bool(options.center_crop), options.flip
         self._box_side, self._crops_at_random = options.random_resized_crop, bool(options.crop)
+        self.depth = Depth(black_and_white(options.pixel_range) if options.pixel_range else None)
         if self._box_side is not None and self._box_side**2 > MAX_PIXELS:
             raise SettingsError(f"random_resized_crop={self._box_side} is past the limit of {MAX_PIXELS:,} pixels.")
 
@@ -78,10 +89,10 @@ class ImageDecoder:
         return self._written(self._scaled(part))
 
     @property
-    def repeatable_options(self) -> tuple[int | None, ...]:
+    def repeatable_options(self) -> tuple[object, ...]:
         """All that `repeatable` depends on, beside the file."""
         cut = self.crop if self._centered else None
-        return self.resize, cut, self._crops_at_random, None if self.resize else self._box_side
+        return self.resize, cut, self._crops_at_random, None if self.resize else self._box_side, self.depth.pixel_range
 
     def repeatable(self, path: str) -> Decoded:
         """Upright and resized, but for a random `crop`: Pillow rounds a part of an image otherwise than the whole."""
@@ -102,8 +113,9 @@ class ImageDecoder:
             return self._written(self._fit(Image.fromarray(decoded.pixels), decoded.stored, path))
         return self._written(decoded.pixels)
 
-    def check_sizes(self, images: Iterable[tuple[str, bytes | None]]) -> None:
-        """Refuses at start-up images that plainly cannot be stacked."""
+    def check(self, images: Sequence[tuple[str, bytes | None]]) -> None:
+        """Refuses at start-up images that plainly cannot be stacked, and warns of those that come out too dark."""
+        judge_depth(images, self.depth)
         if self.crop is not None or self._box_side is not None:
             return
         stored_sizes = set()
@@ -133,10 +145,10 @@ class ImageDecoder:
     def _reader(self, file: Image.Image, path: str) -> Reader:
         """The scale follows from the image and the options alone, so that all crops are cut from the same pixels."""
         if self.resize is not None:
-            return Reader(file, path, (2 * self.resize, 2 * self.resize))  # This leaves the filtering to resize.
+            return Reader(file, path, (2 * self.resize,) * 2, self.depth)  # This leaves the filtering to resize.
         # Even the smallest box is not enlarged because of it.
         most = shortest_side(*file.size) // self._box_side if self._box_side else 1
-        return Reader(file, path, (file.width // most, file.height // most) if most > 1 else None)
+        return Reader(file, path, (file.width // most, file.height // most) if most > 1 else None, self.depth)
 
     def _fit(self, image: Image.Image, stored: Stored, path: str) -> Image.Image:
         """Resizing and cropping treat all sides alike, so the turn can wait until the image is small."""

@@ -6,6 +6,7 @@ there, and then reads the remaining markers as it otherwise would. So a damaged 
 
 import re
 import struct
+from collections.abc import Iterator
 
 from PIL import Image
 
@@ -20,15 +21,19 @@ _FRAME = struct.Struct(">BHH")  # The precision, the height and the width.
 CONTEXT_ROWS = 2  # A row's colour is interpolated from the rows below it, so this many at the end of a part are off.
 
 
-def can_be_scaled(data: bytes) -> bool:
-    """libjpeg decodes a lossless file at full size whatever it is asked for, and some Pillows let that overflow."""
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, the start and the end of each segment before the first scan."""
     at = 2
     while found := _ANY_SEGMENT.search(data, at):
         _, marker, length = _SEGMENT.unpack(found[0])
-        if marker == _SCAN or marker in _LOSSLESS:
-            return marker not in _LOSSLESS
-        at = found.start() + 2 + length
-    return True
+        if marker == _SCAN:
+            return
+        yield marker, found.start(), (at := found.start() + 2 + max(length, 2))
+
+
+def can_be_scaled(data: bytes) -> bool:
+    """libjpeg decodes a lossless file at full size whatever it is asked for, and some Pillows let that overflow."""
+    return not any(marker in _LOSSLESS for marker, _, _ in segments(data))
 
 
 def top_of(data: bytes, size: tuple[int, int], height: int) -> bytearray | None:

@@ -2,16 +2,19 @@
 
 import logging
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.errors import SettingsError
+from batchwire_server.sources.files import named_format
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +22,9 @@ IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".g
 _TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".gz", ".zst")
 # Archivers and file servers leave these behind, often with thumbnails inside.
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+# As in `train`, `val2017`, `test1` and `Training_Images`, but not the classes `train_station` and `test_tube`.
+_FILLER = r"(images?|imgs?|photos?|data|set|split|files|seg|jpe?g|png|[0-9]+)"
+_SPLIT_NAME = re.compile(rf"({_FILLER}[ _-]?)?(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval)([ _-]?{_FILLER})*")
 # Files looked at to tell an image folder from a folder of shards, so that the answer takes milliseconds.
 GLANCE = 1000
 
@@ -44,8 +49,23 @@ class Listing:
     def __len__(self) -> int:
         return len(self.classes)
 
+    def name(self, index: int) -> str:
+        """The path from `root`."""
+        return os.fsdecode(self.paths[self.offsets[index] : self.offsets[index + 1]])
+
     def path(self, index: int) -> str:
-        return os.path.join(self.root, os.fsdecode(self.paths[self.offsets[index] : self.offsets[index + 1]]))
+        return os.path.join(self.root, self.name(index))
+
+    def select(self, indices: NDArray[np.int64]) -> "Listing":
+        """These images, in this order."""
+        starts, stops = self.offsets[indices], self.offsets[indices + 1]
+        return replace(
+            self,
+            classes=self.classes[indices],
+            file_sizes=self.file_sizes[indices],
+            paths=b"".join(self.paths[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)),
+            offsets=np.append(0, np.cumsum(stops - starts)),
+        )
 
 
 def mostly_images(folder: Path) -> bool:
@@ -53,28 +73,80 @@ def mostly_images(folder: Path) -> bool:
 
 
 def are_mostly_images(names: list[str]) -> bool:
-    images = sum(name.lower().endswith(IMAGE_ENDINGS) for name in names)
+    images = sum(map(is_image, names))
     return images > 0 and images >= sum(name.lower().endswith(_TABLE_ENDINGS) for name in names)
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
+def is_table(name: str) -> bool:
+    """Whether it may be one of labels. JSON files beside images are mostly annotations of other kinds."""
+    return named_format(Path(name)) in ("csv", "tsv", "jsonl", "parquet") or name.lower() == "metadata.json"
+
+
+def is_metadata(name: str) -> bool:
+    """Whether it is the table of Hugging Face's layout."""
+    return is_table(name) and name.lower().partition(".")[0] == "metadata"
+
+
+def are_splits(names: Sequence[str]) -> bool:
+    return bool(names) and all(_SPLIT_NAME.fullmatch(name.lower()) for name in names)
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def check_classes(root: str, class_names: list[str], nested: bool) -> None:
-    """`nested` says that some class has folders of its own."""
+def check_classes(root: str, class_names: list[str], nested: bool, known: Collection[str] = ()) -> None:
+    """`nested` says that some class has folders of its own. Names that are `known` are classes, whatever they are."""
+    by_table = "serve a table that names the images, such as a metadata.csv with the columns file_name and label"
     if not class_names:
         raise SettingsError(
-            f"{root} has no folders of images. Put each class in a folder of its own, such as {root}/cat/1.jpg. "
-            f"These endings are read: {' '.join(IMAGE_ENDINGS)}."
+            f"{root} has no folders of images. Put each class in a folder of its own, such as {root}/cat/1.jpg, or "
+            f"{by_table}. For no labels, set --label ''. These endings are read: {' '.join(IMAGE_ENDINGS)}."
         )
-    if nested and {name.lower() for name in class_names} <= _SPLIT_NAMES:
+    splits = [name for name in class_names if are_splits([name]) and name not in known]
+    if splits and splits == class_names:
+        first = quote(f"{root}/{next((name for name in splits if 'train' in name.lower()), splits[0])}")
+        problem = f"{root} holds the splits {class_names}, not classes. Serve each one, such as {first}"
+        if nested:
+            raise SettingsError(f"{problem}.")
         raise SettingsError(
-            f"{root} holds the splits {class_names}, not classes. Serve each one, such as {root}/{class_names[0]}."
+            f"{problem}. Unless it has a table of labels, set --label '' for none. If these are classes after all, "
+            "list them in a .txt file, one a line, and give that as --labels-from."
         )
+    if len(splits) > 1:
+        logger.warning("%s: %s are served as classes. If they are splits, serve each one.", root, " and ".join(splits))
 
 
-def list_images(root: Path) -> Listing:
+def top_of(root: Path) -> tuple[list[str], list[str]]:
+    """The names of the folders in `root` that hold images, if there are any tables, and of those tables."""
+    entries = list(_entries(str(root), []))
+    tables = [entry.name for entry in entries if is_table(entry.name) and not entry.is_dir()]
+    above = (os.path.realpath(root),)
+    inside = ((entry.name, _walk(entry.path, [], above)) for entry in entries if tables and entry.is_dir())
+    return [name for name, files in inside if any(is_image(file.name) for file in files)], tables
+
+
+def list_all(root: Path) -> Listing:
+    """The images at any depth, with no classes."""
+    root = root.absolute()
+    prefix, ignored = len(os.path.join(root, "")), list[str]()
+    paths, file_sizes = [], []
+    for entry in _walk(str(root), ignored):
+        if is_image(entry.name):
+            paths.append(os.fsencode(entry.path[prefix:]))
+            file_sizes.append(_size(entry))
+        else:
+            ignored.append(entry.path)
+    offsets = np.cumsum([0, *map(len, paths)])
+    classes, sizes = np.zeros(len(paths), np.int64), np.array(file_sizes, np.int64)
+    return Listing(root, [], classes, sizes, b"".join(paths), offsets, len(ignored))
+
+
+def list_images(root: Path, known: Collection[str] = ()) -> Listing:
     """Each folder in `root` that holds images, at any depth, is a class."""
     root = root.absolute()
     ignored: list[str] = []
@@ -87,7 +159,7 @@ def list_images(root: Path) -> Listing:
             continue
         paths = []
         for entry in _walk(folder.path, ignored, (os.path.realpath(root),)):
-            if entry.name.lower().endswith(IMAGE_ENDINGS):
+            if is_image(entry.name):
                 paths.append(os.fsencode(entry.path[prefix:]))
                 file_sizes.append(_size(entry))
             else:
@@ -100,7 +172,7 @@ def list_images(root: Path) -> Listing:
         counts.append(len(paths))
         path_sizes.extend(map(len, paths))
         blocks.append(b"".join(paths))
-    check_classes(str(root), class_names, nested)
+    check_classes(str(root), class_names, nested, known)
     if ignored:
         examples = ", ".join(path[prefix:] for path in ignored[:3])
         logger.warning(

@@ -17,12 +17,11 @@ from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sources.files import level_of, named_format
 from batchwire_server.sources.images import source as image_folders
-from batchwire_server.sources.images.dataset import collate_images
+from batchwire_server.sources.images.dataset import ImageCollate, collate_images
 from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
-from batchwire_server.sources.images.options import later_options
+from batchwire_server.sources.images.options import later_options, wants_images
 from batchwire_server.sources.shards.dataset import ImageShards, TableShards
 from batchwire_server.sources.shards.formats import TAR_ENDING
-from batchwire_server.sources.shards.images import ImageCollate, wants_images
 from batchwire_server.sources.shards.numbering import numbered
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.rows import RowCodec
@@ -95,7 +94,7 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
     if found.image is None:
         dataset = TableShards(files, found, codec)
     else:
-        (decoder := ImageDecoder(options)).check_sizes(found.first_images)
+        (decoder := ImageDecoder(options)).check(found.first_images)
         dataset = ImageShards(files, found, codec, decoder)
         collate = collate_images if dataset.is_like_a_folder else ImageCollate(collate)
     if megabytes := options.shuffle_mb or (found.image and _IMAGE_WINDOW_MB):

@@ -9,8 +9,10 @@ from typing import Any
 from batchwire.errors import SettingsError
 from batchwire_server.pipeline.streams.sharded import DamagedShard
 from batchwire_server.sources.files import Note
+from batchwire_server.sources.images.labelled.columns import names_inputs, roles_unless_images, with_companions
+from batchwire_server.sources.images.options import wants_images
 from batchwire_server.sources.shards.formats import Whole, first_look
-from batchwire_server.sources.shards.images import image_column, names_inputs, wants_images, with_companions
+from batchwire_server.sources.shards.images import image_column
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.parquet import RowGroups
 from batchwire_server.sources.shards.shard_bytes import reading
@@ -47,7 +49,9 @@ def survey(files: Sequence[StoredFile], options: ShardOptions, known_labels: lis
     found, table, sample = _first_rows(files, options, note)
     if (image := image_column(table, sample, options)) is not None:
         options = with_companions(options, table, image, note)
-    roles = assign_roles(table, sample, options, note, has_images=image is not None)
+        roles = assign_roles(table, sample, options, note, has_images=True)
+    else:
+        roles = roles_unless_images(table, sample, options, note)
     rows = list(zip(*(sample[table.position(name)] for name in roles.columns), strict=True)) or [()]
 
     parser = RowParser(roles, known_labels)

@@ -17,13 +17,14 @@ from batchwire.errors import SettingsError
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.cpus import usable_cpus
 from batchwire_server.sources.files import Caution
+from batchwire_server.sources.images.labelled.columns import roles_unless_images
 from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.fields import Fields, build_fields
 from batchwire_server.sources.tables.formats.partitions import own_columns, partition_values, with_partition
 from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
-from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles, named_columns
+from batchwire_server.sources.tables.roles import ColumnRoles, named_columns
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 from batchwire_server.sources.tables.table import BadRow, Table, listed
 
@@ -89,7 +90,7 @@ class Conversion:
         self._notes[message] = None
 
     def _roles(self, table: Table, sample: list[list[Any]]) -> ColumnRoles:
-        return assign_roles(table, sample, self._options, self._note)
+        return roles_unless_images(table, sample, self._options, self._note)
 
     def _columns(self, roles: ColumnRoles) -> list[str]:
         """Those whose cells `_parse` gets."""

@@ -96,9 +96,15 @@ def shared_labels(
 
 
 def converted(
-    options: TableOptions, encoder: Encoder, cache_dir: Path, conversion: type[Conversion] = Conversion
+    options: TableOptions,
+    encoder: Encoder,
+    cache_dir: Path,
+    conversion: type[Conversion] = Conversion,
+    known_labels: list[str] | None = None,
 ) -> CachedTable:
-    options, known_labels = shared_labels(options, encoder, cache_dir, conversion)
+    """`known_labels` are the classes of `labels_from`, where it is neither a list nor a table."""
+    if known_labels is None:
+        options, known_labels = shared_labels(options, encoder, cache_dir, conversion)
     source, files = options.source, find_files(options.source, options.format, _log.info)
     options = options.model_copy(update={"source": shown(source)})
 

@@ -46,7 +46,7 @@ class TokenRows(Consecutive):
         self, files: Sequence[TokenFile], row_length: int, end: int | None, id_count: int, keeper: object = None
     ) -> None:
         self.row_length, self._files, self._end, self._id_count = row_length, Inert(files), end, id_count
-        self._starts = Inert(accumulate((file.layout.count // row_length for file in files), initial=0))
+        self._starts = Inert(accumulate((file.layout.ids // row_length for file in files), initial=0))
         self._keeper = keeper
 
     def __len__(self) -> int:
@@ -82,4 +82,4 @@ def check_range(path: str, ids: NDArray[Any], id_count: int, where: str = "") ->
 def _mapped(file: TokenFile) -> NDArray[Any]:
     with open(file.path, "rb") as opened:
         mapping = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.frombuffer(mapping, file.layout.dtype, file.layout.count, file.layout.offset)
+    return np.frombuffer(mapping, file.layout.dtype, file.layout.ids, file.layout.offset)

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     dtype: np.dtype[Any]
     offset: int  # In bytes.
-    count: int
+    ids: int  # How many.
     told_by: str | None = None  # What gave the type, if not the user.
     row_length: int | None = None  # Of an array that has rows of its own.
 
@@ -56,7 +56,7 @@ def layout_of(path: Path, size: int, dtype: str | None) -> Layout:
         found = Layout(kind, 0, size // kind.itemsize)
     elif dtype not in (None, found.dtype.name):
         raise SettingsError(f"{path} holds {found.dtype.name} by {found.told_by}, not {dtype}. Leave out --dtype.")
-    if (due := found.offset + found.count * found.dtype.itemsize) != size:
+    if (due := found.offset + found.ids * found.dtype.itemsize) != size:
         if found.told_by is None:
             problem = f"which is no whole number of {dtype} ids. Correct --dtype or, if it was cut short,"
         else:

@@ -12,6 +12,7 @@ class TokenOptions(PackOptions):
 
     format: Literal["tokens"] | None = None
     tokenizer: str | None = None
+    end_token: str | None = None
     dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = Field(
         None, description="The type of each id in a file of --format tokens. Default: what its header says."
     )

@@ -43,7 +43,7 @@ def load(options: TokenOptions, cache_dir: Path) -> Pipeline:
     stored = list_files(options.source, lambda _, names: [name for name in names if name.endswith((".bin", ".npy"))])
     if len(splits_in(names := [file.name for file in stored])) > 1:
         logger.warning("%s serves several splits as one: %s. Give each a glob of its own.", source, listed(names, 5))
-    encoder = load_encoder(options.tokenizer, None)
+    encoder = load_encoder(options.tokenizer, None, options.end_token)
     end, id_count = _end_of(encoder), encoder.id_count if isinstance(encoder, HuggingFaceEncoder) else _ANY_IDS
     copies = None if stored[0].is_local else Fetched(options.source, stored, cache_dir)
     with copies.naming_urls() if copies else nullcontext():
@@ -51,7 +51,7 @@ def load(options: TokenOptions, cache_dir: Path) -> Pipeline:
         files, digests = zip(*(_examine(path, options, id_count) for path in paths), strict=True)
     dataset = TokenRows(files, options.pack, end, id_count, copies)
     if not len(dataset):
-        most = max(file.layout.count for file in files)
+        most = max(file.layout.ids for file in files)
         advice = "Lower --pack." if most > 1 else "Write it again."
         raise SettingsError(f"{source} has no file with a row of {options.pack:,} tokens: at most {most:,}. {advice}")
     _report(source, dict(zip(names, files, strict=True)), dataset, end)
@@ -92,7 +92,7 @@ def _examine(path: Path, options: TokenOptions, id_count: int) -> tuple[TokenFil
         )
     check_ids(path, layout, sample := b"".join(pieces))
     check_range(str(path), np.frombuffer(sample, layout.dtype), id_count)
-    return TokenFile(str(path), layout, stamp), digest(f"{layout.dtype.str} {layout.count}".encode(), sample)
+    return TokenFile(str(path), layout, stamp), digest(f"{layout.dtype.str} {layout.ids}".encode(), sample)
 
 
 def _piece_starts(size: int) -> Sequence[int]:
@@ -107,7 +107,7 @@ def _report(source: str, files: dict[str, TokenFile], dataset: TokenRows, end: i
     if end is None:
         documents = "Each row is one document. A --tokenizer with an end-of-text token keeps those within it apart."
     logger.info("%s: mapped %d rows of %d tokens. %s", source, len(dataset), length, documents)
-    if tails := {name: tail for name, file in files.items() if (tail := file.layout.count % length)}:
+    if tails := {name: tail for name, file in files.items() if (tail := file.layout.ids % length)}:
         some = ", ".join(f"the last {tail:,} of {name}" for name, tail in list(tails.items())[:3])
         more = f", and those of {len(tails) - 3:,} more files" * (len(tails) > 3)
         logger.warning("%s: %d tokens fill no row, and are left out: %s%s.", source, sum(tails.values()), some, more)

@@ -15,6 +15,8 @@ from batchwire_server.sources.tables.table import listed, loose
 # On a tie the earlier one wins: commas turn up inside fields far more often than tabs or semicolons do.
 _SEPARATORS = "\t;,|"
 _MAX_TITLE_ROWS = 30
+_FILE_NAME = re.compile(r".+\.[a-z][a-z0-9]{2,3}", re.IGNORECASE)
+_ID_NAME = re.compile(r"((image|img|file)_?)?id|file_?name")
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -183,6 +185,11 @@ def _has_header(path: DataFile, records: list[_Record], named: bool, setting: bo
                 return True
             if " " in name and not name.replace(" ", "_").isidentifier():
                 return False
+        for name, column in zip(top, columns, strict=True):
+            if column and all(_FILE_NAME.fullmatch(cell) for cell in column if cell) and any(column):
+                return not _FILE_NAME.fullmatch(name)
+        if _ID_NAME.fullmatch(loose(top[0])):
+            return True
     raise SettingsError(
         f"{path}, line {records[0].start + 1}: cannot tell whether {listed(top)} are column names or data. "
         "Name the columns to use, or set --header or --no-header."
