@@ -28,7 +28,7 @@ class InlineService:
             raise result
         return result
 
-    async def run(self, job):
+    async def run(self, job, owner=None):
         return self._run(job), b""
 
     async def _plans(self, cursor, ranks):

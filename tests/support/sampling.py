@@ -1,14 +1,15 @@
 """Every way of ordering an epoch, planned as the server plans it, with no server."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from hypothesis import strategies as st
 
 from batchwire.checkpoint import from_state, to_state
 from batchwire.wire.settings import MAX_COUNT, SamplerSpec, Sampling
-from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of
+from batchwire_server.sampling.orders import Classes
+from batchwire_server.sampling.plan import Epoch, Plan, arrange_by_length, listed_epoch, origin_of, varying_batches
 from batchwire_server.sampling.resolve import Defaults, resolve
 from batchwire_server.sampling.samplers import Sampler, build_order
 
@@ -52,7 +53,7 @@ class Case:
         """The sampler's own draws, before any batching."""
         sampler = self.settings().sampler
         if sampler.kind != "user":
-            return Epoch(build_order(sampler, self.seed, epoch, labels=np.arange(self.size) % 7 // 3))
+            return Epoch(build_order(sampler, self.seed, epoch, Classes(np.arange(self.size) % 7 // 3)))
         indices = np.random.default_rng([self.seed, epoch]).permutation(self.size)
         edges = np.unique([0, *np.flatnonzero(self.lengths % 3 == 0), self.size])
         return listed_epoch(indices, edges if sampler.batched else None)
@@ -63,7 +64,8 @@ class Case:
         epoch, origin, lengths = self.unarranged(cursor.epoch), origin_of(cursor, ranks[0].cut), self.lengths
         if origin.by_length:
             epoch = arrange_by_length(epoch.order, lengths, origin, ranks[0], cursor.epoch)
-        return [Plan(epoch, settings, cursor, lengths) for settings in ranks]
+        varying = partial(varying_batches, epoch, ranks[0], origin, lengths)
+        return [Plan(epoch, settings, cursor, varying) for settings in ranks]
 
 
 def steps_of(plans):

@@ -7,10 +7,12 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Send
 
+from batchwire_server.api.bodies import slimmed
 from batchwire_server.config.server import MB, ServerSettings
+from batchwire_server.sampling.samplers import Decoded
 
 _SMALL_BYTES = 64 * 1024  # Always let in, so that trainers with no sampler to send are never held up by those with one.
-_COPIES = 4  # While it is parsed, a body is held as chunks, as bytes, as text and as numbers.
+_COPIES = 4  # A body is held as text and as numbers, which may take several times as much as a list of digits.
 _LINGER_SECONDS = 30
 
 
@@ -43,10 +45,21 @@ class Upload:
         self._declared = int(headers.get("content-length", 0))  # The HTTP parser has checked it.
         self._held = self._received = 0
         self._whole = self._answered = False
+        self._numbers: list[Decoded] = []
 
     async def receive(self) -> Message:
+        """The whole body in one message, less a large sampler's numbers."""
         if self._whole or self._answered:
             return await self._next()
+        body = bytearray()
+        while not self._whole:
+            if (message := await self._next_in_limits())["type"] != "http.request":
+                return message
+            body += message.get("body", b"")
+        rest, self._numbers = await slimmed(body)
+        return {"type": "http.request", "body": rest}
+
+    async def _next_in_limits(self) -> Message:
         self._hold(self._declared)  # All at once, or many large bodies could each stall half read.
         patience = self._uploads.settings.session_timeout
         try:
@@ -74,7 +87,7 @@ class Upload:
 
     def release(self) -> None:
         self._uploads.held -= self._held
-        self._held = 0
+        self._held, self._numbers = 0, []
 
     def _hold(self, size: int) -> None:
         if size > self._held:

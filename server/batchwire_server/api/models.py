@@ -5,12 +5,13 @@ import json
 import time
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from batchwire.wire import fingerprints
 from batchwire.wire.frames import BUNDLES, ENCODINGS, PALETTE, PALETTE_STANDBY, RAGGED
 from batchwire.wire.params import Variant, from_text, to_text
-from batchwire.wire.settings import MAX_COUNT, Cursor, Sampling
+from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
+from batchwire_server.api.bodies import restored
 from batchwire_server.config.sampling import sampling_model
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.streams.facts import MixFacts
@@ -72,6 +73,11 @@ class SessionRequest(sampling_model("SamplingBody", _Strict), StreamOptions, Var
     )
     cursor: Cursor = Field(Cursor(), description="Where the stream begins, and what the data must match.")
     strict: bool = Field(True, description="Off, the cursor is adapted to data, code and weights that have changed.")
+
+    @field_validator("sampler")
+    @classmethod
+    def _with_its_numbers(cls, sampler: object) -> object:
+        return restored(sampler) if isinstance(sampler, SamplerSpec) else sampler
 
 
 class PreviewQuery(_Strict, VariantQuery):

@@ -87,6 +87,7 @@ class ServerSettings(BaseModel):
     max_draws: int = Field(
         100_000_000, ge=1, description="The most draws in an epoch whose order must be held in memory."
     )
+    plan_mb: float = Field(4096, gt=0, description="The most that orders, lengths and labels take, beside memory_mb.")
 
     log_format: Literal["plain", "json"] = Field("plain", description="Text, or one JSON object a line.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least logged.")

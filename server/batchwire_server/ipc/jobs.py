@@ -127,6 +127,21 @@ class RunSampler:
 
 
 @dataclass(frozen=True)
+class FollowSampler(RunSampler):
+    """The same for a worker of its own. It gives `SamplerProgress` after `seconds`, and is then sent again."""
+
+    seconds: float
+
+
+@dataclass
+class SamplerProgress:
+    """What a sampler has done so far."""
+
+    loads: int = 0
+    draws: int = 0
+
+
+@dataclass(frozen=True)
 class NameEarlier:
     """The fingerprints of an earlier mix or dataset, if its sources were these of today's parts."""
 
@@ -145,7 +160,7 @@ class ReadLabels:
 
 @dataclass(frozen=True)
 class ReadLengths:
-    """The job that gives the lengths of the samples in a range."""
+    """The job that gives the lengths of the samples in a range, or of as many of the first as it has time for."""
 
     dataset: str
     indices: range
@@ -242,5 +257,5 @@ def name_job(job: Job) -> str:
         return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
     if isinstance(job, Describe | NameEarlier):
         return f"the first samples of {job.dataset!r}"
-    subject = {RunSampler: "sampler", CompareOrder: "sampler", ReadLabels: "labels"}[type(job)]
+    subject = "labels" if isinstance(job, ReadLabels) else "sampler"
     return f"the {subject} of {job.dataset!r}"

@@ -1,7 +1,7 @@
 """The batches that a run of draws is cut into. Dealt to ranks in turn, they give every rank the same steps."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,15 @@ class Batches:
     tail: Indices
     regular: int = 0
     size: int = 0
+    largest: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        largest = max(self.size * bool(self.regular), int(np.diff(self.tail).max(initial=0)))
+        object.__setattr__(self, "largest", largest)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tail.nbytes
 
     def __len__(self) -> int:
         return self.regular + len(self.tail) - 1

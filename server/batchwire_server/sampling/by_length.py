@@ -3,15 +3,20 @@
 `lengths` always holds one padded length per draw: truncated and rounded as the collate function will.
 """
 
+from array import array
+from itertools import pairwise
+
 import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire.wire.settings import Batching
 from batchwire_server.sampling.keys import Indices, derive_key, hash_words
 from batchwire_server.sampling.permutation import Permutation
+from batchwire_server.sampling.pieces import check_wanted, pieces
 
 _WINDOW_STEPS = 256  # Sorting this many steps together leaves about 2% padding on natural text.
 _BAND_BITS = 5  # A band spans lengths that share their 5 leading bits, so it is at most 1/16 wide.
+_RANGES_AT_ONCE = 2**14  # `np.repeat` holds the GIL.
 
 
 def bucket_positions(lengths: Indices, cut: Batching, key: int) -> Indices:
@@ -19,13 +24,16 @@ def bucket_positions(lengths: Indices, cut: Batching, key: int) -> Indices:
     per_step = (cut.batch_size or 1) * cut.world_size
     steps = len(lengths) // per_step
     # Up to 3% of noise, so that samples whose lengths are all different still meet new neighbours each epoch.
-    noise = (hash_words(key, np.arange(len(lengths))) >> np.uint64(59)).astype(np.int64)
-    ranking = lengths * (1024 + noise)
+    positions = np.empty(len(lengths), np.int64)  # Each draw's rank at first.
+    for piece in pieces(len(lengths)):
+        noise = (hash_words(key, np.arange(piece.start, piece.stop)) >> np.uint64(59)).astype(np.int64)
+        positions[piece] = lengths[piece] * (1024 + noise)
     windows = max(1, steps // _WINDOW_STEPS)
     edges = [steps * window // windows * per_step for window in range(windows + 1)]
     # The incomplete step keeps the draws it had, so that `drop_last` favours no length.
-    spans = zip(edges, [*edges[1:], len(lengths)], strict=True)
-    positions = np.concatenate([start + np.argsort(ranking[start:stop], kind="stable") for start, stop in spans])
+    for start, stop in pairwise([*edges, len(lengths)]):
+        check_wanted()
+        positions[start:stop] = start + np.argsort(positions[start:stop], kind="stable")
     if steps:
         whole = positions[: steps * per_step].reshape(steps, per_step)
         whole[:] = whole[_shuffled(steps, key)]
@@ -35,16 +43,22 @@ def bucket_positions(lengths: Indices, cut: Batching, key: int) -> Indices:
 def budget_positions(lengths: Indices, cut: Batching, key: int) -> tuple[Indices, Indices]:
     """A new order of the draws, and its batch bounds. Their number depends only on how many draws each band holds."""
     assert cut.max_tokens is not None
-    unit = 1 << np.maximum(np.frexp(lengths - 1)[1].astype(np.int64) - _BAND_BITS, 0)
-    bands = -(-lengths // unit) * unit
-    positions = np.argsort(-bands, kind="stable")
-    rows = np.clip(cut.max_tokens // bands[positions], 1, cut.batch_size)
+    bands = np.empty(len(lengths), np.int16)  # Negated. NumPy sorts so narrow a type in linear time.
+    for piece in pieces(len(lengths)):
+        shift = np.maximum(np.frexp(lengths[piece] - 1)[1].astype(np.int64) - _BAND_BITS, 0)
+        bands[piece] = (-lengths[piece] >> shift) - (shift << _BAND_BITS - 1)
+    positions = np.argsort(bands, kind="stable")
+    ordered = bands[positions]
     # Longest first, so a band's last batch can fill up from the next band, and only one batch is short.
-    edges = [0]
-    while edges[-1] < len(lengths):
-        edges.append(min(edges[-1] + int(rows[edges[-1]]), len(lengths)))
-    bounds = np.array(edges)
-    dealt = _shuffled_in_steps(len(edges) - 1, cut.world_size, key)
+    edges, edge = [], 0
+    while edge < len(lengths):
+        length = int(lengths[positions[edge]])
+        unit = 1 << max((length - 1).bit_length() - _BAND_BITS, 0)
+        rows = min(max(cut.max_tokens // (-(-length // unit) * unit), 1), cut.batch_size or len(lengths))
+        edges.append(np.arange(edge, np.searchsorted(ordered, ordered[edge], "right"), rows))
+        edge += rows * len(edges[-1])
+    bounds = np.concatenate([*edges, [len(lengths)]])
+    dealt = _shuffled_in_steps(len(bounds) - 1, cut.world_size, key)
     sizes = np.diff(bounds)[dealt]
     return positions[expand(bounds[dealt], sizes)], np.concatenate([[0], np.cumsum(sizes)])
 
@@ -59,21 +73,27 @@ def _shuffled_in_steps(batches: int, world_size: int, key: int) -> Indices:
 
 
 def _shuffled(count: int, key: int) -> Indices:
-    return Permutation(count, derive_key("steps", key)).at(np.arange(count))
+    shuffle, values = Permutation(count, derive_key("steps", key)), np.arange(count)
+    for piece in pieces(count):
+        values[piece] = shuffle.at(values[piece])
+    return values
 
 
 def greedy_bounds(lengths: Indices, cut: Batching) -> Indices:
     """Batch bounds within the budget for draws whose order is already fixed."""
     assert cut.max_tokens is not None
-    edges, longest = [0], 0
+    edges, longest = array("q", [0]), 0
     most_rows = cut.batch_size or len(lengths)
-    for position, length in enumerate(lengths.tolist()):
-        longest = max(longest, length)
-        rows = position - edges[-1] + 1
-        if rows > most_rows or rows * longest > cut.max_tokens:
-            edges.append(position)
-            longest = length
-    return np.array([*edges, len(lengths)] if len(lengths) else edges)
+    for piece in pieces(len(lengths)):
+        for position, length in enumerate(lengths[piece].tolist(), piece.start):
+            longest = max(longest, length)
+            rows = position - edges[-1] + 1
+            if rows > most_rows or rows * longest > cut.max_tokens:
+                edges.append(position)
+                longest = length
+    if len(lengths):
+        edges.append(len(lengths))
+    return np.frombuffer(edges, np.int64)
 
 
 def check_budget(indices: Indices, lengths: Indices, max_tokens: int) -> None:
@@ -87,6 +107,9 @@ def check_budget(indices: Indices, lengths: Indices, max_tokens: int) -> None:
 
 def expand(starts: Indices, sizes: Indices) -> Indices:
     """The ranges [start, start + size), one after another."""
-    ends = np.cumsum(sizes)
-    ranges: Indices = np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1] if len(ends) else 0)
+    ranges, done = np.arange(sizes.sum()), 0
+    for piece in pieces(len(sizes), _RANGES_AT_ONCE):
+        ends = done + np.cumsum(sizes[piece])
+        ranges[done : ends[-1]] += np.repeat(starts[piece] - (ends - sizes[piece]), sizes[piece])
+        done = ends[-1]
     return ranges

@@ -5,6 +5,7 @@ and no constant may change. `tests/fixtures/golden_orders.json` freezes the resu
 """
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,10 +38,11 @@ def uniform(key: int, positions: Indices) -> NDArray[np.float64]:
     return (hash_words(key, positions) >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
-def digest(*parts: bytes) -> str:
-    """A short, stable name for some bytes."""
+def digest(*parts: bytes | NDArray[Any]) -> str:
+    """A short, stable name for some bytes. An array's are read in place, since a copy would hold the GIL."""
     hasher = hashlib.blake2b(digest_size=8)
     for part in parts:
-        hasher.update(len(part).to_bytes(8, "little"))
-        hasher.update(part)
+        data = np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else memoryview(part)
+        hasher.update(data.nbytes.to_bytes(8, "little"))
+        hasher.update(data)
     return hasher.hexdigest()

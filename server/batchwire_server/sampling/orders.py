@@ -6,8 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire_server.sampling.keys import Indices, derive_key, hash_words, uniform
+from batchwire_server.sampling.keys import Indices, derive_key, digest, hash_words, uniform
 from batchwire_server.sampling.permutation import Permutation, read_laps
+from batchwire_server.sampling.pieces import pieces
 
 
 class Order(Protocol):
@@ -18,6 +19,14 @@ class Order(Protocol):
     def at(self, positions: Indices) -> Indices:
         """The sample drawn at each position."""
         ...
+
+
+def read_order(order: Order, first: int, stop: int) -> Indices:
+    """The draws at a range of positions, however long."""
+    drawn = np.empty(stop - first, np.int64)
+    for piece in pieces(len(drawn)):
+        drawn[piece] = order.at(first + np.arange(piece.start, piece.stop))
+    return drawn
 
 
 class Listed:
@@ -90,37 +99,79 @@ class Subset(_Computed):
         return self._indices[self._shuffle.at(positions)]
 
 
+class Totals:
+    """The running sums of some weights, which every epoch of their sampler shares."""
+
+    def __init__(self, weights: NDArray[np.float64]) -> None:
+        self.sums = weights / weights.max()
+        np.cumsum(self.sums, out=self.sums)
+        self.nbytes = self.sums.nbytes
+
+
 class Weighted(_Computed):
     """Weighted draws with replacement."""
 
-    def __init__(self, weights: NDArray[np.float64], draws: int, key: int) -> None:
+    def __init__(self, totals: Totals, draws: int, key: int) -> None:
         super().__init__(draws, key)
-        self._totals = np.cumsum(weights / weights.max())
+        self._totals = totals
 
     def at(self, positions: Indices) -> Indices:
-        drawn: Indices = np.searchsorted(self._totals, uniform(self.key, positions) * self._totals[-1], side="right")
+        sums = self._totals.sums
+        targets, drawn = uniform(self.key, positions) * sums[-1], np.empty(len(positions), np.int64)
+        rising = np.argsort(targets)  # Searches in order find the sums that they need in the CPU's cache.
+        drawn[rising] = np.searchsorted(sums, targets[rising], side="right")
         return drawn
+
+
+class Classes:
+    """The samples of each class, which every balanced epoch shares."""
+
+    def __init__(self, labels: Indices) -> None:
+        self.digest = digest(labels.astype(np.int64, copy=False))
+        self.members = np.argsort(labels, kind="stable")
+        ordered = labels[self.members]
+        self.starts = np.flatnonzero(np.concatenate([[len(labels) > 0], ordered[1:] != ordered[:-1]]))
+        self.counts = np.diff(self.starts, append=len(labels))
+        self.nbytes = self.members.nbytes + self.starts.nbytes + self.counts.nbytes
 
 
 class Balanced(_Computed):
     """Draws that take a class at random, then one of its samples at random."""
 
-    def __init__(self, labels: Indices, key: int) -> None:
-        super().__init__(len(labels), key)
-        self._members = np.argsort(labels, kind="stable")
-        _, self._starts, self._counts = np.unique(labels[self._members], return_index=True, return_counts=True)
+    def __init__(self, classes: Classes, key: int) -> None:
+        super().__init__(len(classes.members), key)
+        self._classes = classes
 
     def at(self, positions: Indices) -> Indices:
-        classes = _below(len(self._counts), derive_key("class", self.key), positions)
-        drawn: Indices = self._members[self._starts[classes] + _below(self._counts[classes], self.key, positions)]
+        classes = self._classes
+        chosen = _below(len(classes.counts), derive_key("class", self.key), positions)
+        drawn: Indices = classes.members[classes.starts[chosen] + _below(classes.counts[chosen], self.key, positions)]
         return drawn
 
 
 def weighted_without_replacement(weights: NDArray[np.float64], draws: int, key: int) -> Listed:
     """Each sample waits an exponential time at its own rate, and the first to finish are drawn."""
-    candidates = np.flatnonzero(weights)
-    waits = _log(-_log(uniform(key, candidates) * (1 - 2.0**-50) + 2.0**-53)) - _log(weights[candidates])
-    return Listed(candidates[np.argsort(waits, kind="stable")[:draws]])
+    samples: list[Indices] = []
+    waits: list[NDArray[np.float64]] = []
+    held = 0
+    for piece in pieces(len(weights)):
+        if held > 2 * draws:  # So a short epoch takes little memory, however many the weights.
+            samples, waits = ([one] for one in _earliest(samples, waits, draws))  # type: ignore[assignment]
+            held = len(samples[0])
+        samples.append(some := piece.start + np.flatnonzero(weights[piece]))
+        waits.append(_log(-_log(uniform(key, some) * (1 - 2.0**-50) + 2.0**-53)) - _log(weights[some]))
+        held += len(some)
+    candidates, times = _earliest(samples, waits, draws)
+    return Listed(candidates[np.argsort(times, kind="stable")[:draws]])
+
+
+def _earliest(
+    samples: list[Indices], waits: list[NDArray[np.float64]], count: int
+) -> tuple[Indices, NDArray[np.float64]]:
+    """The `count` that finish first, and any that tie with them, in their own order."""
+    joined = np.concatenate(waits)
+    is_early = joined <= np.partition(joined, count - 1)[count - 1]
+    return np.concatenate(samples)[is_early], joined[is_early]
 
 
 def _log(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -58,8 +58,8 @@ def _encrypt(values: Words, rounds: Sequence[_Round], right_bits: int) -> Words:
 
 def read_laps(size: int, key_of_lap: Callable[[int], int], positions: Indices) -> Indices:
     """The values at `positions` of an endless row of permutations. Many small laps cost no NumPy call each."""
-    if not len(positions):
-        return positions
+    if size == 1 or not len(positions):
+        return np.zeros_like(positions)
     laps, offsets = np.divmod(positions, size)
     if (first := int(laps.min())) == laps.max():
         return Permutation(size, key_of_lap(first)).at(offsets)

@@ -4,9 +4,10 @@ An epoch is one flat order of draws, frozen by the settings it began with, and w
 prefix of it. Other settings cut only the remainder anew.
 """
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,10 +16,12 @@ from batchwire.wire.settings import Batching, Cursor
 from batchwire_server.sampling import by_length
 from batchwire_server.sampling.batching import Batches, fixed_batches, listed_batches
 from batchwire_server.sampling.keys import Indices, derive_key, digest
-from batchwire_server.sampling.orders import Listed, Order
+from batchwire_server.sampling.orders import Listed, Order, read_order
+from batchwire_server.sampling.pieces import pieces
 from batchwire_server.sampling.resolve import Resolved, check_cursor
 
 _BLOCK_DRAWS = 16_384  # Read from the order at once: enough to hide NumPy's overhead, and about a millisecond.
+_MIX_GAP = 1024  # Draws that cost a mix as much as skipping to the next batch, however far that is.
 
 
 class Draws(NamedTuple):
@@ -29,6 +32,21 @@ class Draws(NamedTuple):
     consumed: int  # Draws taken by all ranks once this step is done.
     indices: list[int]
     repeated: int = 0
+
+
+class _Packed(array):  # type: ignore[type-arg]
+    """Indices that read as a list does, take a fifth of its memory and no time to pickle, and unpickle as one."""
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return _unpacked, (self.tobytes(),)
+
+
+def _packed(indices: Indices) -> list[int]:
+    return cast(list[int], _Packed("q", indices.tobytes()))
+
+
+def _unpacked(data: bytes) -> list[int]:
+    return array("q", data).tolist()
 
 
 def name_indices(indices: list[int]) -> str:
@@ -44,19 +62,24 @@ class Epoch:
     bounds: Indices | None = None  # The batches that came with it: a user's own, or those of a token budget.
     digest: str = ""
 
+    @property
+    def nbytes(self) -> int:
+        """Of the order, where it is held, and of the bounds."""
+        return 8 * (len(self.order) * isinstance(self.order, Listed) + (0 if self.bounds is None else len(self.bounds)))
+
 
 def origin_of(cursor: Cursor, cut: Batching) -> Batching:
     return cursor.origin if cursor.origin is not None and cursor.step else cut
 
 
 def listed_epoch(indices: Indices, bounds: Indices | None = None) -> Epoch:
-    return Epoch(Listed(indices), bounds, digest(indices.tobytes(), b"" if bounds is None else bounds.tobytes()))
+    return Epoch(Listed(indices), bounds, digest(indices, b"" if bounds is None else bounds))
 
 
 def arrange_by_length(order: Order, lengths: Indices, origin: Batching, settings: Resolved, epoch: int) -> Epoch:
     """`lengths` has one padded length per sample."""
     key = derive_key("lengths", *((settings.seed, epoch) if settings.sampler.shuffled else ()))
-    indices = order.at(np.arange(len(order)))
+    indices = read_order(order, 0, len(order))
     drawn = lengths[indices]
     if origin.max_tokens is None:
         return listed_epoch(indices[by_length.bucket_positions(drawn, origin, key)])
@@ -65,12 +88,35 @@ def arrange_by_length(order: Order, lengths: Indices, origin: Batching, settings
     return listed_epoch(indices[positions], bounds)
 
 
-class Plan:
-    """One rank's batches in one epoch. `lengths`, one padded length per sample, is needed with `max_tokens`."""
+def varying_batches(epoch: Epoch, settings: Resolved, origin: Batching, lengths: Indices | None, first: int) -> Batches:
+    """Those of a batch sampler or a token budget, from the draw `first` on. They are the same for every rank.
 
-    def __init__(self, epoch: Epoch, settings: Resolved, cursor: Cursor, lengths: Indices | None = None) -> None:
+    `lengths`, one padded length per sample, is needed with `max_tokens`.
+    """
+    cut, bounds = settings.cut, epoch.bounds
+    if cut.max_tokens is None:
+        assert bounds is not None
+        return listed_batches(bounds[np.searchsorted(bounds, first) :].copy(), cut, splittable=False)
+    if bounds is None or first or cut != origin:
+        assert lengths is not None
+        indices = read_order(epoch.order, first, len(epoch.order))
+        by_length.check_budget(indices, drawn := lengths[indices], cut.max_tokens)
+        bounds = first + by_length.greedy_bounds(drawn, cut)
+    return listed_batches(bounds, cut, splittable=True)
+
+
+class Plan:
+    """One rank's batches in one epoch. Making one takes no time, apart from `varying`.
+
+    Args:
+        varying: Gives the `varying_batches` from a draw on, where batches have no fixed size.
+    """
+
+    def __init__(
+        self, epoch: Epoch, settings: Resolved, cursor: Cursor, varying: Callable[[int], Batches] | None = None
+    ) -> None:
         self.settings = settings
-        self.epoch, self._lengths = epoch, lengths
+        self.epoch, self._varying = epoch, varying
         self._ranks = settings.cut.world_size
         self.draws = len(epoch.order)
         self._origin = origin_of(cursor, settings.cut)
@@ -111,18 +157,10 @@ class Plan:
         self.rank_steps = self.steps - left_out
 
     def _cut(self, first: int) -> Batches:
-        cut, bounds = self.settings.cut, self.epoch.bounds
-        if self.settings.sampler.batched:
-            assert bounds is not None
-            return listed_batches(bounds[np.searchsorted(bounds, first) :], cut, splittable=False)
-        if cut.max_tokens is None:
-            return fixed_batches(first, self.draws, cut)
-        if bounds is None or first or cut != self._origin:
-            assert self._lengths is not None
-            indices = self.epoch.order.at(np.arange(first, self.draws))
-            by_length.check_budget(indices, self._lengths[indices], cut.max_tokens)
-            bounds = first + by_length.greedy_bounds(self._lengths[indices], cut)
-        return listed_batches(bounds, cut, splittable=True)
+        if self.settings.cut.max_tokens is None and not self.settings.sampler.batched:
+            return fixed_batches(first, self.draws, self.settings.cut)
+        assert self._varying is not None
+        return self._varying(first)
 
     def _consumed_by(self, steps: Indices) -> Indices:
         """The last step also consumes what `drop_last` leaves out, so that no later cut brings it back."""
@@ -136,23 +174,29 @@ class Plan:
         span = f"steps {self._cut_step} to {self.rank_steps - 1}" if self.rank_steps > self._cut_step else "no steps"
         return NotFoundError(f"There is no step {step}: with these settings the epoch has {span}.")
 
-    def batch(self, step: int) -> Draws:
+    def check_step(self, step: int) -> None:
         if not self._cut_step <= step < self.rank_steps:
             raise self._no_such_step(step)
+
+    def batch(self, step: int) -> Draws:
+        self.check_step(step)
         return next(self.batches(step, step + 1))
 
-    def batches(self, start: int, stop: int) -> Iterator[Draws]:
+    def batches(self, start: int, stop: int, *, packed: bool = False) -> Iterator[Draws]:
+        """`packed` indices are for a job that is on its way to a worker."""
         if not self._cut_step <= start <= self.steps:
             raise self._no_such_step(start)
-        return self._read(start, min(stop, self.rank_steps))
+        return self._read(start, min(stop, self.rank_steps), packed)
 
     @property
     def largest_batch(self) -> int:
-        return max(self._batches.size * bool(self._batches.regular), int(np.diff(self._batches.tail).max(initial=0)))
+        return self._batches.largest
 
-    def _read(self, start: int, stop: int) -> Iterator[Draws]:
-        count = len(self._batches)
-        block = max(1, _BLOCK_DRAWS // max(1, self.largest_batch))
+    def _read(self, start: int, stop: int, packed: bool) -> Iterator[Draws]:
+        count, sampler = len(self._batches), self.settings.sampler
+        # A mix pays for the other ranks' draws between this one's too.
+        between = min(self.largest_batch * (self._ranks - 1), _MIX_GAP) * bool(sampler.kind == "mix" or sampler.run)
+        block = max(1, _BLOCK_DRAWS // max(1, self.largest_batch + between))
         for first in range(start, stop, block):
             steps = np.arange(first, min(first + block, stop))
             numbers = (steps - self._cut_step) * self._ranks + self.settings.rank
@@ -160,11 +204,15 @@ class Plan:
             starts = self._batches.starts(numbers % count)
             sizes = self._batches.starts(numbers % count + 1) - starts
             positions = np.where(numbers < count, starts, self.draws + numbers - count)
-            indices = self.epoch.order.at(by_length.expand(starts, sizes)).tolist()
+            drawn = by_length.expand(starts, sizes)
+            for piece in pieces(len(drawn)):
+                drawn[piece] = self.epoch.order.at(drawn[piece])
+            indices = [] if packed else drawn.tolist()
             columns = (steps, positions, self._consumed_by(steps + 1), sizes, sizes * (numbers >= count))
             offset = 0
             for step, position, consumed, size, repeated in zip(*(column.tolist() for column in columns), strict=True):
-                yield Draws(step, position, consumed, indices[offset : offset + size], repeated)
+                own = _packed(drawn[offset : offset + size]) if packed else indices[offset : offset + size]
+                yield Draws(step, position, consumed, own, repeated)
                 offset += size
 
     def following(self, draws: Draws, count: int) -> list[int]:

@@ -1,7 +1,9 @@
 """Samplers as data: checked against the dataset, and named for checkpoints."""
 
+import threading
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +36,18 @@ class Sampler:
     run: Run | None = None  # Where weights or sources change on the way.
 
 
+class Decoded(str):
+    """A spec's numbers that have been read already. The text is only their name, so the spec is quick to compare."""
+
+    values: NDArray[Any]
+
+    def __init__(self, _: str) -> None:
+        self.lock = threading.Lock()
+
+
+_checked = WeakValueDictionary[tuple[SamplerSpec, int], Sampler]()
+
+
 def plain_sampler(size: int, shuffle: bool) -> Sampler:
     return checked_sampler(SamplerSpec(kind="random" if shuffle else "sequential"), size)
 
@@ -59,12 +73,27 @@ def continued(sampler: Sampler, saved: str | None) -> Sampler:
 
 
 def checked_sampler(spec: SamplerSpec, dataset_size: int) -> Sampler:
+    """Many numbers are checked once, for all the ranks that send them."""
+    given = [numbers for numbers in (spec.weights, spec.indices, spec.index_list) if numbers is not None]
+    if len(given) != 1 or not isinstance(given[0], Decoded):
+        return _check(spec, dataset_size)
+    with given[0].lock:
+        if (sampler := _checked.get((spec, dataset_size))) is None:
+            _checked[spec, dataset_size] = sampler = _check(spec, dataset_size)
+    return sampler
+
+
+def _numbers(name: str, given: list[int] | list[float] | str | None, dtype: str) -> NDArray[Any]:
+    return given.values if isinstance(given, Decoded) else unpack_numbers(name, given, dtype)
+
+
+def _check(spec: SamplerSpec, dataset_size: int) -> Sampler:
     if spec.lists_indices:
         return _listed(spec, dataset_size)
     if spec.kind == "subset":
-        indices = unpack_numbers("indices", spec.indices, "<i8")
+        indices = _numbers("indices", spec.indices, "<i8")
         check_indices(indices, dataset_size, "The subset")
-        name = f"subset(size={len(indices)}, indices={digest(indices.tobytes())})"
+        name = f"subset(size={len(indices)}, indices={digest(indices)})"
         return Sampler("subset", name, len(indices), values=indices)
     if spec.kind == "weighted":
         return _weighted(spec, dataset_size)
@@ -86,14 +115,15 @@ def _listed(spec: SamplerSpec, size: int) -> Sampler:
         span = range(*spec.index_range)
         check_indices(np.array([*span[:1], *span[-1:]], np.int64), size, "The sampler's range", lowest=-size)
         return Sampler("listed", f"listed({span})", len(span), size, span=span, shuffled=False)
-    indices = unpack_numbers("index_list", spec.index_list, "<i8")
+    indices = _numbers("index_list", spec.index_list, "<i8")
     check_indices(indices, size, "The sampler's list", lowest=-size)
-    name = f"listed(size={len(indices)}, indices={digest(indices.tobytes())})"
-    return Sampler("listed", name, len(indices), values=indices % size, shuffled=False)
+    name = f"listed(size={len(indices)}, indices={digest(indices)})"
+    values = indices % size if indices.min(initial=0) < 0 else indices
+    return Sampler("listed", name, len(indices), values=values, shuffled=False)
 
 
 def _weighted(spec: SamplerSpec, dataset_size: int) -> Sampler:
-    weights = unpack_numbers("weights", spec.weights, "<f8")
+    weights = _numbers("weights", spec.weights, "<f8")
     if len(weights) != dataset_size:
         raise SettingsError(
             f"The sampler has {len(weights):,} weights, but the dataset has {dataset_size:,} samples. "
@@ -107,7 +137,7 @@ def _weighted(spec: SamplerSpec, dataset_size: int) -> Sampler:
             f"The sampler cannot draw {draws:,} samples with replacement={spec.replacement}: "
             f"{positive:,} weights are above zero."
         )
-    name = f"weighted(weights={digest(weights.tobytes())}, num_samples={draws}, replacement={spec.replacement})"
+    name = f"weighted(weights={digest(weights)}, num_samples={draws}, replacement={spec.replacement})"
     return Sampler("weighted", name, draws, replacement=spec.replacement, values=weights)
 
 
@@ -116,8 +146,10 @@ def check_indices(indices: Indices, size: int, owner: str, lowest: int = 0) -> N
         raise SettingsError(f"{owner} holds index {bad[0]}, but the dataset has {size:,} samples.")
 
 
-def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None = None) -> orders.Order:
-    """The order of any sampler but a user's. `"balanced"` needs `labels`."""
+def build_order(
+    sampler: Sampler, seed: int, epoch: int, table: orders.Classes | orders.Totals | None = None
+) -> orders.Order:
+    """The order of any sampler but a user's. `table` is what its epochs share, which `"balanced"` needs."""
     if (run := sampler.run) is not None and (run.recipe.is_mix or epoch == run.history.epoch):
         return RunOrder(run, seed, epoch)
     key = derive_key("order", seed, epoch)
@@ -126,8 +158,8 @@ def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None 
     if sampler.kind == "random":
         return (orders.Replaced if sampler.replacement else orders.Shuffled)(sampler.draws, key, sampler.size)
     if sampler.kind == "balanced":
-        assert labels is not None
-        return orders.Balanced(labels, key)
+        assert isinstance(table, orders.Classes)
+        return orders.Balanced(table, key)
     if sampler.span is not None:
         return orders.Ranged(sampler.span, sampler.size)
     assert sampler.values is not None
@@ -139,5 +171,6 @@ def build_order(sampler: Sampler, seed: int, epoch: int, labels: Indices | None 
         weights = sampler.values.tolist()
         return MixOrder(sampler.parts, weights, sampler.draws, seed=seed, epoch=epoch, shuffle=sampler.shuffled)
     if sampler.replacement:
-        return orders.Weighted(sampler.values, sampler.draws, key)
+        totals = table if isinstance(table, orders.Totals) else orders.Totals(sampler.values)
+        return orders.Weighted(totals, sampler.draws, key)
     return orders.weighted_without_replacement(sampler.values, sampler.draws, key)

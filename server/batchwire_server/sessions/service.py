@@ -18,12 +18,13 @@ from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.plan import Plan
 from batchwire_server.sampling.resolve import Resolved, check_cursor, resolve
 from batchwire_server.sampling.samplers import continued
-from batchwire_server.sessions.adaptation import adapt
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.commons import Commons
 from batchwire_server.sessions.encodings import Encodings, negotiate, never
 from batchwire_server.sessions.memory.payload import Payload
-from batchwire_server.sessions.planner import Planner
+from batchwire_server.sessions.planning.adaptation import adapt
+from batchwire_server.sessions.planning.large_steps import LARGE_BATCH, LargeSteps
+from batchwire_server.sessions.planning.planner import Planner
 from batchwire_server.sessions.read_ahead import ReadAhead
 from batchwire_server.sessions.session import Session
 from batchwire_server.sessions.steps import PlannedSteps
@@ -42,7 +43,7 @@ class Service:
     def __init__(self, pool: Pool, settings: ServerSettings, commons: Commons | None = None) -> None:
         self.pool, self.settings, self.commons = pool, settings, commons or Commons(settings)
         self.variant, self.has_variants = Variant(), False
-        self.planner = Planner(pool, settings.max_draws, settings.cache_dir, settings.cache_mb)
+        self.planner = Planner(pool, settings)
         self.budget = self.commons.budget
         self._batcher = Batcher(pool, self.commons)
         self.streamers = Streamers(pool, self._batcher, self.budget, settings)
@@ -127,7 +128,7 @@ class Service:
                 flow = await self.streamers.open(dataset, settings, cursor)
                 return await serving.one_batch(flow, step, preview), None
         plan = await self._plan(dataset, settings, cursor)
-        plan.batch(step)
+        plan.check_step(step)
         self.commons.check_room_for_stream()
         ahead = self._read_ahead(dataset, plan, step, step + 1, Encodings((), never), preview)
         async with aclosing(ahead.results()) as results:
@@ -141,9 +142,12 @@ class Service:
         self, dataset: Description, plan: Plan, start: int, stop: int, encodings: Encodings, preview: Preview | None
     ) -> ReadAhead:
         self._batcher.check_batch_size(plan.largest_batch)
-        steps = PlannedSteps(plan, start, stop)
+        steps = (LargeSteps if plan.largest_batch > LARGE_BATCH else PlannedSteps)(plan, start, stop)
         names, palette = encodings
-        return self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, names, preview, palette)
+        ahead = self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, names, preview, palette)
+        if isinstance(steps, LargeSteps):
+            steps.on_more = ahead.fill
+        return ahead
 
     def _layout(self, dataset: Description, way: Plan | Flow) -> EpochLayout:
         return EpochLayout(

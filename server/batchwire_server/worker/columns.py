@@ -1,5 +1,6 @@
 """Facts about every sample that some samplers need: its class, and its length."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from batchwire_server.collate.conventions import is_token_ids
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import Indices
 
+_JOB_SECONDS = 0.05  # Of measuring. Other trainers' batches wait no longer, and no time-out comes near.
+
 
 def label_codes(labels: Any) -> tuple[list[Any], Indices]:
     values = np.asarray(labels)
@@ -20,7 +23,15 @@ def label_codes(labels: Any) -> tuple[list[Any], Indices]:
     return classes.tolist(), codes.astype(np.int64)
 
 
+def read_labels(fetcher: Fetcher, indices: range | None) -> tuple[list[Any], Indices]:
+    """Kept small, since the HTTP process stands still while it unpickles: narrow codes, and for all, no classes."""
+    labels = fetcher.pipeline.labels
+    classes, codes = label_codes(labels if indices is None else labels[indices.start : indices.stop : indices.step])
+    return [] if indices is None else classes, codes.astype(np.min_scalar_type(-len(classes) - 1))
+
+
 def read_lengths(fetcher: Fetcher, indices: range) -> Indices:
+    """Those of the first few, and at least one, where the samples are slow to load."""
     given = fetcher.pipeline.lengths
     if given is not None and not callable(given):
         lengths = np.asarray(given[indices.start : indices.stop : indices.step])
@@ -28,8 +39,10 @@ def read_lengths(fetcher: Fetcher, indices: range) -> Indices:
             raise SettingsError(f"The lengths of {fetcher.name!r} must be whole numbers, none below zero.")
         return lengths.astype(np.int64)
     fetcher.begin(0)
-    lengths = np.zeros(len(indices), np.int64)
+    lengths, deadline = np.zeros(len(indices), np.int64), time.monotonic() + _JOB_SECONDS
     for place, index in enumerate(indices):
+        if place and time.monotonic() > deadline:
+            return lengths[:place]
         samples, _, skipped = fetcher.seeded(0, 0, index, fetcher.fetch, [index])
         if skipped:
             continue

@@ -19,7 +19,7 @@ from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_me
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.python.pinning import imported
 from batchwire_server.worker.batches import Write, flat_batches, make_batches
-from batchwire_server.worker.columns import label_codes, read_lengths
+from batchwire_server.worker.columns import read_labels, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
 from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.describe import describe
@@ -28,10 +28,11 @@ from batchwire_server.worker.lanes.describe import describe_lanes
 from batchwire_server.worker.lanes.host import LaneHost
 from batchwire_server.worker.lanes.trial import first_rows
 from batchwire_server.worker.preview.document import preview_json
+from batchwire_server.worker.sampler_runs import draw_epoch, follow_sampler
 from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
 from batchwire_server.worker.streams.reading import prepare_group, read_chunks
 from batchwire_server.worker.targets import as_called
-from batchwire_server.worker.user_samplers import run_sampler, yields_lists
+from batchwire_server.worker.user_samplers import yields_lists
 
 
 class Runner:
@@ -114,14 +115,14 @@ class Runner:
                 offer = next((one for one in self._offers.values() if job.dataset in one.datasets), Offer())
                 with unused(copies=True):
                     return as_called(self._describe(fetcher, job), offer)
+            case jobs.FollowSampler():
+                return follow_sampler(fetcher, job, self._settings.max_draws)
             case jobs.RunSampler():
-                fetcher.begin(job.epoch)
-                return run_sampler(fetcher, job.served_as, job.seed, job.epoch, self._settings.max_draws)
+                return draw_epoch(fetcher, job, self._settings.max_draws)
             case jobs.NameEarlier():
                 return name_earlier(fetcher, job)
             case jobs.ReadLabels():
-                labels, some = fetcher.pipeline.labels, job.indices
-                return label_codes(labels if some is None else labels[some.start : some.stop : some.step])
+                return read_labels(fetcher, job.indices)
             case jobs.ReadLengths():
                 return read_lengths(fetcher, job.indices)
             case jobs.ShowSample():

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import Dataset
 
 from batchwire.errors import DataError, LimitError, SettingsError
+from batchwire_server.ipc.jobs import SamplerProgress
 from batchwire_server.pipeline.epochs import muted
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.generators import reseed, seed_generators
@@ -38,12 +39,17 @@ _WAYS = WeakKeyDictionary[Fetcher, dict[int, tuple[Sharding, Way]]]()  # By the 
 
 
 def run_sampler(
-    fetcher: Fetcher, served_as: str | None, seed: int, epoch: int, max_draws: int
+    fetcher: Fetcher,
+    served_as: str | None,
+    seed: int,
+    epoch: int,
+    max_draws: int,
+    progress: SamplerProgress | None = None,
 ) -> tuple[Indices, Indices | None]:
     """The draws of all ranks together. A plain tuple, since a class from here would bring torch to the HTTP process."""
     pipeline = fetcher.pipeline
     original = pipeline.defaults.sampler if served_as is None else pipeline.samplers[served_as]
-    draw = partial(_draw, fetcher, original, seed, max_draws)
+    draw = partial(_draw, fetcher, original, seed, max_draws, progress=progress)
     sharding, way = _way(fetcher, original, max_draws)
     if sharding is None or way != "rank by rank":
         drawn = draw(_EDITS[way], epoch)
@@ -87,12 +93,20 @@ def _way(fetcher: Fetcher, sampler: Any, max_draws: int) -> tuple[Sharding | Non
     return known[id(sampler)]
 
 
-def _draw(fetcher: Fetcher, original: Any, seed: int, max_draws: int, edit: Edit, epoch: int) -> Drawn:
+def _draw(
+    fetcher: Fetcher,
+    original: Any,
+    seed: int,
+    max_draws: int,
+    edit: Edit,
+    epoch: int,
+    progress: SamplerProgress | None = None,
+) -> Drawn:
     with closing(_items(fetcher, original, seed, epoch, edit)) as items:
-        return _collect(items, len(fetcher.dataset), max_draws, f"The sampler of {fetcher.name!r}")
+        return _collect(items, len(fetcher.dataset), max_draws, f"The sampler of {fetcher.name!r}", progress)
 
 
-def _collect(items: Iterator[Any], size: int, max_draws: int, owner: str) -> Drawn:
+def _collect(items: Iterator[Any], size: int, max_draws: int, owner: str, progress: SamplerProgress | None) -> Drawn:
     indices, bounds, singles = array("q"), array("q", [0]), False
     for item in items:
         try:
@@ -104,6 +118,8 @@ def _collect(items: Iterator[Any], size: int, max_draws: int, owner: str) -> Dra
                 singles = True
         except (TypeError, OverflowError):
             raise SettingsError(f"{owner} yielded {item!r:.100}. Only integer indices can be served.") from None
+        if progress is not None:
+            progress.draws = len(indices)
         if len(indices) > max_draws or len(bounds) > max_draws:
             raise LimitError(f"{owner} yielded more than max_draws={max_draws:,} indices. Does it ever end?")
     drawn = np.array(indices, np.int64)

@@ -10,7 +10,7 @@ import pytest
 
 from batchwire_server.caching.folder import trim
 from batchwire_server.config.targets import parse_targets
-from batchwire_server.sessions.stored_lengths import StoredLengths
+from batchwire_server.sessions.planning.stored_lengths import StoredLengths
 from batchwire_server.worker.targets import load_targets
 from tests.support.files import load, texts, write
 

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from batchwire.wire.settings import SamplerSpec
 from batchwire_server.sampling.keys import derive_key
+from batchwire_server.sampling.orders import Classes
 from batchwire_server.sampling.permutation import Permutation, read_laps
 from batchwire_server.sampling.samplers import Sampler, build_order, checked_sampler, plain_sampler
 
 
 def draws(sampler, seed=0, epoch=0, positions=None, labels=None):
-    order = build_order(sampler, seed, epoch, labels)
+    order = build_order(sampler, seed, epoch, None if labels is None else Classes(labels))
     return order.at(np.arange(len(order)) if positions is None else np.array(positions))
 
 

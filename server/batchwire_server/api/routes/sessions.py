@@ -16,6 +16,7 @@ from batchwire_server.api.routes import MSGPACK_TOO, CatalogDep, wants_msgpack
 from batchwire_server.api.streaming import FrameResponse
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.resolve import Resolved
+from batchwire_server.sessions.planning.progress import with_progress
 from batchwire_server.sessions.service import Chunk, Service
 from batchwire_server.sessions.session import Session
 from batchwire_server.variants.catalog import Catalog
@@ -55,8 +56,8 @@ async def open_session(body: SessionRequest, request: Request, catalog: CatalogD
     variant, client = body.variant(), request.client.host if request.client else ""
     if body.id is not None:
         variant = catalog.for_loop(body.dataset, variant, body.cursor.epoch, body.rank, body.world_size, body.id)
-    if wants_msgpack(request) and not catalog.is_built(body.dataset, variant):
-        return FrameResponse(_after_building(catalog, variant, body, client), body.heartbeat)
+    if wants_msgpack(request) and not (catalog.is_built(body.dataset, variant) and body.strict):
+        return _response(body.dataset, _after_waiting(catalog, variant, body, client), body)
     async with catalog.using(body.dataset, variant) as service:
         session, dataset, settings, cursor, _ = reading = await _open(service, body, client)
         if wants_msgpack(request):
@@ -64,7 +65,7 @@ async def open_session(body: SessionRequest, request: Request, catalog: CatalogD
             options = StreamOptions.model_construct(
                 **{name: getattr(body, name) for name in StreamOptions.model_fields}
             )
-            return FrameResponse(_frames(catalog, service.variant, reading, options), body.heartbeat)
+            return _response(dataset.name, _frames(catalog, service.variant, reading, options), options)
         session.begin(await service.layout(dataset, settings, cursor), cursor.step)
     catalog.commons.keep(session)
     return SessionInfo.of(session)
@@ -104,7 +105,11 @@ async def stream_epoch(
         session, session.dataset, session.settings, session.cursor if is_its_own else Cursor(epoch=epoch)
     )
     _admit_stream(catalog, session, is_listed=False)
-    return FrameResponse(_frames(catalog, session.variant, reading, options), options.heartbeat)
+    return _response(session.dataset.name, _frames(catalog, session.variant, reading, options), options)
+
+
+def _response(dataset: str, frames: AsyncGenerator[Chunk], options: StreamOptions) -> Response:
+    return FrameResponse(with_progress(dataset, frames), options.heartbeat)
 
 
 async def _open(service: Service, body: SessionRequest, client: str) -> _Reading:
@@ -121,10 +126,10 @@ def _admit_stream(catalog: Catalog, session: Session, is_listed: bool) -> None:
     catalog.commons.check_room_for_stream()
 
 
-async def _after_building(
+async def _after_waiting(
     catalog: Catalog, variant: Variant, body: SessionRequest, client: str
 ) -> AsyncGenerator[Chunk]:
-    """The response begins first, so that heartbeats fill the wait. A refusal is then a frame."""
+    """For a build, or for the adapting of a cursor. Heartbeats fill the wait, and a refusal is then a frame."""
     try:
         async with catalog.using(body.dataset, variant) as service:
             reading = await _open(service, body, client)

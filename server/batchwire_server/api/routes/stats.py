@@ -12,7 +12,7 @@ from batchwire.errors import DataError, SettingsError
 from batchwire_server.api.models import printable
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.keys import Indices
-from batchwire_server.sessions.planner import Planner
+from batchwire_server.sessions.planning.planner import Planner
 
 _MOST_GIVEN = 1_000_000  # Samples whose label or length is read, where these are given.
 _MOST_LOADED = 2_000  # Samples that are loaded to be measured.
@@ -103,7 +103,7 @@ async def _labels(planner: Planner, dataset: Description) -> LabelStats:
 
 async def _lengths(planner: Planner, dataset: Description) -> LengthStats:
     if dataset.has_lengths:
-        lengths = await planner.lengths(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
+        lengths = await planner.lengths.some(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
     else:
         lengths = await _measure(planner, dataset)
     return await asyncio.to_thread(_histogram, lengths)
@@ -116,7 +116,7 @@ async def _measure(planner: Planner, dataset: Description) -> Indices:
     indices, deadline = _spread(dataset.defaults.size, _MOST_LOADED), time.monotonic() + _MEASURING_SECONDS
     parts = []
     for start, stride in _ROUNDS:
-        parts.append(await planner.lengths(dataset, indices[start::stride]))
+        parts.append(await planner.lengths.some(dataset, indices[start::stride]))
         if time.monotonic() > deadline:
             break
     lengths = np.concatenate(parts)

@@ -23,6 +23,7 @@ from batchwire_server.sampling.streams.rows import RowSource
 from batchwire_server.sessions.batcher import Batcher
 from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.once import once
+from batchwire_server.sessions.planning.measuring import Measuring
 from batchwire_server.sessions.streams.blocks import Blocks, Tell
 from batchwire_server.sessions.streams.flow import Feed, Flow
 from batchwire_server.sessions.streams.shard_feed import ShardFeed
@@ -100,15 +101,12 @@ class WindowStreamer:
         return Blocks(feeds, schedule, place, key, partial(self._measure, dataset), tell)
 
     async def _measure(self, dataset: Description, part: str, rows: RowSource) -> Indices:
-        async def some(indices: range) -> Indices:
+        def job(indices: range) -> ReadLengths:
             held = {index: (part, row) for index, row in zip(indices, rows.take(np.array(indices)), strict=True)}
-            lengths: Indices = (await self._pool.run(ReadLengths(dataset.name, indices, held)))[0]
-            return lengths
+            return ReadLengths(dataset.name, indices, held)
 
         async def every() -> Indices:
-            size = min(_MEASURED_AT_ONCE, -(-len(rows) // self._pool.size))
-            jobs = (some(range(len(rows))[start : start + size]) for start in range(0, len(rows), size))
-            return dataset.padded(np.concatenate(await asyncio.gather(*jobs)))
+            return dataset.padded(await Measuring(self._pool, [range(len(rows))], job, _MEASURED_AT_ONCE).run())
 
         return await once(self._lengths, rows, every)
 

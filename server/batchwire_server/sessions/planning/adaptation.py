@@ -1,7 +1,7 @@
 """The way on from a map-style dataset's state after the data has changed, for `strict=False`."""
 
-import asyncio
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, islice
 
 import numpy as np
@@ -12,12 +12,14 @@ from batchwire.wire.settings import Cursor
 from batchwire_server.ipc.jobs import Description, NameEarlier
 from batchwire_server.sampling.continuation import Continuation, earlier_parts, served_parts
 from batchwire_server.sampling.matching import Matching, are_named, complete_matchings, match
+from batchwire_server.sampling.orders import read_order
 from batchwire_server.sampling.plan import Epoch, listed_epoch
 from batchwire_server.sampling.recipes import Recipe, read_recipe
 from batchwire_server.sampling.resolve import Resolved, check_cursor
 from batchwire_server.sampling.runs import Run, read_run, split_history
 from batchwire_server.sampling.samplers import continued
-from batchwire_server.sessions.planner import Planner
+from batchwire_server.sessions.planning.planner import Planner
+from batchwire_server.sessions.planning.threads import in_thread
 
 _MATCHINGS_TRIED = 24  # Against the state's fingerprint. Each loads a few samples.
 _OTHER_SAMPLES = "the samples, or the code that makes them. A state knows samples by index: any that moved may repeat"
@@ -81,7 +83,9 @@ class _Adaptation:
             return await self._moved()
         adapted = replace(cursor, sampler=self._settings.sampler.name, order=None)
         plan = await self._planner.plan(self._dataset, self._settings, adapted)
-        if await asyncio.to_thread(_earlier_digest, plan.epoch, run.recipe, recipe, matching) != cursor.order:
+        how = run.recipe, recipe, matching
+        earlier = partial(in_thread, plan.draws, _earlier_digest, plan.epoch, *how)
+        if await self._planner.fact(self._dataset.name, (plan.epoch.digest, *how), earlier) != cursor.order:
             raise self.refusal(
                 "it was arranged by length, and a source that it draws from is gone, or its samples' lengths have "
                 "changed. Make such a change at the end of an epoch."
@@ -173,7 +177,7 @@ class _Adaptation:
 
 def _earlier_digest(epoch: Epoch, old: Recipe, new: Recipe, matching: Matching) -> str:
     """That of an arranged epoch, with each sample under the index that it had before."""
-    indices = epoch.order.at(np.arange(len(epoch.order)))
+    indices = read_order(epoch.order, 0, len(epoch.order))
     starts, shifts = np.cumsum([0, *new.sizes]), np.zeros(len(new.sizes), np.int64)
     for start, part in zip(accumulate(old.sizes, initial=0), matching, strict=False):
         if part is not None:

@@ -1,0 +1,47 @@
+"""The steps of a plan whose batches are so large that the event loop must not wait for their indices."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+
+from batchwire_server.sampling.plan import Draws, Plan
+from batchwire_server.sessions.planning.threads import in_thread
+from batchwire_server.sessions.steps import PlannedSteps
+
+LARGE_BATCH = 4096  # Samples. The costliest orders take a microsecond a draw, and a stream asks for many at once.
+_READ_DRAWS = 2**17  # Read at once, unless one batch has more. Twice that may wait for its job, at 8 bytes each.
+
+
+class LargeSteps(PlannedSteps):
+    """Steps that become known as a thread reads them. `on_more` is called each time."""
+
+    def __init__(self, plan: Plan, start: int, stop: int) -> None:
+        super().__init__(plan, start, stop)
+        self._source, self._unread, self.left = plan.batches(start, stop, packed=True), self.left, 0
+        self._at_once = max(1, _READ_DRAWS // plan.largest_batch)
+        self._ready: deque[Draws] = deque()
+        self._reading: asyncio.Task[None] | None = None
+        self.on_more: Callable[[], None] = lambda: None
+
+    def take(self, count: int) -> list[Draws]:
+        self.left -= count
+        self._read_on()
+        return [self._ready.popleft() for _ in range(count)]
+
+    async def more(self) -> bool:
+        self._read_on()
+        if self.left or self._reading is None:
+            return self.left > 0
+        await self._reading
+        return True
+
+    def _read_on(self) -> None:
+        if self._unread and self.left < self._at_once and self._reading is None:
+            self._reading = asyncio.create_task(self._read(min(self._at_once, self._unread)))
+
+    async def _read(self, count: int) -> None:
+        """After a failure `_reading` stays, so that `more` raises it."""
+        self._ready += await in_thread(0, list, islice(self._source, count))
+        self._unread, self.left, self._reading = self._unread - count, self.left + count, None
+        self.on_more()
