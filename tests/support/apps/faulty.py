@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, default_collate
 
-from batchwire_server import Pipeline, packed, shards
+from batchwire_server import Pipeline
 
 SIZE = 200
 TRAP = 101  # Not one of the samples that the fingerprint loads.
@@ -74,52 +74,6 @@ tiny = torch.arange(6)
 megabytes = Filled(400, 2**20, counter="megabytes")
 endless = Filled(10**9, 200_000, counter="endless")
 forty = Filled(40, 10 * 2**20)
-
-
-class Augmented:
-    """Samples of many sizes, changed by all three global generators. Making one takes `seconds` where PACED is set."""
-
-    def __init__(self, size, elements, seconds=0):
-        self.size, self.elements, self.seconds = size, elements, seconds
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        if self.seconds and "PACED" in os.environ:
-            time.sleep(self.seconds)
-        values = torch.rand(self.elements + index % 17) + np.random.normal()
-        return {"index": index, "values": values.flip(0) if random.random() < 0.5 else values}
-
-
-def pad(samples):
-    values = torch.nn.utils.rnn.pad_sequence([sample["values"] for sample in samples], batch_first=True)
-    return {"index": torch.tensor([sample["index"] for sample in samples]), "values": values}
-
-
-chaos_small = Pipeline(Augmented(1001, 8), collate_fn=pad)
-chaos_large = Pipeline(Augmented(403, 30_000, seconds=0.02), collate_fn=pad)
-
-
-class Strided(IterableDataset):
-    def __iter__(self):
-        worker, samples = get_worker_info(), Augmented(1001, 8)
-        return (samples[index] for index in range(worker.id, len(samples), worker.num_workers))
-
-
-def chaos_lanes():
-    return DataLoader(Strided(), num_workers=2, collate_fn=pad)
-
-
-def chaos_packed():
-    """Documents that lose some tokens at random, from shards of which a window holds two."""
-    chance = random.Random(0)
-    for number in range(12):
-        lines = [" ".join(map(str, chance.choices(range(1, 999), k=chance.randint(5, 90)))) for _ in range(60)]
-        if not note(f"shard-{number}").exists():
-            note(f"shard-{number}").write_text("\n".join(lines))
-    documents = shards(note("shard-*"), lambda file: (line.split() for line in file), shuffle_mb=0.02)
-    return packed(Pipeline(documents, transform=lambda words: [int(one) for one in words if random.random() < 0.9]), 64)
 
 
 # Workers that die or hang.
