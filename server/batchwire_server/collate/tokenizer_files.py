@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ for file in sys.argv[3:]:
             sys.exit(" ".join(str(error).split()))
 """
 _DEFINITION, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class TokenizerFiles(NamedTuple):
@@ -61,8 +63,7 @@ def chat_templates(name: str) -> dict[str, str]:
     path = _definition_path(name)
     try:
         saved = _settings(path).get("chat_template") or {}
-        may_exist = not saved and _is_on_hub(name) and _cached(name, _TEMPLATE, path.parent.name) is None
-        if may_exist and (cause := _download(name, path.parent.name, [_TEMPLATE])):
+        if _is_on_hub(name) and (cause := _fetch_templates(name, path.parent.name)) and not saved:
             raise SettingsError(
                 f"The {_TEMPLATE} of {name} could not be downloaded: {cause} Or give a file with --chat-template."
             )
@@ -77,6 +78,14 @@ def chat_templates(name: str) -> dict[str, str]:
         raise
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise SettingsError(f"Cannot read the chat template of {name}: {error!r}.") from None
+
+
+@cache
+def _fetch_templates(name: str, revision: str) -> str | None:
+    """Returns the cause of a failure. The Hub's cache remembers which files do not exist, so each is asked for once."""
+    unknown = [file for file in (_TEMPLATE, _TOOL_TEMPLATE) if _cached(name, file, revision) is None]
+    cause = _download(name, revision, unknown) if unknown else None
+    return None if _cached(name, _TEMPLATE, revision) is not None else cause
 
 
 def _settings(definition: Path) -> dict[str, Any]:

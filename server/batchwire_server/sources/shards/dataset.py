@@ -51,7 +51,7 @@ class TableShards(Sharded):
             parser = copy.copy(self._parser)
             if not table.is_part:
                 parser.begin(table, self._format.options.decimal, lambda _: None)
-            with closing(table.rows([table.position(name) for name in self._columns], lambda _: None)) as rows:
+            with closing(table.named_rows(self._columns, lambda _: None, self._roles.optional)) as rows:
                 for number, cells in rows:
                     try:
                         if isinstance(cells, BadRow):

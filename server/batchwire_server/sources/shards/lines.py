@@ -37,6 +37,10 @@ class LineRange(Table):
         super().__init__(data, ["text"] if paths is None else [".".join(path) for path in paths])
         self._data, self._start, self._stop, self._paths = data, start, stop, paths
 
+    def add_key(self, name: str) -> None:
+        if self._paths is not None:
+            self._paths, self.columns = [*self._paths, tuple(name.split("."))], [*self.columns, name]
+
     def place(self, number: int) -> str:
         return f"{self.path}, the line at byte {number}"
 

@@ -52,7 +52,8 @@ def survey(files: Sequence[StoredFile], options: ShardOptions, known_labels: lis
         roles = assign_roles(table, sample, options, note, has_images=True)
     else:
         roles = roles_unless_images(table, sample, options, note)
-    rows = list(zip(*(sample[table.position(name)] for name in roles.columns), strict=True)) or [()]
+    absent = dict.fromkeys(set(roles.optional) - set(table.columns), [None] * len(sample[0]))
+    rows = list(zip(*(absent.get(name) or sample[table.position(name)] for name in roles.columns), strict=True)) or [()]
 
     parser = RowParser(roles, known_labels)
     cells = chain.from_iterable(sample[table.position(name)] for name in roles.numeric)

@@ -124,9 +124,9 @@ class Conversion:
                 if not table.columns and not table.sample():
                     self._note(f"{table.path.name} has no rows.")
                     continue
-            positions = [table.position(name) for name in self._columns(roles)]
+            found = table.named_rows(self._columns(roles), partial(report, at), roles.optional)
             parser.begin(table, self._options.decimal, self._note)
-            with closing(table.rows(positions, partial(report, at))) as rows:
+            with closing(found) as rows:
                 for number, row in rows:
                     try:
                         if isinstance(row, BadRow):

@@ -44,6 +44,11 @@ class ColumnRoles:
         return self.features + ([] if self.has_classes else self.label)
 
     @property
+    def optional(self) -> list[str]:
+        """The columns that a file may lack."""
+        return [] if self.tuning is None else self.tuning.optional
+
+    @property
     def has_text(self) -> bool:
         return bool(self.text) or self.tuning is not None
 

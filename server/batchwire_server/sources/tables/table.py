@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, lru_cache
 from types import MappingProxyType
@@ -48,6 +48,21 @@ class Table(ABC):
     @abstractmethod
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         """The cells of the columns at `positions`, row by row. `progress` hears what share of the file is read."""
+
+    def named_rows(
+        self, names: Sequence[str], progress: Callable[[float], None], optional: Collection[str] = ()
+    ) -> Generator[Row, None, None]:
+        """As `rows`, by the columns' names. Where the file lacks one that is `optional`, its cells are `None`."""
+        for name in optional:
+            if loose(name) not in map(loose, self.columns):
+                self.add_key(name)
+        vars(self).pop("_by_loose_name", None)
+        absent = {name for name in optional if loose(name) not in self._by_loose_name}
+        rows = self.rows([self.position(name) for name in names if name not in absent], progress)
+        return _with_gaps(rows, [name in absent for name in names]) if absent else rows
+
+    def add_key(self, name: str) -> None:  # noqa: B027
+        """Adds a column that the top of the file lacks, in a format whose later rows may bring keys of their own."""
 
     def sample(self, only: Sequence[int] | None = None) -> list[list[Any]]:
         """The first good rows, as one list of values per column. A file with only bad ones fails here.
@@ -99,6 +114,15 @@ class Table(ABC):
         for at, column in enumerate(self.columns):
             positions.setdefault(loose(column), []).append(at)
         return positions
+
+
+def _with_gaps(rows: Generator[Row, None, None], gaps: Sequence[bool]) -> Generator[Row, None, None]:
+    with closing(rows):
+        for number, cells in rows:
+            if not isinstance(cells, BadRow):
+                found = iter(cells)
+                cells = [None if is_gap else next(found) for is_gap in gaps]
+            yield number, cells
 
 
 @lru_cache(maxsize=2**14)

@@ -73,6 +73,21 @@ def test_a_system_turn_beside_a_system_column(serve):
     assert serve(None, messages="c", system="") == [BRIEF + SHOWN]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_system_column_that_only_later_rows_have(serve, name):
+    rows = [{"m": CHAT}] * 1000 + [{"m": CHAT, "system": "Be brief."}]
+    assert serve(FORMATS[name](rows), name, messages="m")[-2:] == [SHOWN, BRIEF + SHOWN]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "csv"])
+@pytest.mark.parametrize("with_system", [0, 1])
+def test_a_system_column_that_only_some_shards_have(serve, tmp_path, ending, with_system):
+    for at in range(2):
+        row = {"id": f"row {at}", "m": CHAT} | ({"system": "Be brief."} if at == with_system else {})
+        write(tmp_path, f"data/{at}.{ending}", FORMATS[f"a.{ending}"]([row]))
+    assert serve(None, "data", messages="m") == [BRIEF * (at == with_system) + SHOWN for at in range(2)]
+
+
 def called(name, arguments):
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return [user("Hi"), assistant(None, tool_calls=[call]), {"role": "tool", "content": "3"}, assistant("Three")]
@@ -173,6 +188,17 @@ def test_only_the_completion_of_a_conversation_is_learnt(serve, completion):
 )
 def test_preferences_between_conversations(serve, row):
     assert serve([row], chosen="chosen", rejected="rejected") == [f"{ASKED}«One<end>\n»", f"{ASKED}«Two<end>\n»"]
+
+
+def test_an_answer_that_is_one_turn_in_a_cell(serve):
+    rows = [{"prompt": SHARE_GPT[:1], "a": SHARE_GPT[1], "b": assistant("Two")}]
+    assert serve(as_csv(rows), "a.csv", chosen="a", rejected="b") == [f"{ASKED}«One<end>\n»", f"{ASKED}«Two<end>\n»"]
+
+
+def test_a_prompt_that_whole_conversations_lack_is_not_dropped(serve):
+    with pytest.raises(SettingsError, match=r"does not hold the prompt in 'prompt'.*--prompt ''"):
+        serve([{"prompt": "Other", "a": CHAT, "b": [user("Hi"), assistant("Two")]}], chosen="a", rejected="b")
+    assert serve(None, prompt="", chosen="a", rejected="b")[0] == f"{ASKED}«One<end>\n»"
 
 
 def test_preferences_between_texts(serve):
@@ -282,6 +308,11 @@ def test_no_options_get_advice_that_works(tmp_path, row, flags, stream):
     pairs = [(flag[2:], name) for flag, name in zip(words[::2], words[1::2], strict=True)]
     options = dict(pairs) | {"prompt": [name for flag, name in pairs if flag == "prompt"]}
     assert len(load(tmp_path, "a.json", tokenizer=save_tokenizer(tmp_path), **options).dataset) == 1
+
+
+def test_turns_with_other_keys_do_not_give_way_to_a_side_column(tmp_path):
+    with pytest.raises(SettingsError, match="--messages dialogue"):
+        load(tmp_path, "a.jsonl", [{"dialogue": [{"speaker": "A", "text": "Hi"}], "system": "Be brief."}])
 
 
 def test_a_constant_instruction_or_answer_is_not_left_out(tmp_path):

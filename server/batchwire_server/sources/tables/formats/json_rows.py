@@ -43,6 +43,9 @@ class JsonTable(Table):
             for number, value in values:
                 yield number, cells_of(value, paths)
 
+    def add_key(self, name: str) -> None:
+        self.paths, self.columns = [*self.paths, tuple(name.split("."))], [*self.columns, name]
+
 
 def json_layout(file: TextFile) -> Literal["array", "lines", "object"]:
     """Goes by the content, since each layout is often saved under another's extension."""

@@ -61,6 +61,10 @@ class _Partitioned(Table):
                     cells = [joined[at] for at in places]
                 yield number, cells
 
+    def add_key(self, name: str) -> None:
+        self._table.add_key(name)
+        self.columns = [*self._table.columns, *self.partitions]
+
     def class_names(self, column: str) -> list[str] | None:
         return self._table.class_names(column)
 

@@ -1,5 +1,6 @@
 """The columns of a table for fine-tuning, and the advice for one that is served with none named."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from shlex import quote
@@ -17,6 +18,8 @@ _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", "i
 _CONTEXTS = ("input", "context")
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution", "targets")
 _SYSTEMS = ("system", "system_prompt", "system_message")
+_TOOLS = ("tools", "functions")
+_CHATS = ("messages", "conversation", "conversations", "dialog", "dialogue", "chat", "turns")
 _VARIABLES = "chat_template_kwargs."  # TRL's column, whose keys are columns of their own here.
 
 
@@ -33,7 +36,12 @@ class TuningColumns:
 
     @property
     def names(self) -> list[str]:
-        return [*self.prompt, *self.answers, *filter(None, [self.system, self.tools]), *self.variables]
+        return [*self.prompt, *self.answers, *self.optional]
+
+    @property
+    def optional(self) -> list[str]:
+        """Those that a file may lack."""
+        return [*filter(None, [self.system, self.tools]), *self.variables]
 
 
 def check_tuning(options: TableOptions) -> None:
@@ -44,7 +52,10 @@ def check_tuning(options: TableOptions) -> None:
     problems = [
         (sum(map(bool, kinds)) > 1, "Give only one of --messages, --completion, and --chosen with --rejected."),
         (options.messages and options.prompt, "--messages is the whole conversation, so it takes no --prompt."),
-        (options.completion and not options.prompt, "--completion needs --prompt. To learn a whole text, use --text."),
+        (
+            options.completion and not any(options.prompt),
+            "--completion needs --prompt. To learn a whole text, use --text.",
+        ),
         (bool(options.chosen) != bool(options.rejected), "--chosen and --rejected go together."),
         (options.chosen and options.pack, "--pack cannot be used with --chosen: DPO compares two answers row by row."),
         (
@@ -76,11 +87,13 @@ def choose_columns(table: Table, sample: list[list[Any]], options: TableOptions)
     def chosen(given: str | None, usual: Sequence[str]) -> str | None:
         if given is not None:
             return find(given) if given else None
-        return _named({name: cells for name, cells in values.items() if name not in prompt + answers}, usual)
+        # One that the top of the data lacks may come further down, where other data was appended.
+        found = _named({name: cells for name, cells in values.items() if name not in prompt + answers}, usual)
+        return found or next((name for name in usual if name not in map(loose, values)), None)
 
-    prompt = list(map(find, options.prompt))
+    prompt = [find(name) for name in options.prompt if name]
     answers = [find(name) for name in (options.messages, options.completion, options.chosen, options.rejected) if name]
-    if options.chosen and not prompt and (usual := chosen(None, ["prompt"])):
+    if options.chosen and not options.prompt and (usual := _named(values, ["prompt"])) and usual not in answers:
         prompt = [usual]
     conversations = [name for name in prompt + answers if _holds_conversations(values[name])]
     if len(prompt) > 1 and set(prompt) & set(conversations):
@@ -94,21 +107,28 @@ def choose_columns(table: Table, sample: list[list[Any]], options: TableOptions)
         )
     if needs_template or options.chat:
         variables = {name: name.removeprefix(_VARIABLES) for name in values if name.startswith(_VARIABLES)}
-        system, tools = chosen(options.system, _SYSTEMS), chosen(options.tools, ["tools", "functions"])
+        system, tools = chosen(options.system, _SYSTEMS), chosen(options.tools, _TOOLS)
         columns = TuningColumns(prompt, answers, system, tools, variables, is_chat=True)
     else:
         columns = TuningColumns(prompt, answers, None, None, {}, is_chat=False)
-    is_whole = options.messages or set(answers) <= set(conversations)
-    telling = ("history",) if is_whole else (*_PROMPTS, *_CONTEXTS, "history", *_SYSTEMS * (options.system is None))
+    telling = ["history", "documents", *(*_PROMPTS, *_CONTEXTS) * bool(prompt)]
+    telling += [*_SYSTEMS * (options.system is None), *_TOOLS * (options.tools is None)]
     return columns, [
-        name for name in values if name not in columns.names and loose(name) in telling and any(values[name])
+        name
+        for name in values
+        if name not in columns.names and loose(name).partition(".")[0] in telling and any(values[name])
     ]
 
 
 def tuning_advice(columns: Cells) -> dict[str, str] | None:
     """The options for a table that seems to be for fine-tuning. A second `--prompt` is under `context`."""
-    texts = {name: cells for name, cells in columns.items() if _holds_texts(cells) or _holds_conversations(cells)}
-    conversations = [name for name, cells in texts.items() if _holds_conversations(cells)]
+    # By its name, even one whose turns have other keys. `--messages` then says which it takes.
+    conversations = [
+        name
+        for name, cells in columns.items()
+        if _holds_conversations(cells) or (loose(name) in _CHATS and re.match(r"\s*\[\s*\{", str(cells[0])))
+    ]
+    texts = {name: cells for name, cells in columns.items() if name in conversations or _holds_texts(cells)}
     prompt = _named(texts, _PROMPTS)
     prompts: Sequence[str | None]
     prompts = [prompt, _named({name: texts[name] for name in texts if name != prompt}, _CONTEXTS)] if prompt else []

@@ -103,6 +103,12 @@ class ChatExamples:
                 raise BadRow(_NO_PROMPT)
             return prompt, answers
         # The answers are whole conversations, with the prompt in them.
+        said = {turn.get("content", "").strip() for turn in answers[0]}
+        if any(turn.get("content", "").strip() not in said for turn in prompt):
+            raise BadRow(
+                f"{answer_names[0]!r} is a whole conversation, which does not hold the prompt in {names[0]!r}. "
+                "To serve it alone, use --messages or, for preferences, set --prompt ''."
+            )
         shared = min(map(len, answers)) - 1
         if len(answers) == 2:
             shared = next((at for at in range(shared) if answers[0][at] != answers[1][at]), shared)

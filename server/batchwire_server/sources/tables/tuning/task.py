@@ -47,6 +47,7 @@ class TuningTask:
     def __init__(self, table: Table, sample: list[list[Any]], options: TableOptions, note: Note) -> None:
         columns, left_out = choose_columns(table, sample, options)
         self.columns, self.is_pairs, self._is_chat = columns.names, len(columns.answers) == 2, columns.is_chat
+        self.optional = columns.optional
         # An answer that is split over two rows would be learnt without its prompt.
         limits = {length: flag for flag, length in (("--max-length", options.max_length), ("--pack", options.pack))}
         self.max_length = min(filter(None, limits), default=None)
@@ -60,7 +61,8 @@ class TuningTask:
             self._examples = TextExamples(columns, self._ending(note))
             _check_shared_prompt(table, sample, columns)
             note("Prompts and answers are joined as plain text. To make them turns of a conversation, set --chat.")
-        if unnamed := [name for name in self.columns if table.position(name) not in _positions(table, options)]:
+        named = {table.columns[table.position(name)] for name in options.tuning_columns}
+        if unnamed := [name for name in table.columns if name in self.columns and name not in named]:
             note(f"Chose {listed(unnamed)} too, by name.")
         if left_out:
             note(
@@ -172,10 +174,6 @@ def _template_sources(options: TableOptions) -> dict[str, str]:
         raise SettingsError(f"Cannot read the chat template {given}: {error}.") from None
     except KeyError as error:
         raise SettingsError(f"{given} has no {error}. Give --chat-template a Jinja file.") from None
-
-
-def _positions(table: Table, options: TableOptions) -> set[int]:
-    return set(map(table.position, options.tuning_columns))
 
 
 def _check_shared_prompt(table: Table, sample: list[list[Any]], columns: TuningColumns) -> None:

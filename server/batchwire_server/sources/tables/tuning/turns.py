@@ -18,7 +18,12 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
-_SAVED_TURNS = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:""", re.DOTALL)
+# A list of objects, or one alone that begins as a turn does. Other JSON may well be what the model is to write.
+_SAVED_TURNS = re.compile(
+    r"""\s*(\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value|tool_calls)["']\s*:)"""
+    r"""|\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']\s*,\s*["'](content|value)["'])""",
+    re.DOTALL,
+)
 
 
 def is_conversation(cell: Any) -> bool:
@@ -27,19 +32,20 @@ def is_conversation(cell: Any) -> bool:
         turns = _structure(cell) if isinstance(cell, str) and _SAVED_TURNS.match(cell) else cell
     except BadRow:
         return False
-    first = turns[0] if isinstance(turns, list) and turns else None
+    first = turns[0] if isinstance(turns, list) and turns else turns
     keys = first.keys() if isinstance(first, dict) else set()
     return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
 
 
 def spells_turns(cell: Any) -> bool:
     """Whether a cell is meant as a conversation, even if it is a broken one."""
-    return isinstance(cell, list) or (isinstance(cell, str) and bool(_SAVED_TURNS.match(cell)))
+    return isinstance(cell, list | dict) or (isinstance(cell, str) and bool(_SAVED_TURNS.match(cell)))
 
 
 def as_turns(cell: Any, pads_objects: bool) -> list[Turn]:
     """`pads_objects` says that the format gives each object the keys of all others, as Parquet does with nulls."""
     turns = None if is_missing(cell) else _structure(cell)
+    turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns:
         raise unexpected('a list of turns such as [{"role": "user", "content": "Hi"}]', cell)
     if pads_objects and turns is cell:
