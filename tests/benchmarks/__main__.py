@@ -32,6 +32,7 @@ BENCHMARKS = {
     "wire": "sizes:wire",
     "steps": "trainers:steps",
     "crowd": "trainers:crowd",
+    "lockstep": "lockstep:lockstep",
     "memory": "trainers:memory",
     "gpu": "trainers:gpu",
     "resume": "resume:resume",
