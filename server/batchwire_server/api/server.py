@@ -75,7 +75,7 @@ async def _serve_catalog(listener: socket.socket, catalog: Catalog, on_ready: Ca
     server = Server(
         uvicorn.Config(
             create_app(catalog),
-            http=http_protocol(settings.session_timeout),
+            http=http_protocol(settings.session_timeout, catalog.commons.unread),
             ws="none",
             lifespan="off",
             log_config=None,

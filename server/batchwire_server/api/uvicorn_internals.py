@@ -9,6 +9,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from batchwire_server.api.outlet import Outlet
+from batchwire_server.sessions.memory.unread import UnreadAnswers
 
 _EXTENSION = "batchwire.direct"
 _HEAD_BYTES = 2**20
@@ -39,8 +40,10 @@ class _Http(HttpToolsProtocol):
     """
 
     head_seconds: float
+    unread: UnreadAnswers
     _deadline: asyncio.TimerHandle | None = None  # Set while a head is due.
     _head_bytes = 0
+    _has_outlet = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -48,7 +51,13 @@ class _Http(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_head()
+        self.unread.forget(self.transport)
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        if not self._has_outlet:
+            self.unread.add(self.transport)
+        super().pause_writing()
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
@@ -66,6 +75,7 @@ class _Http(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._end_head()
+        self._has_outlet = False
         self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"open": self._outlet}}
         super().on_headers_complete()
 
@@ -85,6 +95,8 @@ class _Http(HttpToolsProtocol):
             self.transport.abort()
 
     def _outlet(self) -> Outlet:
+        self._has_outlet = True
+        self.unread.forget(self.transport)
         return Outlet(self.transport, self.flow.drain, is_plain=self.scheme == "http")
 
 
@@ -94,6 +106,6 @@ def open_outlet(scope: Scope) -> Outlet:
     return outlet
 
 
-def http_protocol(session_timeout: float) -> type[asyncio.Protocol]:
+def http_protocol(session_timeout: float, unread: UnreadAnswers) -> type[asyncio.Protocol]:
     """For uvicorn's `http` option."""
-    return type("Http", (_Http,), {"head_seconds": min(_HEAD_SECONDS, session_timeout)})
+    return type("Http", (_Http,), {"head_seconds": min(_HEAD_SECONDS, session_timeout), "unread": unread})

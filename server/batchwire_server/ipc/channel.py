@@ -1,6 +1,7 @@
 """Messages between the server's own processes: a pickled object, raw bytes after it, and file descriptors."""
 
 import asyncio
+import mmap
 import os
 import pickle
 import socket
@@ -13,6 +14,7 @@ import numpy as np
 
 _HEAD = struct.Struct("<QQ")  # Bytes of the pickle, and of the payload.
 _MAX_FDS = 2
+_MAPPED_BYTES = 2**20  # From this size a message has pages of its own. The heap would keep them once they are freed.
 
 
 def _pack(message: Any, payload_size: int = 0) -> bytes:
@@ -109,7 +111,8 @@ class ServerEnd:
         return pickle.loads(data[:size]), data[size:]
 
     async def _read(self, size: int) -> memoryview:
-        view = np.empty(size, np.uint8).data
+        is_large = size >= _MAPPED_BYTES
+        view = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE)) if is_large else np.empty(size, np.uint8).data
         held = 0
         while held < size:
             try:

@@ -16,6 +16,7 @@ from batchwire_server.ipc.slots import Slots
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.memory.budget import Budget
+from batchwire_server.sessions.memory.unread import UnreadAnswers
 from batchwire_server.sessions.session import Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
 
@@ -46,6 +47,7 @@ class Commons:
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self._samplers, self._streamed = _Samplers(), Counter[Hashable]()
+        self.unread = UnreadAnswers(self.budget)
         self.budget.stores.add(self._samplers)
 
     def session(self, session_id: str) -> Session:
@@ -87,6 +89,15 @@ class Commons:
         if self.budget.streams >= self.settings.max_sessions:
             raise UnavailableError(f"The server is at its limit of max_sessions={self.budget.streams:,} streams.")
         descriptors.check_room()
+
+    def check_room_for_answer(self, size: int) -> None:
+        """For one that is sent whole, and so cannot be taken back."""
+        if self.unread.bytes + size > self.budget.total / 8:
+            self.unread.shed()
+        if self.unread.bytes and self.unread.bytes + size > self.budget.total / 8:
+            raise UnavailableError(
+                f"Answers that nobody has read are at their limit, an eighth of memory_mb={self.settings.memory_mb:g}."
+            )
 
     @contextmanager
     def streaming(self, job: Hashable) -> Iterator[None]:

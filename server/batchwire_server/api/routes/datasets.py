@@ -74,7 +74,9 @@ async def get_batch(
                 now = f"{key}={own or '{}':.400}"
                 raise SettingsError(f"Session {session.id} now reads with {now}. Leave out {key}, or session.")
     async with catalog.using(name, query.variant() if session is None else session.variant) as service:
-        return await _batch(service, name, step, query, session, wants_msgpack(request))
+        response = await _batch(service, name, step, query, session, wants_msgpack(request))
+    catalog.commons.check_room_for_answer(len(response.body))
+    return response
 
 
 async def _batch(
