@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -40,9 +40,10 @@ def in_lock_step(server, name, ranks, steps, check, apart=0.0, **options):
         time.sleep(rank * apart)
         with RemoteLoader(server.url, name, rank=rank, world_size=ranks, prefetch=1, **options) as loader:
             try:
-                for step, batch in zip(range(steps), loader, strict=False):
-                    check(batch.numpy(), step * ranks + rank)
-                    barrier.wait()
+                with closing(iter(loader)) as loop:
+                    for step in range(steps):
+                        check(next(loop).numpy(), step * ranks + rank)
+                        barrier.wait()
             except BaseException:
                 barrier.abort()
                 raise
@@ -89,6 +90,7 @@ def test_a_half_sent_batch_that_does_not_repeat_itself_is_sent_anew_and_never_sp
             in_lock_step(server, "patterned", 1, 1, check_patterned, batch_size=2 * BATCH)  # Both do not fit.
             rows = next(loop).numpy()
             assert (rows.min(axis=1) == rows.max(axis=1)).all()
+        loop.close()
         assert paused.stats().reconnects and paused.last.step == 2
 
 
