@@ -1,5 +1,6 @@
 """The promises of a sharded dataset, through the real service, planner and worker code."""
 
+import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
@@ -13,9 +14,10 @@ from batchwire.wire.settings import Cursor
 from batchwire_server import shards
 from batchwire_server.ipc.shard_jobs import PrepareGroup, ReadChunks
 from batchwire_server.sampling.streams.places import Mark, Place
-from batchwire_server.sessions.streams import blocks
+from batchwire_server.sessions.streams import blocks, windows
 from tests.support.inline_server import on_server
 from tests.support.numbered_shards import Numbers, length_of, numbered, taken
+from tests.support.scripted_pool import until
 
 DATASETS = st.builds(
     Numbers,
@@ -240,3 +242,29 @@ def test_a_sampler_and_a_sample_past_the_budget_are_refused():
         on_server(numbered(Numbers([5])), lambda server: server.read(sampler="balanced"))
     with pytest.raises(SettingsError, match="max_tokens=5"):
         on_server(numbered(Numbers([50])), lambda server: server.read(max_tokens=5))
+
+
+@pytest.mark.parametrize("kind", [ReadChunks, PrepareGroup])
+def test_a_window_that_nobody_waits_for_is_given_up_and_can_be_read_later(kind, monkeypatch):
+    monkeypatch.setattr(windows, "_RETURN_SECONDS", 0)
+    dataset, stuck = Numbers([20, 20], window=200, group=3), []
+
+    async def leave_and_return(server):
+        pool = server.service.pool
+        submit = pool.submit
+
+        def hold(job, **options):
+            if type(job) is not kind:
+                return submit(job, **options)
+            stuck.append(asyncio.get_running_loop().create_future())
+            return stuck[-1]
+
+        async with asyncio.timeout(30):
+            pool.submit, reader = hold, asyncio.create_task(server.read(batch_size=5))
+            await until(lambda: stuck)
+            reader.cancel()
+            await until(lambda: all(future.cancelled() for future in stuck))
+            pool.submit = submit
+            return await server.ranks(1, batch_size=5)
+
+    assert sorted(taken(on_server(numbered(dataset), leave_and_return))) == dataset.numbers

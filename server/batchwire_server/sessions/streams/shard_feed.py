@@ -48,6 +48,7 @@ class ShardFeed:
         self._room = asyncio.Semaphore(_WINDOWS)
 
     async def groups(self) -> Feed:
+        self._windows.enter(self._reading)
         ahead = asyncio.create_task(self._run_ahead())
         latest = self._mark.lap if self._mark else -1  # The last lap that had a row.
         try:
@@ -76,6 +77,7 @@ class ShardFeed:
                     self._room.release()
         finally:
             ahead.cancel()
+            self._windows.leave(self._reading)
 
     async def _run_ahead(self) -> None:
         try:

@@ -6,7 +6,7 @@ So workers keep nothing between jobs, and need share no disk.
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ _PLAIN_GROUP = 1024  # Records in a group that needs no preparing.
 _KEPT = 2
 _KEPT_BYTES = 32 * 2**20
 _IDLE_SECONDS = 60
+_RETURN_SECONDS = 0.5  # Work goes on this long after its last reader has left, for one that reconnects.
 _LAG_SECONDS = 5  # While memory is short, a window that nobody uses is kept only this long.
 
 _Data = bytes | memoryview
@@ -94,6 +95,12 @@ class Window:
     def rows(self, group: int) -> asyncio.Task[Prepared]:
         return started(self._rows, group, partial(self._prepare, group))
 
+    def stop(self) -> None:
+        """Drops the groups that are still being prepared."""
+        for group, task in list(self._rows.items()):
+            if task.cancel():
+                del self._rows[group]
+
     async def _prepare(self, group: int) -> Prepared:
         count, reading = len(self._order), self._reading
         numbers = self._order[count * group // self.groups : count * (group + 1) // self.groups]
@@ -101,7 +108,7 @@ class Window:
             return Prepared(Chosen(self._records, numbers))
         key = derive_key("group", self._key, group)
         job = PrepareGroup(reading.dataset, reading.part, reading.epoch, key, self._records.take(numbers), self._names)
-        read, data = await self._pool.run(job)
+        read, data = await self._pool.run(job, owner=reading)
         self._row_bytes[group] = len(data)
         if len(self._row_bytes) == self.groups:
             self._records, self._record_bytes = Joined([]), 0
@@ -120,7 +127,8 @@ class Windows:
         self._pool, self._budget, self._most_bytes = pool, budget, budget.total / 2
         self._read_ones: WeakSet[Window] = WeakSet()
         budget.stores.add(self)
-        self._live: WeakValueDictionary[Hashable, asyncio.Task[Any]] = WeakValueDictionary()
+        self._live: MutableMapping[tuple[Reading, tuple[Chunk, ...]], asyncio.Task[Any]] = WeakValueDictionary()
+        self._readers = Counter[Reading]()
         self._kept: OrderedDict[asyncio.Task[Window], tuple[Reading, float]] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -132,10 +140,25 @@ class Windows:
         oldest = time.monotonic() - _LAG_SECONDS
         self._kept = OrderedDict((task, kept) for task, kept in self._kept.items() if kept[1] > oldest)
 
+    def enter(self, reading: Reading) -> None:
+        self._readers[reading] += 1
+
+    def leave(self, reading: Reading) -> None:
+        self._readers -= Counter([reading])
+        if reading not in self._readers:
+            asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._stop_unwanted, reading)
+
+    def _stop_unwanted(self, reading: Reading) -> None:
+        for key, task in list(self._live.items()):
+            if key[0] == reading and reading not in self._readers:
+                if task.cancel():
+                    del self._live[key]
+                elif not task.cancelled() and task.exception() is None:
+                    task.result().stop()
+
     def get(self, reading: Reading, facts: ShardFacts, chunks: tuple[Chunk, ...]) -> asyncio.Task[Window]:
-        """The window is in use while the task is held. It must not be cancelled."""
-        key: Hashable = reading, chunks
-        task = started(self._live, key, partial(self._read, reading, facts, chunks))
+        """Between `enter` and `leave`. The window is in use while the task is held, which must not be cancelled."""
+        task = started(self._live, (reading, chunks), partial(self._read, reading, facts, chunks))
         self._kept[task] = reading, time.monotonic()
         self._kept.move_to_end(task)
         self._forget()
@@ -147,7 +170,7 @@ class Windows:
             chunks[start:stop] for start, stop in pairwise(len(chunks) * job // count for job in range(count + 1))
         ]
         jobs = [ReadChunks(reading.dataset, reading.part, reading.epoch, one, _names(facts, one)) for one in shares]
-        tasks = [asyncio.create_task(self._records(job)) for job in jobs]
+        tasks = [asyncio.create_task(self._records(job, reading)) for job in jobs]
         try:
             answers = [await task for task in tasks]  # In order, so that every rank and retry names the same fault.
         finally:
@@ -160,9 +183,9 @@ class Windows:
         self._budget.measure()
         return window
 
-    async def _records(self, job: ReadChunks) -> tuple[list[Read], _Data]:
+    async def _records(self, job: ReadChunks, owner: Reading) -> tuple[list[Read], _Data]:
         """As `Pool.run`, but with no copy of so many megabytes where that can be spared."""
-        reply = await self._pool.submit(job)
+        reply = await self._pool.submit(job, owner=owner)
         data = reply.payload if reply.is_own else bytes(reply.payload)
         reply.release()
         return reply.result, data
