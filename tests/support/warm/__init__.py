@@ -21,26 +21,27 @@ _TURNS = 2
 # With these there is no template, or one that must import nothing.
 _COLD_ARGUMENTS = {"--ray", "spawn"}
 
-_start = None
+_fork_servers = None
 
 
 @contextmanager
 def warm_starts():
     """Outside it every start is cold, as the benchmarks need."""
-    global _start
-    with ExitStack() as stack:
-        if sys.platform == "linux" and not os.environ.get("BATCHWIRE_TEST_COLD"):
-            _start = _Starter(stack)
+    global _fork_servers
+    with _ForkServers() as servers:
+        _fork_servers = servers if sys.platform == "linux" and not os.environ.get("BATCHWIRE_TEST_COLD") else None
         try:
             yield
         finally:
-            _start = None
+            _fork_servers = None
 
 
 def popen(command, *, env, **options):
-    """`subprocess.Popen` for a `batchwire_command`."""
-    is_warm = _start and _start.early == forks.read_early(env) and _COLD_ARGUMENTS.isdisjoint([*command, *env.values()])
-    return (_start if is_warm else subprocess.Popen)(command, env=env, **options)
+    """`subprocess.Popen` for a `batchwire_command`. A variable of its own such as PYTHONPATH makes it start cold."""
+    is_usual = forks.read_early(env) == forks.read_early(os.environ)
+    if _fork_servers and is_usual and _COLD_ARGUMENTS.isdisjoint([*command, *env.values()]):
+        return forks.ForkedPopen(_fork_servers.next_control(), command, env=env, **options)
+    return subprocess.Popen(command, env=env, **options)
 
 
 def children(pid, recursive=False):
@@ -52,27 +53,27 @@ def children(pid, recursive=False):
     return found
 
 
-class _Starter:
+class _ForkServers(ExitStack):
     """The fork servers of this process, each started when it is first needed."""
 
-    def __init__(self, stack):
-        self._stack, self._environment = stack, dict(os.environ)
-        self.early = forks.read_early(self._environment)
-        self._controls = itertools.cycle(self._fork_server() for _ in range(_TURNS))
+    _early = None
 
-    def __call__(self, command, **options):
-        return forks.ForkedPopen(next(self._controls), command, **options)
+    def next_control(self):
+        if self._early != (early := forks.read_early(os.environ)):  # Some libraries set variables as they are imported.
+            self.close()
+            self._early, self._controls = early, itertools.cycle(self._start() for _ in range(_TURNS))
+        return next(self._controls)
 
-    def _fork_server(self):
+    def _start(self):
         control, other = forks.channel()
-        self._stack.enter_context(control)
+        self.enter_context(control)
         with other:
             command = [sys.executable, "-P", forks.__file__, str(other.fileno())]
-            environment = {**self._environment, **WORKER_ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
+            environment = {**os.environ, **WORKER_ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
             # Python's streams remember whether their file could seek, so these are of a kind that any file can replace.
             streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             process = subprocess.Popen(command, env=environment, pass_fds=[other.fileno()], **streams)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
+        self.enter_context(process)
+        self.callback(process.kill)
         assert control.recv(1), f"the fork server exited:\n{process.stdout.read().decode()}"
         return control

@@ -11,6 +11,7 @@ import pickle
 import random
 import resource
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -148,6 +149,7 @@ def _be_template(request):
     os.environ.clear()
     os.environ.update(request.environment)
     importlib.invalidate_caches()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Even where the tests run in the background.
     # What differs between two fresh processes must differ here too, or a batch that rests on it would go unnoticed.
     np.random.seed()
     torch.default_generator.seed()
