@@ -90,9 +90,11 @@ def _choose(dataset: Any, share: float) -> tuple[Any, Any]:
 
 def _side(whole: Pipeline, side: Side, which: str) -> Pipeline:
     result = copy.copy(whole)
-    result.dataset = side
+    result.dataset, chosen = side, side.indices
+    if isinstance(chosen, range):  # NumPy would list it first.
+        chosen = slice(chosen.start, chosen.stop)
     for fact in ("lengths", "labels"):
         if (values := getattr(whole, fact)) is not None and not callable(values):
-            setattr(result, fact, np.asarray(values)[side.indices])
+            setattr(result, fact, np.asarray(values)[chosen])
     result.fingerprint = digest(b"holdout", str(whole.fingerprint).encode(), which.encode())
     return result

@@ -100,7 +100,7 @@ def _check_taken(targets: Mapping[str, Target], offers: Mapping[str, Offer]) -> 
 
 
 def _without_secrets(text: str, target: Target) -> str:
-    for source in filter(None, (getattr(target, key, None) for key in ("source", "labels_from"))):
+    for source in filter(None, (getattr(target, key, None) for key in ("source", "labels_from", "images"))):
         text = text.replace(source, shown(source))
     return without_url_secrets(text)
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from batchwire.errors import SettingsError
 from batchwire_server import mix
+from tests.support import web
 from tests.support.files import load, serve, write
 from tests.support.images import encoded, noise
 
@@ -79,6 +80,7 @@ def test_captions_and_other_kinds_of_label(tmp_path):
     ]
     write(tmp_path, "a/metadata.jsonl", rows)
     assert served(captions := load(tmp_path, "a")) == [(20, "a cat"), (10, "two dogs")]
+    assert served(load(tmp_path, "a/metadata.jsonl")) == served(captions)
     assert captions.lengths.tolist() == [5, 8]
     ages = load(tmp_path, "a", label="age")
     assert ages.collate_fn([ages.dataset[1], ages.dataset[0]])["labels"].tolist() == [3.0, 1.5]
@@ -94,6 +96,32 @@ def test_names_are_found_as_people_write_them(tmp_path, spelling):
     put(tmp_path / "photos/caf\u00e9")
     write(tmp_path, "train.csv", "id,breed\n" + "".join(f"{spelling.format(shade)},{label}\n" for shade, label in PETS))
     assert served(load(tmp_path, "train.csv", images=str(tmp_path / "photos"))) == PETS
+
+
+def test_a_pasted_name_and_an_empty_column(tmp_path):
+    put(tmp_path, "photo {}.png", (10,))
+    write(tmp_path, "a.csv", "file_name,label\nphoto\u00a010.png,dog\n")
+    assert served(load(tmp_path, "a.csv")) == [(10, "dog")]
+    write(tmp_path, "a.csv", "file_name,photo,label\n,photo 10,dog\n")
+    assert "has nothing in 'file_name'" in refusal(tmp_path, "a.csv", image_column="file_name")
+    assert served(load(tmp_path, "a.csv", image_column="photo")) == [(10, "dog")]
+
+
+def test_tables_inside_the_folders_get_a_warning_whose_glob_serves_them(tmp_path, caplog):
+    for shade in (10, 20):
+        write(tmp_path, f"a/part-{shade}/0.png", png(shade))
+        write(tmp_path, f"a/part-{shade}/metadata.jsonl", [{"file_name": "0.png", "text": f"shade {shade}"}])
+    load(tmp_path, "a")
+    pattern = re.search(r"To serve the tables in them, serve '(.*)'", caplog.text)[1]
+    assert served(load(tmp_path, pattern)) == [(10, "shade 10"), (20, "shade 20")]
+
+
+def test_images_and_their_table_behind_a_url(tmp_path):
+    put(tmp_path / "site/pets/images")
+    write(tmp_path, "site/pets/metadata.csv", CSV)
+    with web.web_server(tmp_path / "site") as site:
+        for source in ("pets", "pets/metadata.csv"):
+            assert served(serve(tmp_path, f"a={site.with_password}/{source}")["a"]) == PETS
 
 
 def test_no_name_leads_out_of_the_folder_or_to_another_split(tmp_path):
@@ -147,9 +175,12 @@ def test_columns_are_asked_for_where_several_could_be_meant(tmp_path):
     assert served(load(tmp_path, "a.csv", image_column="left", label="")) == [10, 30]
 
 
-def test_a_table_that_has_inputs_of_its_own_stays_a_table(tmp_path):
+def test_a_table_that_has_inputs_of_its_own_stays_a_table(tmp_path, caplog):
     write(tmp_path, "a.csv", "text,image,label\nhello,10.png,a\nworld,20.png,b\n")
     assert list(load(tmp_path, "a.csv").dataset[0]) == ["input_ids", "labels"]
+    assert "The images in 'image' are not served. To serve them, set --image-column 'image'" in caplog.text
+    put(tmp_path)
+    assert served(load(tmp_path, "a.csv", image_column="image")) == [(10, "a"), (20, "b")]
     assert bytes(load(tmp_path, "a.csv", text="image").dataset[0]["input_ids"].tolist()) == b"10.png"
 
 

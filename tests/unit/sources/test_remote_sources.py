@@ -143,7 +143,7 @@ def test_errors_and_logs_name_the_url_without_its_secrets(site, load, tmp_path, 
 
     for source, options, expected in [
         (bad, {}, f"{site.url}/bad.jsonl, line 2"),
-        (bad, {"flip": True}, f"{site.url}/bad.jsonl shows none"),
+        (bad, {"flip": True}, f"{site.url}/bad.jsonl shows no column of images"),
         (bad, {"pack": 1}, f"the options for {site.url}/bad.jsonl"),
         (bad, {"stream": True, "text": ["other"]}, f"{site.url}/bad.jsonl"),
         (f"{site.with_password}/sizes", {}, f"{site.url}/sizes/cat/2.png is 8x8"),

@@ -283,7 +283,7 @@ def test_otherwise_the_columns_are_listed(tmp_path):
         ({"text": "text", "tokens": "text"}, "not both"),
         ({"text": "text", "combine": "pair"}, "exactly two"),
         ({"pack": 8, "label": "label"}, "no --label"),
-        ({"crop": 8}, "options for images need a column of images"),
+        ({"crop": 8}, "shows no column of images"),
         ({"tokenizer": "/no/such/tokenizer.json"}, "Cannot read the tokenizer"),
     ],
 )

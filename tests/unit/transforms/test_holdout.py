@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from batchwire.errors import SettingsError
 from batchwire_server import Pipeline
 from batchwire_server.transforms.holdout import split
 from batchwire_server.worker.batches import flat_batches
+from tests.support.chats import assistant, save_tokenizer, user
 from tests.support.files import batch, names, samples, serve, texts, write
 
 ROWS = [{"text": f"row {at} " + "x" * (at % 7), "label": "abc"[at % 3]} for at in range(200)]
@@ -68,6 +71,24 @@ def test_documents_are_split_before_they_are_packed(tmp_path):
     plain, packed = (serve(tmp_path, "a.jsonl", holdout=0.1, pack=pack) for pack in (None, 64))
     for name in ("a", "a.holdout"):
         assert sorted(documents(packed[name])) == sorted(texts(plain[name]))
+
+
+@pytest.mark.parametrize("pack", [None, 64])
+def test_conversations_keep_their_masks_on_either_side(tmp_path, pack):
+    write(tmp_path, "a.jsonl", [{"messages": [user(f"q{at}"), assistant(f"a{at}")]} for at in range(20)])
+    options = {"messages": "messages", "tokenizer": save_tokenizer(tmp_path), "pack": pack}
+
+    def learnt(pipeline):
+        return re.findall(
+            r"[qa]\d+",
+            "".join(
+                pipeline.decode([label for row in samples(pipeline) for label in row["labels"].tolist() if label >= 0])
+            ),
+        )
+
+    train, val = map(learnt, serve(tmp_path, "a.jsonl", holdout=0.1, **options).values())
+    assert sorted(val) == sorted(f"a{at}" for at in held(20, 0.1))
+    assert sorted(train + val) == sorted(f"a{at}" for at in range(20))
 
 
 def test_token_files_hold_out_their_end_and_both_sides_can_be_mixed(tmp_path):

@@ -91,7 +91,9 @@ def deep_values(file: Image.Image, reopen: Reopen) -> NDArray[Any]:
         mode, channels = ("RGBA", [1, 1, 1]) if layout[1] == "LA;16" else (layout[1] + "BL"[is_big], [0, 1, 2])
         tiles: Any = again
         tiles.tile = [_with_raw_mode(tile, mode) for tile in tiles.tile]
-        return values[:, :, :3].astype(np.uint16) << 8 | np.asarray(again)[:, :, channels]
+        low = np.asarray(again)[:, :, channels]
+    whole: NDArray[np.uint16] = values[:, :, :3].astype(np.uint16) << 8 | low
+    return whole
 
 
 def _colour_layout(file: Any) -> re.Match[str] | None:

@@ -1,5 +1,6 @@
 """The listing of an image folder: its files and their classes. Nothing here opens an image."""
 
+import glob
 import logging
 import os
 import re
@@ -173,6 +174,9 @@ def list_images(root: Path, known: Collection[str] = ()) -> Listing:
         path_sizes.extend(map(len, paths))
         blocks.append(b"".join(paths))
     check_classes(str(root), class_names, nested, known)
+    if inner := [name for path in ignored if os.sep in path[prefix:] and is_metadata(name := os.path.basename(path))]:
+        pattern = quote(f"{glob.escape(str(root))}/**/{inner[0]}")
+        logger.warning("%s: the labels are its folders. To serve the tables in them, serve %s.", root, pattern)
     if ignored:
         examples = ", ".join(path[prefix:] for path in ignored[:3])
         logger.warning(

@@ -27,7 +27,17 @@ MAX_PIXELS = 80_000_000
 Pixels = NDArray[np.uint8]  # (height, width, 3), or with a fourth channel that means nothing.
 
 # What Pillow's parsers let out on damaged bytes.
-_FAULTS = (OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, LookupError, ArithmeticError)
+_FAULTS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    RuntimeError,
+)
 _DEPTHS_JUDGED = 16  # Deep images that are decoded at start-up.
 _MOST_NAMED = 5  # Files with damaged metadata, in each process.
 _named: set[str] = set()

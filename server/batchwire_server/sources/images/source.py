@@ -80,7 +80,7 @@ def shared_names(source: str, cache_dir: Path) -> list[str]:
         if holds_images(source):
             return remote_classes(source)
     elif (path := Path(local).expanduser()).is_dir() and mostly_images(path):
-        found = find_table(path, ImageColumnOptions())
+        found = find_table(path, ImageColumnOptions.model_construct())
         return labelled.class_names(str(found[0]), cache_dir) if found else list_images(path).class_names
     if named_format(Path(shown(source))) in ("csv", "tsv", "jsonl", "parquet", "arrow"):
         return labelled.class_names(source, cache_dir)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import LABEL_COLUMNS, TEXT_COLUMNS
-from batchwire_server.sources.files import Note
-from batchwire_server.sources.images.listing import IMAGE_ENDINGS
+from batchwire_server.sources.files import Caution, Note
+from batchwire_server.sources.images.listing import is_image, is_metadata
 from batchwire_server.sources.images.reading import opened
 from batchwire_server.sources.registry import OtherKind
 from batchwire_server.sources.tables.options import TableOptions
@@ -37,22 +37,31 @@ def names_inputs(options: TableOptions) -> bool:
 
 def roles_unless_images(table: Table, sample: list[list[Any]], options: TableOptions, note: Note) -> ColumnRoles:
     """As `assign_roles`. Raises `HoldsImages` where that would pass images over, or serve their names as text."""
-    if names_inputs(options) or options.own_labels_flag or not (found := _with_images(table, sample)):
+    if options.own_labels_flag or options.tuning_columns or not (found := _with_images(table, sample)):
         return assign_roles(table, sample, options, note)
-    if not with_image_bytes(table, sample):
-        try:
-            roles = assign_roles(table, sample, options, lambda _: None)
-        except SettingsError:
-            pass
-        else:
-            has_own_input = roles.label or any(loose(name) in TEXT_COLUMNS for name in roles.columns)
-            if has_own_input and not set(roles.text) & set(found):
-                note(f"The images in {listed(found)} are not served. To serve them, set --image-column.")
-                return assign_roles(table, sample, options, note)
-    raise HoldsImages(
-        f"{table.path} names image files in {found[0]!r}, which a stream does not read. Leave out --stream or, to "
-        "serve the table alone, name its columns with --text or --features."
-    )
+    if not names_inputs(options) and not _has_own_input(table, sample, options, found):
+        raise HoldsImages(
+            f"{table.path} names image files in {found[0]!r}, which a stream does not read. Leave out --stream or, to "
+            "serve the table alone, name its columns with --text or --features."
+        )
+    roles = assign_roles(table, sample, options, note)
+    if unserved := [name for name in found if name not in roles.columns]:
+        advice = f"To serve them, set --image-column {unserved[0]!r}, and leave out any --stream."
+        message = f"The images in {listed(unserved)} are not served. {advice}"
+        note(message if names_inputs(options) else Caution(message))
+    return roles
+
+
+def _has_own_input(table: Table, sample: list[list[Any]], options: TableOptions, images: list[str]) -> bool:
+    """Whether it is a table of texts or numbers that only mentions some files."""
+    if is_metadata(table.path.name) or with_image_bytes(table, sample):
+        return False
+    try:
+        roles = assign_roles(table, sample, options, lambda _: None)
+    except SettingsError:
+        return False
+    is_plain = bool(roles.label) or any(loose(name) in TEXT_COLUMNS for name in roles.columns)
+    return is_plain and not set(roles.text) & set(images)
 
 
 def image_column(table: Table, sample: list[list[Any]], named: str | None) -> str:
@@ -66,8 +75,8 @@ def image_column(table: Table, sample: list[list[Any]], named: str | None) -> st
         )
     if not found:
         raise SettingsError(
-            f"The options for images need a column of images or of their file names, and {table.path} shows none among "
-            f"{listed(table.columns)}. Name it with --image-column, or leave those options out."
+            f"{table.path} shows no column of images or of their file names among {listed(table.columns)}. Name it "
+            "with --image-column. To serve the table alone, name its file, with no option for images."
         )
     return found[0]
 
@@ -113,9 +122,9 @@ def _with_images(table: Table, sample: list[list[Any]]) -> list[str]:
 
 
 def _names_images(cells: list[Any]) -> bool:
-    """Not texts that happen to end in one, nor addresses, which nothing here would fetch."""
+    """By their endings. Addresses do not count, since nothing here would fetch them."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str) and not is_missing(cell)]
-    names = [text for text in texts if text.lower().endswith(IMAGE_ENDINGS) and "://" not in text]
+    names = [text for text in texts if is_image(text) and "://" not in text]
     return len(names) > len(texts) / 2
 
 

@@ -13,6 +13,7 @@ from batchwire_server.sources.images.labelled.columns import (
     names_inputs,
     with_companions,
 )
+from batchwire_server.sources.images.listing import is_metadata
 from batchwire_server.sources.images.options import ImageColumnOptions
 from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.conversion import Conversion
@@ -35,13 +36,20 @@ class ImageConversion(Conversion):
         return super().run(writer)
 
     def _open(self, at: int, wanted: Sequence[str]) -> Table:
+        # Each metadata file of Hugging Face's layout names its images from its own folder.
+        folder, _, name = self._names[at].rpartition("/")
+        self._folder = f"{folder}/" if folder and is_metadata(name) else ""
         return super()._open(at, [*wanted, *filter(None, [self._options.image_column])])
 
     def _roles(self, table: Table, sample: list[list[Any]]) -> ColumnRoles:
         options = self._options
         self._image = image_column(table, sample, options.image_column)
-        holds_bytes = any(isinstance(cell, bytes) for cell in sample[table.position(self._image)])
-        self._kept_as = IMAGE_BYTES if holds_bytes else FILE_NAMES
+        if all(map(is_missing, images := sample[table.position(self._image)])):
+            raise SettingsError(
+                f"{table.path} has nothing in {self._image!r}. Name the column of images, or of their file names, with "
+                f"--image-column: {listed(table.columns)}."
+            )
+        self._kept_as = IMAGE_BYTES if any(isinstance(cell, bytes) for cell in images) else FILE_NAMES
         if not (options.label or default_label(table)) and (label := _only_label(table, sample, self._image, options)):
             options = options.model_copy(update={"label": [label]})
         options = with_companions(options, table, self._image, self._note)
@@ -61,7 +69,7 @@ class ImageConversion(Conversion):
     def _parse(self, parser: RowParser, cells: Sequence[Any]) -> ParsedRow:
         image = cells[-1]
         if self._kept_as == FILE_NAMES and type(image) in (str, int) and not is_missing(image):
-            image = str(image).encode(errors="replace")
+            image = f"{self._folder}{image}".encode(errors="replace")
         elif self._kept_as == FILE_NAMES or not isinstance(image, bytes):
             wanted = "the name of an image" if self._kept_as == FILE_NAMES else "the bytes of an image"
             raise BadRow(f"column {self._image!r}: {unexpected(wanted, image)}")

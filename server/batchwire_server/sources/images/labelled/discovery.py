@@ -49,8 +49,8 @@ def find_table(root: Path, options: ImageColumnOptions) -> tuple[Path, Listing] 
         return (root / tables[0], listing) if metadata or (len(tables) == 1 and (is_asked or not folders)) else None
     name = min(naming, key=lambda name: ("train" not in splits_in([name]), "submission" in name.lower(), name))
     if len(naming) > 1 or (has_splits and not metadata):
-        found = naming[name].folders
-        own = [folder for folder in found if splits_in([folder]) == (splits_in([name]) or {"train"})] or found
+        places = naming[name].folders
+        own = [folder for folder in places if splits_in([folder]) == (splits_in([name]) or {"train"})] or places
         raise SettingsError(
             f"{root} has several splits or tables: {listed([*folders, *naming], 8)}. Serve one table at a time, as in: "
             f"{quote(str(root / name))} --images {quote(str(root / own[0] if len(own) == 1 else root))}"

@@ -37,16 +37,21 @@ class Finder:
     def _like(self, name: str) -> list[int]:
         if (index := self._exact.get(name)) is not None:
             return [index]
-        ending = f"/{name.casefold()}"
-        paths = {at: f"/{self.names[at].casefold()}" for at in self._by_stem.get(_stem(ending), ())}
+        ending = f"/{_folded(name)}"
+        paths = {at: f"/{_folded(self.names[at])}" for at in self._by_stem.get(_stem(ending), ())}
         return [at for at, path in paths.items() if path.endswith(ending) or path.rpartition(".")[0].endswith(ending)]
 
     @cached_property
     def _by_stem(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            found.setdefault(_stem(name.casefold()), []).append(index)
+            found.setdefault(_stem(_folded(name)), []).append(index)
         return found
+
+
+def _folded(path: str) -> str:
+    """Windows ignores case, and a pasted name may have no-break spaces."""
+    return " ".join(path.casefold().split())
 
 
 def _stem(path: str) -> str:
@@ -63,7 +68,7 @@ def match(table: str, names: Sequence[str], listing: Listing, folder: str, *, sk
             raise SettingsError(f"{table} names {name!r}, which may be any of {_choices(paths, folder)}")
         if files:
             found[row] = files[0]
-    if missing := [names[row] for row in np.flatnonzero(found < 0)]:
+    if missing := [names[row] for row in np.flatnonzero(found < 0).tolist()]:
         problem = (
             f"{len(missing):,} of the {len(names):,} rows of {table} name no image in {folder}: {listed(missing, 3)}."
         )

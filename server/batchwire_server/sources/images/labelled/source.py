@@ -1,5 +1,6 @@
 """The pipeline of a table of images."""
 
+import os
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -70,7 +71,8 @@ def load(options: ImageSourceOptions, cache_dir: Path, names: list[str] | None, 
 
 def class_names(table: str, cache_dir: Path) -> list[str]:
     """Those of a table of images, in the order of their ids."""
-    found = converted(ImageColumnOptions(source=table), load_encoder(None, None), cache_dir, ImageConversion)
+    options = ImageColumnOptions.model_construct(source=table)
+    found = converted(options, load_encoder(None, None), cache_dir, ImageConversion)
     if found.facts.label_names is None:
         raise SettingsError(f"--labels-from needs classes, and {shown(table)} has none in its label column.")
     return found.facts.label_names
@@ -82,8 +84,12 @@ def _for_the_table(options: ImageSourceOptions) -> ImageColumnOptions:
 
 
 def _folder_of(source: str) -> str:
+    """The one that holds the table, or in which its glob begins."""
     first = list_files(source, note=lambda _: None)[0]
-    return first.url.partition("::")[0].removesuffix(first.name) or "."
+    folder = first.url.partition("::")[0].removesuffix(first.name)
+    if first.is_local:
+        return os.path.normpath(folder)
+    return "/".join(source.split("/")[: folder.count("/")])  # With the password, if any.
 
 
 def _listing(folder: str, cache_dir: Path) -> Listing:
