@@ -38,8 +38,8 @@ def refusal(folder, name, content=None, **options):
 
 
 def advised(message, choice=0):
-    """The options that a message's last sentence of advice sets, as a shell would read them. "or" parts the choices."""
-    advice = re.findall(r"[Ss]et (--.*?)(?:\.$|\. [A-Z])", message)[-1]
+    """The options that a message's first advice sets, as a shell would read them. "or" parts the choices."""
+    advice = re.findall(r"[Ss]et (--.*?)(?:\.$|\. [A-Z])", message)[0]
     words = shlex.split(re.split(r" or (?=--)", advice)[choice])
     options = {}
     for flag, value in zip(words[::2], words[1::2], strict=True):

@@ -16,6 +16,7 @@ from pydantic import create_model
 from pydantic.fields import FieldInfo
 
 from batchwire.errors import SettingsError
+from batchwire_server.sources.feature_orders import FeatureColumns, FeatureOrders
 from batchwire_server.sources.images.options import ImageSourceOptions
 from batchwire_server.sources.options import SourceOptions
 from batchwire_server.sources.python.options import PythonOptions
@@ -46,6 +47,7 @@ class Opened(NamedTuple):
 
     samples: "Pipeline"
     finish: Callable[["Pipeline"], "Pipeline"] = lambda samples: samples
+    features: FeatureColumns | None = None
 
 
 class OtherKind(SettingsError):
@@ -56,11 +58,19 @@ class OtherKind(SettingsError):
 
 def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
     """All of a source's samples, whatever its `holdout`."""
-    samples, finish = open_source(config, cache_dir)
-    return finish(samples)
+    opened = open_source(config, cache_dir, FeatureOrders())
+    return opened.finish(opened.samples)
 
 
-def open_source(config: SourceOptions, cache_dir: Path) -> Opened:
+def open_source(config: SourceOptions, cache_dir: Path, orders: FeatureOrders) -> Opened:
+    """A table's features are known only once it is open, so one that needs another order is opened twice."""
+    opened = _open(config, cache_dir)
+    if opened.features and (features := orders.other_order(config.source, opened.features)):
+        return _open(config.model_copy(update={"features": features}), cache_dir)
+    return opened
+
+
+def _open(config: SourceOptions, cache_dir: Path) -> Opened:
     try:
         return _open_as(next(folder for folder in KINDS if _module(folder).claims(config)), config, cache_dir)
     except OtherKind as found:

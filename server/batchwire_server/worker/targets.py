@@ -14,6 +14,7 @@ from batchwire_server.config.targets import MixConfig, Pickled, Target, python_o
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
+from batchwire_server.sources.feature_orders import FeatureOrders
 from batchwire_server.sources.python import source as python
 from batchwire_server.sources.python.building import seed_globals
 from batchwire_server.sources.python.offer import Offer
@@ -35,12 +36,13 @@ def load_targets(
 ) -> Loaded:
     loaded: dict[str, Pipeline] = {}
     offers: dict[str, Offer] = {}
+    orders = FeatureOrders()
     bounds[cache_dir] = cache_mb
     for name, target in sorted(targets.items(), key=lambda item: isinstance(item[1], MixConfig)):
         try:
             if isinstance(target, MixConfig):
                 _check_called(target, offers)
-            pipelines, offers[name] = _load(name, target, loaded, cache_dir, params)
+            pipelines, offers[name] = _load(name, target, loaded, cache_dir, params, orders)
             for other in (loaded.keys() | targets.keys() - {name}) & pipelines.keys():
                 raise SettingsError(f"one of its loaders would be named {other!r}, as another dataset is.")
             loaded |= pipelines
@@ -106,7 +108,12 @@ def _without_secrets(text: str, target: Target) -> str:
 
 
 def _load(
-    name: str, target: Target, loaded: dict[str, Pipeline], cache_dir: Path, params: Params | None
+    name: str,
+    target: Target,
+    loaded: dict[str, Pipeline],
+    cache_dir: Path,
+    params: Params | None,
+    orders: FeatureOrders,
 ) -> tuple[dict[str, Pipeline], Offer]:
     seed_globals()
     if (options := python_options(target)) and options.holdout:
@@ -125,7 +132,7 @@ def _load(
         parts = {part: loaded[part] for part in target.mix}
         pipelines = {name: mix(parts, target.mix, epoch_size=target.epoch_size, schedule=target.schedule)}
     else:
-        samples, finish = open_source(target, cache_dir)
+        samples, finish, _ = open_source(target, cache_dir, orders)
         sides = {name: samples} if target.holdout is None else split(name, samples, target.holdout)
         pipelines = {side: finish(pipeline) for side, pipeline in sides.items()}
     return pipelines, Offer(datasets=tuple(pipelines), shape={"loader": name})

@@ -20,6 +20,7 @@ from batchwire_server.sources.images import source as image_folders
 from batchwire_server.sources.images.dataset import ImageCollate, collate_images
 from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
 from batchwire_server.sources.images.options import later_options, wants_images
+from batchwire_server.sources.registry import Opened
 from batchwire_server.sources.shards.dataset import ImageShards, TableShards
 from batchwire_server.sources.shards.formats import TAR_ENDING
 from batchwire_server.sources.shards.numbering import numbered
@@ -33,7 +34,7 @@ from batchwire_server.sources.tables.discovery import table_shards
 from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
-from batchwire_server.sources.tables.source import shared_labels
+from batchwire_server.sources.tables.source import feature_columns, shared_labels
 from batchwire_server.sources.tables.tuning.task import tuning_recipe
 from batchwire_server.transforms.pack import packed
 
@@ -44,7 +45,7 @@ _RECIPE_OPTIONS = (
     *("max_length", "format", "encoding", "separator", "header", "skip_lines", "quotes", "decimal"),
     *("resize", "crop", "center_crop", "flip"),
 )
-_LATER_OPTIONS = ("records", "escapes")  # Each counts only where it is set.
+_LATER_OPTIONS = ("records", "escapes", "categories", "missing")  # Each counts only where it is set.
 
 _log = logging.getLogger("batchwire")
 
@@ -61,7 +62,7 @@ def recognizes(source: str) -> bool:
     return any(TAR_ENDING.search(text) for text in (source, source.partition("?")[0]))
 
 
-def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
+def load(options: ShardOptions, cache_dir: Path) -> Opened:
     """Reads the listing and the top of one shard. Leaves no thread or open reader behind, so a fork may follow."""
     if options.stream is False:
         raise SettingsError(
@@ -110,9 +111,11 @@ def load(options: ShardOptions, cache_dir: Path) -> Pipeline:
         decode=encoder.decode if roles.has_text or options.tokenizer else None,
     )
     if options.pack is None:
-        return pipeline
+        has_order = found.image is None and not TAR_ENDING.search(files[0].name)  # Else `labels_from` is no table.
+        features = roles.features if has_order else ()
+        return Opened(pipeline, features=feature_columns(features, _as_table(options), encoder, cache_dir))
     separator = None if roles.tuning else encoder.separator  # An example has its own ending.
-    return packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=separator)
+    return Opened(packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=separator))
 
 
 def _files(options: ShardOptions) -> list[StoredFile]:
@@ -138,9 +141,12 @@ def _known_labels(
     has_images = wants_images(options) or TAR_ENDING.search(files[0].name)
     if has_images or image_folders.recognizes(options.labels_from):
         return options, list(map(class_name, image_folders.shared_names(options.labels_from, cache_dir)))
-    as_table = TableOptions(**options.model_dump(exclude_unset=True, include=set(TableOptions.model_fields)))
-    as_table, names = shared_labels(as_table, encoder, cache_dir)
+    as_table, names = shared_labels(_as_table(options), encoder, cache_dir)
     return options.model_copy(update={"label_kind": as_table.label_kind}), names
+
+
+def _as_table(options: ShardOptions) -> TableOptions:
+    return TableOptions(**options.model_dump(exclude_unset=True, include=set(TableOptions.model_fields)))
 
 
 def _recipe(options: ShardOptions, found: Survey, encoder: Encoder) -> str:

@@ -43,6 +43,7 @@ class Facts(NamedTuple):
     has_text: bool
     notes: list[str]
     warnings: list[str]
+    features: Sequence[str] = ()  # The columns, in the order that they are served.
 
 
 @dataclass(frozen=True)

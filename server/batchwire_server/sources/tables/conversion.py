@@ -26,7 +26,7 @@ from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import ColumnRoles, named_columns
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
-from batchwire_server.sources.tables.table import BadRow, Table, listed
+from batchwire_server.sources.tables.table import SAMPLE_ROWS, BadRow, Table, listed
 
 # A tokenizer holds about a hundred bytes for each token of a chunk, so these bound the memory of an import.
 _CHUNK_ROWS = 2048
@@ -46,6 +46,7 @@ class Conversion:
         self._options, self._encoder, self._known_labels = options, encoder, known_labels
         self._notes: dict[str, None] = {}
         self._faults: list[str] = []
+        self._has_good_rows = False
         self._skipped = self._cut = self._lost_labels = 0
         self._doubts: Counter[str] = Counter()
 
@@ -84,7 +85,7 @@ class Conversion:
             notes.append("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
         if self._skipped:
             warnings.append(f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults))
-        return Facts(digest, roles.label_kind, names, roles.has_text, notes, warnings)
+        return Facts(digest, roles.label_kind, names, roles.has_text, notes, warnings, roles.features)
 
     def _note(self, message: str) -> None:
         self._notes[message] = None
@@ -137,6 +138,8 @@ class Conversion:
                         continue
                     except SettingsError as error:
                         raise SettingsError(f"{table.place(number)}, column {listed(roles.label)}: {error}") from None
+                    self._has_good_rows = True
+                    self._stop_at_fault()
                     chunk.append(parsed)
                     size += parsed.size
                     if size > _CHUNK_SIZE or len(chunk) == _CHUNK_ROWS:
@@ -146,12 +149,20 @@ class Conversion:
         if chunk:
             yield chunk
 
+    def _stop_at_fault(self) -> None:
+        """Skipping is no advice unless it leaves rows, so a fault at the very top waits for a good row."""
+        if not self._faults or self._options.on_error == "skip":
+            return
+        if self._has_good_rows:
+            raise SettingsError(f"{self._faults[0]} To leave out such rows, set --on-error skip.") from None
+        if self._skipped == SAMPLE_ROWS:
+            raise SettingsError(f"{self._faults[0]} None of the first {SAMPLE_ROWS:,} rows can be used.") from None
+
     def _bad_row(self, message: str) -> None:
-        if self._options.on_error == "raise":
-            raise SettingsError(f"{message} To leave out such rows, set --on-error skip.") from None
         self._skipped += 1
         if len(self._faults) < _FAULTS_SHOWN:
             self._faults.append(message)
+        self._stop_at_fault()
 
     def _store(self, chunks: Iterator[list[ParsedRow]], roles: ColumnRoles, writer: CacheWriter) -> None:
         def write(fields: Fields) -> None:

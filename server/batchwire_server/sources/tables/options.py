@@ -1,6 +1,9 @@
 """The options of a table."""
 
 import codecs
+import csv
+import io
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -24,6 +27,12 @@ class TableOptions(LabelOptions, TuningOptions):
     features: list[str] = Field(
         [],
         description="A column of numbers, or of number lists. Repeat it, or give a pattern such as 'pixel*'.",
+    )
+    categories: list[str] = Field(
+        [], description="A column of categories and its values, as Sex=female,male. Each is a feature of 0 or 1."
+    )
+    missing: list[str] = Field(
+        [], description="The number, or nan, for a missing feature: 0 for all columns, or Age=28 for one. Repeatable."
     )
     label: list[str] = Field([], description="The target column. Repeat it for one 0/1 or float column per target.")
     label_kind: Literal["class", "multi", "float", "token"] | None = Field(
@@ -64,6 +73,18 @@ class TableOptions(LabelOptions, TuningOptions):
     def _column(cls, value: object) -> object:
         return str(value) if type(value) is int else value
 
+    @field_validator("categories", "missing", mode="before")
+    @classmethod
+    def _settings(cls, value: object) -> object:
+        """TOML may give one setting, a list of them, or a table by column."""
+        if isinstance(value, dict):
+            return [f"{name}={as_csv(each if isinstance(each, list) else [each])}" for name, each in value.items()]
+        if isinstance(value, str | int | float):
+            value = [value]
+        return (
+            [str(each) if type(each) in (int, float) else each for each in value] if isinstance(value, list) else value
+        )
+
     @field_validator("separator")
     @classmethod
     def _one_character(cls, value: str | None) -> str | None:
@@ -84,3 +105,9 @@ class TableOptions(LabelOptions, TuningOptions):
         except LookupError:
             raise ValueError("must be a text encoding that Python knows, such as utf-8, utf-16 or cp1252") from None
         return codecs.lookup(value).name
+
+
+def as_csv(values: Iterable[object]) -> str:
+    """Values as an option lists them: with commas between, and quotes around one that has a comma."""
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(values)
+    return line.getvalue()

@@ -1,6 +1,7 @@
 """The parser from the cells of one row to checked values, ready to be tokenized and stored."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from batchwire_server.sources.files import Note
 from batchwire_server.sources.tables.labels import Classes
 from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.table import BadRow, Table, listed
-from batchwire_server.sources.tables.values import NumberReader, as_list, as_text, as_token_ids, unexpected
+from batchwire_server.sources.tables.values import NumberReader, as_list, as_text, as_token_ids, as_words, unexpected
 
 _IGNORED = IGNORED_LABEL, str(IGNORED_LABEL)
 _BETWEEN_CLASSES = r"\s*[,;|]\s*"
@@ -63,7 +64,7 @@ class RowParser:
         try:
             for column, cell in zip(roles.text, cells, strict=False):
                 if roles.label_kind == "token":
-                    texts.append([as_text(word) for word in as_list(cell)])
+                    texts.append(as_words(cell))
                     size += 8 * len(texts[0])
                 else:
                     texts.append(as_text(as_list(cell) if column in roles.word_lists else cell))
@@ -116,15 +117,17 @@ class RowParser:
             raise BadRow(f"column {self._roles.label[0]!r}: {fault}") from None
 
     def _numbers(self, role: str, columns: list[str], cells: Sequence[Any]) -> list[float]:
-        try:
-            values = self.numbers.read_all(cells)
-        except BadRow:
+        coding, values = self._roles.coding, None
+        if coding.is_plain:
+            with suppress(BadRow):
+                values = self.numbers.read_all(cells)
+        if values is None:
+            values = []
             for column, cell in zip(columns, cells, strict=True):
                 try:
-                    self.numbers.read_all([cell])
+                    values += coding.read(column, cell, self.numbers, is_feature=role == "features")
                 except BadRow as fault:
                     raise BadRow(f"column {column!r}: {fault}") from None
-            raise
         if not values:
             raise BadRow(f"column {listed(columns, 5)}: expected numbers but found an empty list.")
         if len(values) != (width := self._widths.setdefault(role, len(values))):

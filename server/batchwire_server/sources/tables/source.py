@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.collate.tokenizer_files import load_encoder
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.sources.class_names import NotAList, class_names_in
+from batchwire_server.sources.feature_orders import FeatureColumns
 from batchwire_server.sources.registry import Opened
 from batchwire_server.sources.storage.fetched import Fetched, listing_stamp
 from batchwire_server.sources.storage.urls import shown
@@ -24,7 +26,7 @@ from batchwire_server.sources.tables.formats.partitions import partition_values
 from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import check_options
-from batchwire_server.sources.tables.table import BadRow
+from batchwire_server.sources.tables.table import BadRow, loose
 from batchwire_server.sources.tables.tuning.task import tuning_recipe
 from batchwire_server.transforms.pack import packed
 
@@ -43,9 +45,10 @@ def load(options: TableOptions, cache_dir: Path) -> Opened:
     """Converts the source if the cache lacks it. Leaves no thread or open reader behind, so a fork may follow."""
     check_options(options)
     encoder = load_encoder(options.tokenizer, options.max_length, options.end_token)
-    pipeline = pipeline_of(converted(options, encoder, cache_dir), options, encoder)
+    table = converted(options, encoder, cache_dir)
+    pipeline = pipeline_of(table, options, encoder)
     if options.pack is None:
-        return Opened(pipeline)
+        return Opened(pipeline, features=feature_columns(table.facts.features, options, encoder, cache_dir))
     separator = None if options.tuning_columns else encoder.separator  # An example has its own ending.
     return Opened(pipeline, partial(packed, row_length=options.pack, pad_value=encoder.pad_id, separator=separator))
 
@@ -78,21 +81,39 @@ def shared_labels(
     options: TableOptions, encoder: Encoder, cache_dir: Path, conversion: type[Conversion] = Conversion
 ) -> tuple[TableOptions, list[str] | None]:
     """The class names that `labels_from` gives, and the options with the kind of label that goes with them."""
-    known_labels = None
-    if options.labels_from is not None:
-        try:
-            known_labels = class_names_in(options.labels_from, class_name, cache_dir)
-        except BadRow as fault:
-            raise SettingsError(f"{shown(options.labels_from)}: {fault}") from None
-        except NotAList:
-            # With the same options as the training set, this is the same cache entry, and so costs nothing.
-            training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
-            facts = converted(training, encoder, cache_dir, conversion).facts
-            if (known_labels := facts.label_names) is None:
-                problem = f"--labels-from needs classes, and {shown(options.labels_from)} has none in its label column."
-                raise SettingsError(problem) from None
-            options = options.model_copy(update={"label_kind": facts.label_kind})
-    return options, known_labels
+    if not isinstance(found := _training(options, encoder, cache_dir, conversion), Facts):
+        return options, found
+    if found.label_names is None and not found.features:
+        origin = shown(options.labels_from or "")
+        raise SettingsError(f"--labels-from needs classes, and {origin} has none in its label column.")
+    return options.model_copy(update={"label_kind": found.label_kind}), found.label_names
+
+
+def feature_columns(
+    features: Sequence[str], options: TableOptions, encoder: Encoder, cache_dir: Path
+) -> FeatureColumns | None:
+    """`None` where there is no order to choose, or the options have chosen it."""
+    names = {loose(name): name for name in features}
+    if not 1 < len(names) == len(features) or names.keys() == set(map(loose, options.features)):
+        return None
+    found = _training(options, encoder, cache_dir, Conversion)
+    return FeatureColumns(names, list(map(loose, found.features)) if isinstance(found, Facts) else ())
+
+
+def _training(
+    options: TableOptions, encoder: Encoder, cache_dir: Path, conversion: type[Conversion]
+) -> list[str] | Facts | None:
+    """What `labels_from` holds: a list of names, or a table."""
+    if options.labels_from is None:
+        return None
+    try:
+        return class_names_in(options.labels_from, class_name, cache_dir)
+    except BadRow as fault:
+        raise SettingsError(f"{shown(options.labels_from)}: {fault}") from None
+    except NotAList:
+        # With the same options as the training set, this is the same cache entry, and so costs nothing.
+        training = options.model_copy(update={"source": options.labels_from, "labels_from": None})
+        return converted(training, encoder, cache_dir, conversion).facts
 
 
 def converted(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from batchwire_server.sources.tables.table import BadRow, shown
 
 MAX_TOKEN_ID = 2**31 - 1
-_MAX_FLOAT = float(np.finfo(np.float32).max)
+MAX_FLOAT = float(np.finfo(np.float32).max)
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM = rf"""{_QUOTED}|[^\s,\[\]'"]++"""
@@ -23,11 +23,35 @@ _ITEMS = re.compile(_ITEM)
 # A list as Python or NumPy prints it.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
 _PLAIN_IDS = re.compile(r"\[?\s*+[0-9]{1,9}+(?:(?:\s*+,\s*+|\s++)[0-9]{1,9}+)*+\s*+\]?")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?")  # Nearly every cell of a wide table.
 _SPELLINGS = {
     name: re.compile(
         rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
     )
     for name, mark, group in (("point", r"\.", ","), ("comma", ",", "."))
+}
+_CURRENCY = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
+_WITH_UNIT = re.compile(
+    rf"(?P<sign>[-+]?) ?(?P<unit>{_CURRENCY}) ?(?P<digits>[-+(]?[\d.,][\d.,' ]*\)?)"
+    rf"|(?P<first>[-+]?[\d.,][\d.,' ]*?) ?(?P<last>{_CURRENCY}|%)"
+)
+_NO_NUMBER = {
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "#n/a",
+    "<na>",
+    "nan",
+    "null",
+    "none",
+    "\\n",
+    "?",
+    "-",
+    "--",
+    ".",
+    "\u2013",
+    "\u2014",
 }
 
 
@@ -52,9 +76,17 @@ def as_text(cell: Any) -> str:
         return str(cell)
     if isinstance(cell, float | bool) and cell == cell:
         raise BadRow(f"expected text but found {cell}, which was saved without its spelling. Save it as a string.")
-    if isinstance(cell, list) and (not cell or any(isinstance(word, str | bytes) for word in cell)):
-        return " ".join(map(_as_word, cell))
+    if isinstance(cell, list):
+        return " ".join(as_words(cell))
     raise unexpected("text", cell)
+
+
+def as_words(cell: Any) -> list[str]:
+    """A list of nothing but numbers is more likely token ids, and is refused."""
+    items = as_list(cell)
+    if items and (not any(isinstance(item, str | bytes) for item in items) or list in set(map(type, items))):
+        raise unexpected("text", cell)
+    return list(map(as_text, items))
 
 
 def looks_like_list(cell: Any) -> bool:
@@ -107,11 +139,27 @@ def whole_number(cell: Any) -> int | None:
 
 
 def is_number(cell: Any) -> bool:
-    return bool(_readings(cell)) if isinstance(cell, str) else isinstance(cell, int | float | Decimal)
+    if isinstance(cell, str):
+        return bool(_PLAIN_NUMBER.fullmatch(cell) or _readings(cell))
+    return isinstance(cell, int | float | Decimal)
 
 
 def is_missing(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_no_number(cell: Any) -> bool:
+    """Whether a cell is one of the ways in which people and programs say that a number is missing."""
+    if isinstance(cell, str):
+        return len(cell) < 20 and cell.strip().lower() in _NO_NUMBER
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def unit_of(cell: Any) -> str:
+    """The currency or the percent sign beside a number."""
+    return (
+        _split_unit(cell)[1] if isinstance(cell, str) and len(cell) < 40 and not _PLAIN_NUMBER.fullmatch(cell) else ""
+    )
 
 
 def unexpected(wanted: str, cell: Any) -> BadRow:
@@ -133,7 +181,7 @@ class NumberReader:
         try:
             if self.mark == "point" or not any(type(cell) is str and "." in cell for cell in cells):
                 values = list(map(float, cells))
-                if sum(map(abs, values)) < _MAX_FLOAT:
+                if sum(map(abs, values)) < MAX_FLOAT:
                     return values
         except (TypeError, ValueError, OverflowError):
             pass
@@ -152,7 +200,7 @@ class NumberReader:
         if not is_number(cell):
             raise unexpected("a number", cell)
         value = self._spelled(cell) if isinstance(cell, str) else cell
-        if value != value or abs(value) >= _MAX_FLOAT:
+        if value != value or abs(value) >= MAX_FLOAT:
             raise unexpected("a finite number that fits float32", cell)
         return float(value)
 
@@ -183,18 +231,27 @@ def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that it fits."""
     if len(cell) > 100:
         return {}
-    text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
+    text, unit = _split_unit(cell)
     return {
         name: float(re.sub("[, ']", "", text) if name == "point" else re.sub("[. ']", "", text).replace(",", "."))
+        / (100 if unit == "%" else 1)
         for name, spelling in _SPELLINGS.items()
         if spelling.fullmatch(text)
     }
 
 
-def _as_word(item: Any) -> str:
-    if isinstance(item, list):
-        raise unexpected("a word", item)
-    return as_text(item)
+def _split_unit(cell: str) -> tuple[str, str]:
+    """A number's own characters, and its unit. Accountants put a negative amount in brackets."""
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
+    is_bracketed = text.startswith("(") and text.endswith(")")
+    if not (found := _WITH_UNIT.fullmatch(text[1:-1] if is_bracketed else text)) or (
+        is_bracketed and found["last"] == "%"
+    ):
+        return text, ""
+    digits = found["first"] or found["digits"].strip()
+    if digits.startswith("(") and digits.endswith(")"):
+        digits = f"-{digits[1:-1]}"
+    return "-" * is_bracketed + (found["sign"] or "") + digits, found["unit"] or found["last"]
 
 
 def _token_id(item: Any) -> int:
