@@ -10,7 +10,7 @@ from batchwire_server.sources.files import MAX_ROW_SIZE, TextFile, named_format
 from batchwire_server.sources.storage.fetched import Fetched
 from batchwire_server.sources.storage.listing import store_of, stored
 from batchwire_server.sources.storage.urls import local_path, shown
-from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, detect_layout
+from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, Evidence, detect_layout
 
 
 class NotAList(SettingsError):
@@ -43,7 +43,7 @@ def read_class_names(path: Path, spell: Callable[[str | int], str]) -> list[str]
         raise NotAList(f"Cannot read class names from {path}: {error}.") from None
     is_table = len(text) > MAX_ROW_SIZE or (kind == "text" and any("\t" in line for line in items))
     if kind == "text" and not is_table:
-        is_table = detect_layout(text.split("\n", HEAD_LINES)[:HEAD_LINES]).evidence == "sure"
+        is_table = detect_layout(text.split("\n", HEAD_LINES)[:HEAD_LINES]).evidence >= Evidence.LIKELY
     if is_table or not isinstance(items, list) or not all(isinstance(item, str | int) for item in items):
         raise NotAList(f"{path} does not hold a list of names.")
     if kind == "text" and len("\n".join(items).splitlines()) > len(items):

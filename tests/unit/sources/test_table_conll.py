@@ -35,6 +35,9 @@ DIALECTS = {
     "tab-between-sentences.txt": conll(gap="\t\n\n"),
     "windows.txt": PLAIN.replace("\n", "\r\n").encode("utf-16"),
     "spreadsheet.txt": PLAIN.replace('"', '""""').replace(",", '","').replace("\n\n", "\n\t\n").encode("cp1252"),
+    "commas.csv": PLAIN.replace('"', '""""').replace(",", '","').replace("\t", ",").replace("\n\n", "\n,\n"),
+    "semicolons.txt": PLAIN.replace('"', '""""').replace("\t", ";"),
+    "tag-first.bio": conll("{tag}\t{word}"),
     "header.tsv": "Word\tTag\n" + PLAIN,
     "title.txt": "Tagged on Monday by us\n\n" + PLAIN,
     "2003.txt": "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN B-NP {tag}") + "\n-DOCSTART- -X- -X- O\n\n",
@@ -115,6 +118,12 @@ def test_tags_of_an_unknown_kind_get_a_warning(tmp_path, stream, caplog):
 )
 def test_other_text_stays_a_sample_a_line(tmp_path, content):
     assert served(tmp_path, "a.txt", content) == [(line,) for line in content.split("\n") if line]
+
+
+def test_a_table_of_words_stays_a_table(tmp_path, caplog):
+    assert served(tmp_path, "a.csv", "text,label\nMira,B-PER\nran,O\n") == [("Mira", "B-PER"), ("ran", "O")]
+    assert len(served(tmp_path, "b.tsv", "text\tlabel\ncat\tNOUN\ndog\tNOUN\n\ngo\tVERB\nsee\tVERB\n")) == 4
+    assert "set --format conll" in warnings(caplog)
 
 
 def test_a_named_format_overrules_the_look_of_a_file(tmp_path):

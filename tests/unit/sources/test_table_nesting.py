@@ -57,6 +57,12 @@ def test_an_outer_field_never_stands_in_for_an_inner_one(tmp_path):
     assert "record 3: column 'id': expected text but found no value" in message
 
 
+def test_an_outer_field_is_no_label_for_repeating(tmp_path):
+    options = {"records": "data.paragraphs", "text": ["context", "title"]}
+    content = json.dumps({"version": "v2", "data": [{"title": "Oak", "paragraphs": [{"context": "one"}] * 2}]})
+    assert served(tmp_path, "a.json", content, **options) == [("one", "Oak")] * 2
+
+
 @both_ways
 def test_objects_with_an_empty_list_are_counted(tmp_path, stream, caplog):
     options = {"records": "data.paragraphs.qas.answers", "text": ["question", "text"], "stream": stream}

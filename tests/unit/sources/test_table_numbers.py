@@ -116,6 +116,7 @@ def test_a_validation_file_is_coded_as_the_training_file_is(tmp_path, stream):
         ([0, 1, 30], 0),
         ([0, 0, 2], 1),
     ]
+    assert served(tmp_path, "bare.csv", "Survived,Sex,Age\n1,,\n", **options) == [([0, 0, 30], 1)]
     message = refusal(tmp_path, "test.csv", "Survived,Sex,Age\n0,male,1\n1,other,2\n", **options)
     assert "line 3: column 'Sex'" in message
     assert served(tmp_path, "test.csv", **options | advised(message))[1][0] == [0, 0, 1, 2]

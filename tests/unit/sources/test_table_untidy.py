@@ -6,6 +6,7 @@ import io
 import pytest
 
 from batchwire_server.pipeline.streams.sharded import DamagedShard
+from tests.support.files import write
 from tests.support.tables import both_ways, refusal, served, warnings
 
 QUOTED = [('She said "no", twice', 0), ('5"', 1), ("plain", 0)]
@@ -92,10 +93,17 @@ def test_a_row_of_totals_gets_a_warning(tmp_path, content, line, stream, caplog)
 
 
 def test_a_stream_warns_of_totals_when_it_comes_to_them(tmp_path, caplog):
-    for name, last in (("1.csv", "two"), ("late.csv", "Total")):
-        (tmp_path / name).write_text(f"text,label\none,1\n{last},2\n")
-    served(tmp_path, "*.csv", stream=True)
-    assert "late.csv, line 3" in warnings(caplog)
+    for name, last in (("1", "two"), ("late", "Sum")):
+        write(tmp_path, f"{name}.csv", f"text,label\none,1\n{last},2\n")
+        write(tmp_path, f"{name}.jsonl", [{"text": "one", "label": 1}, {"text": last, "label": 2}])
+    for source, stream, place in (
+        ("*.csv", True, "line 3"),
+        ("*.jsonl", True, "byte 28"),
+        ("*.jsonl", False, "line 2"),
+    ):
+        caplog.clear()
+        served(tmp_path, source, stream=stream)
+        assert f"{place}: the row begins with 'Sum'" in warnings(caplog)
 
 
 def test_a_text_about_totals_gets_none(tmp_path, caplog):

@@ -4,10 +4,11 @@ import codecs
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from batchwire_server.sources.files import MAX_ROW_SIZE, begins_compressed, too_long
+from batchwire_server.sources.files import MAX_ROW_SIZE, begins_compressed, log_cautions, too_long
 from batchwire_server.sources.shards.shard_bytes import ShardBytes
 from batchwire_server.sources.tables.formats.json_rows import cells_of
 from batchwire_server.sources.tables.formats.json_scanner import parse_json
+from batchwire_server.sources.tables.formats.totals import TotalRows
 from batchwire_server.sources.tables.table import BadRow, Row, Table
 
 _BLOCK_BYTES = 4 * 2**20
@@ -46,6 +47,7 @@ class LineRange(Table):
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = None if self._paths is None else [self._paths[at] for at in positions]
+        totals = TotalRows(self)
         for offset, raw in self._lines():
             try:
                 line = raw.decode("utf-8" if offset else "utf-8-sig")
@@ -56,7 +58,13 @@ class LineRange(Table):
                 raise too_long(self.place(offset))
             if not line or line.isspace():
                 continue
-            yield offset, [line.rstrip("\r\n")] * len(positions) if paths is None else cells_of(parse_json(line), paths)
+            if paths is None:
+                yield offset, [line.rstrip("\r\n")] * len(positions)
+            else:
+                value = parse_json(line)
+                totals.see(offset, value.values() if isinstance(value, dict) else ())
+                yield offset, cells_of(value, paths)
+        totals.report(log_cautions, is_at_end=self._stop >= self._data.size)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         """A cut through CRLF makes one more blank line, which is no row."""

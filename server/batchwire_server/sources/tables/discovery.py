@@ -10,7 +10,7 @@ from batchwire_server.sources.storage.listing import list_files, not_shards
 from batchwire_server.sources.storage.stored import StoredFile
 from batchwire_server.sources.tables.formats.columnar import ColumnarTable
 from batchwire_server.sources.tables.formats.conll import ConllTable
-from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, Layout, detect_layout
+from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, Evidence, Layout, detect_layout
 from batchwire_server.sources.tables.formats.delimited import DelimitedTable
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
 from batchwire_server.sources.tables.formats.lines import LinesTable
@@ -62,7 +62,7 @@ def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], not
             raise _unknown_format(path) from None
         raise
     if kind in ("json", "jsonl"):
-        return RecordsTable.of_json(file, options.records, note) if options.records else JsonTable(file)
+        return RecordsTable.of_json(file, options.records, note) if options.records else JsonTable(file, note)
     if layout := _conll_layout(file, kind, options, wanted, note):
         return ConllTable(file, layout, note)
     if kind is None:
@@ -76,18 +76,19 @@ def _conll_layout(
     file: TextFile, kind: str | None, options: TableOptions, wanted: Sequence[str], note: Note
 ) -> Layout | None:
     """The layout of a file that is CoNLL by its name or the options, or that could be nothing else."""
-    if kind != "conll" and (options.format or kind == "csv" or options.separator not in (None, "\t", " ")):
+    if kind != "conll" and (options.format or options.separator not in (None, *"\t ,;")):
         return None
     head = file.head((options.skip_lines or 0) + HEAD_LINES, BLOCK_BYTES if kind == "conll" else _GLANCE_SIZE)
-    layout = detect_layout(head, options.skip_lines, options.header)
+    layout = detect_layout(head, options.skip_lines, options.header, options.separator)
     if kind == "conll":
         return layout
     # Only this reader has a column that the file does not name. So a later shard with no entity is read as the first.
-    is_asked = layout.evidence != "none" and "words" in wanted and not _has_words_header(head)
-    if layout.evidence == "sure" or is_asked:
+    is_asked = layout.evidence and "words" in wanted and not _has_words_header(head)
+    is_table = named_format(file.path) in ("csv", "tsv")
+    if layout.evidence >= (Evidence.SURE if is_table else Evidence.LIKELY) or is_asked:
         note(f"{file.path.name} is read as CoNLL, with a row for each sentence. Set --format if that is wrong.")
         return layout
-    if layout.evidence == "shape":
+    if layout.evidence >= (Evidence.LIKELY if kind == "csv" else Evidence.SHAPE):
         note(
             Caution(
                 f"{file.path.name} is read with a row for each line. If it has a word and its tag on each line, and "

@@ -168,7 +168,7 @@ def assign_roles(
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
         chosen += [f"tokens {tokens!r}"] if tokens else []
     rest = {name: cells for name, cells in unused().items() if cells}
-    if wants_label and not label and len(rest) == 1:
+    if wants_label and not label and len(rest) == 1 and rest.keys().isdisjoint(table.outer_columns):
         label = [
             name for name, cells in rest.items() if has_few_values(cells) and not is_no_feature(table, name, cells)
         ]

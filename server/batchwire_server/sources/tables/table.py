@@ -38,6 +38,7 @@ class Table(ABC):
     usual_labels: Sequence[str] = ()
     has_header = True  # Without one, the columns are named by their positions.
     index_columns: Sequence[str] = ()  # Those that the file marks as names or numbers of its rows.
+    outer_columns: Sequence[str] = ()  # Those of an object around the rows, whose values repeat for that reason alone.
     # The columns that come from the names of folders, each with its values in all the dataset's files.
     partitions: Mapping[str, Sequence[str]] = MappingProxyType({})
 

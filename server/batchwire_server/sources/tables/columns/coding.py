@@ -60,7 +60,8 @@ class Coding:
         known = self.categories[column]
         name = None if is_missing(cell) or cell != cell else class_name(cell)
         if name is not None and name not in known:
-            raise BadRow(f"{shown(name)} is not among its categories. Set {_categories_flag(column, [*known, name])}.")
+            flag = _categories_flag(column, [*known, name])
+            raise BadRow(f"{shown(name)} is not among its categories. Correct it, or set {flag}.")
         return [float(name == each) for each in known]
 
 

@@ -60,7 +60,7 @@ class Inputs:
 
     def choose(self, columns: Columns, label: Sequence[str]) -> tuple[list[str], str | None, list[str]]:
         """The text, the tokens and the features, of `columns`. Those have no other role, and are no row ids."""
-        filled = {name: cells for name, cells in columns.items() if cells} or columns
+        filled = {name: cells for name, cells in columns.items() if cells or self._is_coded(name)} or columns
         if not (self._categories or self._options.missing) and (found := self._text_or_tokens(filled, bool(label))):
             return *found, []
         usable = [name for name in filled if not self._is_id(name)]
@@ -115,6 +115,8 @@ class Inputs:
             f"Say which columns of {table.path} to serve, with --text, --tokens or --features, and --label. "
             f"Its columns are {listed(table.columns)}."
         )
+        if empty := [name for name in table.columns if self._values.get(name) == []]:
+            message += f" The first rows have nothing in {listed(empty, 10)}."
         if paths := self._nested(usable):
             return SettingsError(f"{message} {records_advice(paths)}")
         features = [name for name in usable if self._is_clean(name) or holds_categories(self._values[name])]
@@ -149,7 +151,8 @@ class Inputs:
         if ids:
             self._note(f"Not among the features, being row numbers or ids: {listed(ids, 10)}. --features can name one.")
         if texts:
-            self._note(Caution(f"The text in {listed(texts, 10)} is left out of the features. --text would serve it."))
+            advice = "To serve both, name the text with --text and the numbers with --features."
+            self._note(Caution(f"The text in {listed(texts, 10)} is left out. {advice}"))
 
     def _nested(self, names: Sequence[str]) -> list[str]:
         above = f"{self._options.records}." if self._options.records else ""
@@ -158,10 +161,15 @@ class Inputs:
         ]
 
     def _is_id(self, name: str) -> bool:
-        return name not in self._categories and is_no_feature(self._table, name, self._values[name])
+        return not self._is_coded(name) and is_no_feature(self._table, name, self._values[name])
 
     def _is_feature(self, name: str) -> bool:
-        return name in self._categories or holds_numbers(self._values[name])
+        return self._is_coded(name) or holds_numbers(self._values[name])
+
+    def _is_coded(self, name: str) -> bool:
+        """Whether an option names it as a feature. A small validation file may have nothing in it."""
+        filled = (loose(setting.rpartition("=")[0]) for setting in self._options.missing if "=" in setting)
+        return name in self._categories or loose(name) in filled
 
     def _is_clean(self, name: str) -> bool:
         """Whether it is a feature with no more than a stray fault, unlike a column of ticket numbers."""

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import islice
 
 from batchwire_server.sources.files import MAX_ROW_SIZE, Caution, Note, TextFile, too_long
-from batchwire_server.sources.tables.formats.conll_layout import DOCUMENT_MARK, NOT_A_WORD, Layout, is_gap
+from batchwire_server.sources.tables.formats.conll_layout import DOCUMENT_MARK, NOT_A_WORD, Layout
 from batchwire_server.sources.tables.table import BadRow, Row, Table, listed, shown
 
 _LONGEST_SENTENCE = 200  # Words. A file that is one longer sentence has more likely lost its blank lines.
@@ -47,8 +47,8 @@ class ConllTable(Table):
         size = 0
         for number, line in islice(enumerate(lines, 1), layout.first_line, None):
             line = line.removeprefix("\ufeff") or line  # Files joined end to end keep the byte-order mark of each.
-            if is_gap(line) or DOCUMENT_MARK.match(line):
-                if not is_gap(line):
+            if (is_mark := DOCUMENT_MARK.match(line)) or layout.is_gap(line):
+                if is_mark:
                     left_out["-DOCSTART- lines"] += 1
                 if sentence:
                     yield sentence

@@ -1,11 +1,12 @@
 """The columns of a CoNLL file, and whether a file is one, detected from its first lines."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import groupby
-from typing import Literal
 
 from batchwire_server.sources.tables.table import loose
 
@@ -14,6 +15,7 @@ DOCUMENT_MARK = re.compile(r'"?-DOCSTART-')
 NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ranges, whose words follow, and its empty nodes.
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _SPAN_TAG = re.compile(r"O|[BIESLUM]([-_]\S+)?")
+_ENTITY_TAG = re.compile(r"[BI][-_][^\W\d]")
 _CHUNK_TAG = re.compile(r"[BIES]-(NP|VP|PP)")
 _PART_OF_SPEECH = re.compile(r"NOUN|VERB|PROPN|PUNCT|DET|ADP|PRON|NN[SP]?|VB[DGNPZ]?|DT|JJ|PRP")
 _COMMENT = re.compile(r'"?#(#*[ \t]|#*\s*$|(begin|end) document|\w+ ?=)')
@@ -23,13 +25,24 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _SPACES = re.compile(r"[ \t]+")  # Not any white space: a no-break space may be a word.
 _WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
 _MAX_TITLE_LINES = 5
+_LONGEST_LONE_SENTENCE = 50  # Words. A longer file with no blank line is a list of words.
+
+
+class Evidence(IntEnum):
+    """How far a file's lines show that it is CoNLL."""
+
+    NONE = 0
+    FITS = 1  # They can be read so.
+    SHAPE = 2  # Words and recurring values, in blocks.
+    LIKELY = 3  # The values are tags, though a table of words might have those too.
+    SURE = 4
 
 
 @dataclass(frozen=True)
 class Layout:
     """What the lines of a CoNLL file hold."""
 
-    has_tabs: bool
+    separator: str  # A space stands for any run of spaces and tabs.
     is_quoted: bool = False  # As a spreadsheet saves it.
     names: list[str] = field(default_factory=list)
     word: int = 0
@@ -40,18 +53,24 @@ class Layout:
     first_line: int = 0  # How many lines lie above the first sentence.
     header: list[str] | None = None
     title: list[str] = field(default_factory=list)
-    # "sure": nothing else has such lines. "shape": words and repeated values, in blocks. "fits": it can be read so.
-    evidence: Literal["sure", "shape", "fits", "none"] = "none"
+    evidence: Evidence = Evidence.NONE
 
     def fields(self, line: str) -> list[str]:
+        if self.separator not in " \t":
+            cells = next(csv.reader([line.rstrip(f" \r\n{self.separator}")], delimiter=self.separator), [""])
+            return [cell.strip(" ") for cell in cells] or [""]
         line = line.rstrip(" \t\r\n")
         fields = [each.strip(" ") for each in line.split("\t")]
-        if not self.has_tabs or (self.names and len(fields) != len(self.names)):
+        if self.separator == " " or (self.names and len(fields) != len(self.names)):
             spaced = _SPACES.split(line.lstrip(" \t"))
-            fields = spaced if not self.has_tabs or len(spaced) == len(self.names) else fields
+            fields = spaced if self.separator == " " or len(spaced) == len(self.names) else fields
         if self.is_quoted:
             return [each[1:-1].replace('""', '"') if _QUOTED.fullmatch(each) else each for each in fields]
         return fields
+
+    def is_gap(self, line: str) -> bool:
+        """A spreadsheet saves a blank line as a row of empty cells."""
+        return not line.replace('""', "").strip(f" \t\r\n{self.separator}")
 
     def is_comment(self, line: str, fields: list[str]) -> bool:
         """`#` and `#hashtag` are words too, so a line that could be a word's is one."""
@@ -63,32 +82,35 @@ class Layout:
         return not is_tagged or bool(_SETTING.match(line))
 
 
-def is_gap(line: str) -> bool:
-    return not line.strip(" \t\r\n") or line.replace('""', "").isspace()
+def detect_layout(
+    lines: Sequence[str], skip_lines: int | None = None, header: bool | None = None, separator: str | None = None
+) -> Layout:
+    """`lines` are the file's first ones."""
+    filled = [line for line in lines if line.strip() and not _COMMENT.match(line)]
+    common = [each for each in "\t;," if sum(each in line.strip() for line in filled) > len(filled) / 2]
+    choices = [separator] if separator else ["\t"] if "\t" in common else [" ", *common]
+    layouts = (_layout(Layout(each), lines, skip_lines, header) for each in choices)
+    return max(layouts, key=lambda layout: layout.evidence)
 
 
-def detect_layout(lines: Sequence[str], skip_lines: int | None = None, header: bool | None = None) -> Layout:
-    """`lines` are the file's first ones. Comments are set aside, since they may have any shape."""
-    body = {
-        at: line
-        for at, line in enumerate(lines)
-        if at >= (skip_lines or 0) and not (is_gap(line) or DOCUMENT_MARK.match(line))
-    }
-    plain = {at: line for at, line in body.items() if not _COMMENT.match(line)} or body
-    layout = Layout(has_tabs=sum("\t" in line.strip() for line in plain.values()) > len(plain) / 2)
-    if not plain:
+def _layout(layout: Layout, lines: Sequence[str], skip_lines: int | None, header: bool | None) -> Layout:
+    """Comments are set aside, since they may have any shape."""
+    is_break = [layout.is_gap(line) or bool(DOCUMENT_MARK.match(line)) for line in lines]
+    body = {at: line for at, line in enumerate(lines) if at >= (skip_lines or 0) and not is_break[at]}
+    if not (plain := {at: line for at, line in body.items() if not _COMMENT.match(line)} or body):
         return layout
     layout = replace(layout, is_quoted=_is_quoted([each for line in plain.values() for each in layout.fields(line)]))
     width = Counter(len(layout.fields(line)) for line in plain.values()).most_common(1)[0][0]
     layout = replace(layout, names=[str(at) for at in range(width)], first_line=skip_lines or 0)
     rows = {at: fields for at, line in plain.items() if len(fields := layout.fields(line)) == width}
-    spans = [at for at in range(1, width) if _are_spans([fields[at] for fields in rows.values()])]
-    layout = _below_header(replace(layout, spans=spans), plain, header, may_have_title=skip_lines is None)
-    rows = {at: fields for at, fields in rows.items() if at >= layout.first_line}
-    if not rows:
+    spans = [at for at in range(width) if _are_spans([fields[at] for fields in rows.values()])]
+    # Some corpora put the tag before the word.
+    word = next((at for at in range(width) if at not in spans), 0)
+    layout = replace(layout, word=word, spans=[at for at in spans if at != word])
+    layout = _below_header(layout, plain, header, may_have_title=skip_lines is None)
+    if not (rows := {at: fields for at, fields in rows.items() if at >= layout.first_line}):
         return layout
 
-    is_break = [is_gap(line) or bool(DOCUMENT_MARK.match(line)) for line in lines]
     blocks = (block for breaks, block in groupby(range(len(lines)), is_break.__getitem__) if not breaks)
     sentences = [words for block in blocks if (words := [rows[at] for at in block if at in rows])]
     layout = _with_names(_with_numbering(layout, sentences), lines, list(rows.values()))
@@ -135,7 +157,8 @@ def _with_numbering(layout: Layout, sentences: list[list[list[str]]]) -> Layout:
     for first in (1, 0) if len(layout.names) > 2 else ():
         counted = sum(len(each) > 0 and each[:2] == [str(first), str(first + 1)][: len(each)] for each in numbers)
         if counted > len(numbers) / 2:
-            return replace(layout, is_numbered=True, first_number=first, word=1)
+            word = next((at for at in range(1, len(layout.names)) if at not in layout.spans), 1)
+            return replace(layout, is_numbered=True, first_number=first, word=word)
     return layout
 
 
@@ -156,25 +179,24 @@ def _with_names(layout: Layout, lines: Sequence[str], rows: list[list[str]]) -> 
     return replace(layout, names=names, word=word, tags=tags, spans=spans)
 
 
-def _evidence(
-    layout: Layout, lines: Sequence[str], sentences: list[list[list[str]]]
-) -> Literal["sure", "shape", "fits", "none"]:
+def _evidence(layout: Layout, lines: Sequence[str], sentences: list[list[list[str]]]) -> Evidence:
     rows = [row for sentence in sentences for row in sentence]
     if sum(" " in row[layout.word] for row in rows) > len(rows) / 10:
-        return "none"
+        return Evidence.NONE
     if any(map(DOCUMENT_MARK.match, lines)) or (layout.is_numbered and "upos" in layout.names):
-        return "sure"
-    tags = {row[at] for row in rows for at in layout.spans if _SPAN_TAG.fullmatch(row[at])}
-    has_entities = any(tag[:2] in ("B-", "I-", "B_", "I_") for tag in tags)
-    in_blocks = len(sentences) > 1 and len(rows) >= 1.5 * len(sentences)
-    # With no blank line, only a very short file is taken for one sentence.
-    if has_entities and (len(sentences) > 1 or len(rows) <= 50):
-        return "sure"
-    if not in_blocks:
-        return "fits"
-    others = [[row[at] for row in rows] for at in range(layout.word + 1, len(layout.names))]
-    if any(column.count("O") > len(column) / 2 for column in others if set(column) <= tags):
-        return "sure"
-    if any(len(set(filter(_PART_OF_SPEECH.fullmatch, column))) > 1 for column in others):
-        return "sure"
-    return "shape" if any(len(set(column)) <= len(column) / 2 for column in others) else "fits"
+        return Evidence.SURE
+    if any(_ENTITY_TAG.match(row[at]) for row in rows for at in layout.spans):
+        if len(sentences) > 1:
+            return Evidence.SURE
+        return Evidence.LIKELY if len(rows) <= _LONGEST_LONE_SENTENCE else Evidence.FITS
+    if len(sentences) == 1 or len(rows) < 1.5 * len(sentences):
+        return Evidence.FITS
+    others = {at: [row[at] for row in rows] for at in range(len(layout.names)) if at != layout.word}
+    if any(others[at].count("O") > len(rows) / 2 for at in layout.spans):
+        return Evidence.LIKELY
+    if any(len(set(filter(_PART_OF_SPEECH.fullmatch, column))) > 1 for column in others.values()):
+        return Evidence.LIKELY
+    has_words = sum(row[layout.word].isalpha() for row in rows) > len(rows) / 2
+    has_tags = any(len(set(column)) <= len(rows) / 2 for column in others.values())
+    is_terse = not any(" " in cell for column in others.values() for cell in column)
+    return Evidence.SHAPE if has_words and has_tags and is_terse else Evidence.FITS

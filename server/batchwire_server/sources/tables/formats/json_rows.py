@@ -8,8 +8,9 @@ from itertools import islice
 from typing import Any, Literal
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, TextFile
+from batchwire_server.sources.files import BLOCK_BYTES, Note, TextFile
 from batchwire_server.sources.tables.formats.json_scanner import JsonScanner, parse_json
+from batchwire_server.sources.tables.formats.totals import TotalRows
 from batchwire_server.sources.tables.table import SAMPLE_ROWS, SAMPLE_SIZE, BadRow, Row, Table, loose, shown
 
 _WRAPPER = re.compile(r'\{\s*"[^"]*"\s*:\s*[\[{]')
@@ -28,9 +29,9 @@ class JsonTable(Table):
     Rows are objects, whose nested keys are named like `meta.label`, or lists, or bare strings.
     """
 
-    def __init__(self, file: TextFile) -> None:
+    def __init__(self, file: TextFile, note: Note) -> None:
         super().__init__(file.path, [])
-        self._file, self.encoding = file, file.encoding
+        self._file, self.encoding, self._note = file, file.encoding, note
         if (layout := json_layout(file)) == "object":
             raise _not_rows(file)
         self.is_array = layout == "array"
@@ -39,9 +40,12 @@ class JsonTable(Table):
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = [self.paths[at] for at in positions]
+        totals = TotalRows(self)
         with closing(json_values(self._file, self.is_array, progress)) as values:
             for number, value in values:
+                totals.see(number, value.values() if isinstance(value, dict) else ())
                 yield number, cells_of(value, paths)
+        totals.report(self._note)
 
     def add_key(self, name: str) -> None:
         self.paths, self.columns = [*self.paths, tuple(name.split("."))], [*self.columns, name]

@@ -48,6 +48,7 @@ class _Partitioned(Table):
         self.partitions = {column: values.get(column, ()) for column in added}
         self.is_part, self.may_group_with_points = table.is_part, table.may_group_with_points
         self.usual_text, self.usual_labels = table.usual_text, table.usual_labels
+        self.outer_columns = table.outer_columns
         self.has_header, self.index_columns = table.has_header, table.index_columns
 
     def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:

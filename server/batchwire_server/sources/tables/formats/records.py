@@ -50,6 +50,7 @@ class RecordsTable(Table):
             name = ".".join(inner)
             self.columns.append(f"{['top', *keys][int(depth)]}.{name}" if loose(name) in taken else name)
             taken.add(loose(name))
+        self.outer_columns = self.columns[sum(int(each[0]) == len(keys) for each in self._paths) :]
 
     @classmethod
     def of_json(cls, file: TextFile, path: str, note: Note) -> Self:

@@ -1,12 +1,12 @@
 """Rows that sum up the others, as a spreadsheet's last one often does. They are served, with a warning."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 from batchwire_server.sources.files import Caution, Note
 from batchwire_server.sources.tables.table import Table
-from batchwire_server.sources.tables.values import is_missing, is_number
+from batchwire_server.sources.tables.values import is_no_number, is_number
 
 _TOTAL = r"(grand |sub[- ]?)?total(s|e|es|t)?|totaal|gesamt(summe|ergebnis)?|(zwischen)?summe|合计|合計|итого"
 _NAME = re.compile(rf"\W*({_TOTAL}|sum|average|mean|all)\W*(\(.*\)\W*)?", re.IGNORECASE)
@@ -22,38 +22,32 @@ class TotalRows:
         self._table = table
         self._found: tuple[int, str] | None = None
         self._count = 0
-        self._last: tuple[int, Sequence[Any]] = 0, ()
+        self._last: tuple[int, Collection[Any]] = 0, ()
 
-    def see(self, number: int, cells: Sequence[Any]) -> None:
+    def see(self, number: int, cells: Collection[Any]) -> None:
         self._last = number, cells
-        first = cells[0] if cells else None
-        # Above the last row only a total with figures beside it counts, since "sum" may be any word in a list.
-        if isinstance(first, str) and len(first) < _MAX_LENGTH and _HINT.search(first) and _name_of(cells, strict=True):
+        first = next(iter(cells), None)
+        # Above the last row only a total counts, since "sum" or "all" may be any word in a list.
+        if isinstance(first, str) and len(first) < _MAX_LENGTH and _HINT.search(first) and _name_of(cells):
             self._count += 1
             self._found = self._found or (number, first)
 
-    def report(self, note: Note) -> None:
+    def report(self, note: Note, *, is_at_end: bool = True) -> None:
         number, cells = self._last
-        if not self._found and (name := _name_of(cells, strict=False)):
+        if not self._found and is_at_end and (name := _name_of(cells)):
             self._found, self._count = (number, name), 1
         if self._found:
             table, (number, name) = self._table, self._found
-            more = f", as are {self._count - 1:,} more like it" if self._count > 1 else ""
-            note(
-                Caution(
-                    f"{table.path.name}, {table.unit} {number}: the row begins with {name!r}, and is served as a "
-                    f"sample{more}. Remove it if it sums up other rows."
-                )
-            )
+            place = table.path.name + table.place(number).removeprefix(str(table.path))
+            more = f", and {self._count - 1:,} more are like it" if self._count > 1 else ""
+            advice = "It is read like any other. Remove it if it sums up other rows."
+            note(Caution(f"{place}: the row begins with {name!r}{more}. {advice}"))
 
 
-def _name_of(cells: Sequence[Any], *, strict: bool) -> str | None:
-    """The word that marks a row as a total."""
-    name, *rest = [cell for cell in cells if not is_missing(cell)] or [None]
-    if not isinstance(name, str) or len(name) >= _MAX_LENGTH:
+def _name_of(cells: Collection[Any]) -> str | None:
+    """The word that marks a row as a total, with nothing but figures beside it."""
+    name, *rest = [cell for cell in cells if not is_no_number(cell)] or [None]
+    if not isinstance(name, str) or len(name) >= _MAX_LENGTH or len(cells) < 2 or not all(map(is_number, rest)):
         return None
-    figures = sum(map(is_number, rest))
-    if _NAME.fullmatch(name):
-        return name if not strict or (rest and figures == len(rest)) else None
     # "Total waste of time" with one number beside it is a review.
-    return name if _GROUP.fullmatch(name) and figures == len(rest) > 1 else None
+    return name if _NAME.fullmatch(name) or (len(rest) > 1 and _GROUP.fullmatch(name)) else None
