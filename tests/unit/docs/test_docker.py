@@ -26,6 +26,18 @@ def test_the_image_copies_only_what_exists_and_is_in_the_context():
     assert re.search(r"^USER [1-9]", DOCKERFILE, re.M)
 
 
+@pytest.mark.parametrize("has_user", [False, True])
+def test_the_image_has_user_1000_whether_or_not_its_base_does(tmp_path, has_user):
+    programs = {"getent": f"exit {0 if has_user else 2}", "useradd": f"exit {4 if has_user else 0}", "install": ""}
+    for name, ending in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {name} $*\n{ending}")
+        (tmp_path / name).chmod(0o755)
+    (step,) = re.findall(r"^RUN (.*useradd.*)", DOCKERFILE, re.M)
+    done = subprocess.run(["/bin/sh", "-c", step], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert ("useradd" in done.stdout) != has_user
+    assert done.stdout.endswith("install -d -o 1000 -g 1000 /data /cache\n")
+
+
 @pytest.mark.parametrize("path", sorted(DOCKER.glob("compose*.yaml")), ids=lambda path: path.name)
 def test_compose_files_publish_on_loopback_and_use_real_commands_and_settings(path):
     commands, found = typer.main.get_command(app).commands, services(path)
