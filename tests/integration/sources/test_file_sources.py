@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from batchwire import RemoteLoader
-from batchwire.errors import DataError
+from batchwire.errors import DataError, StateError
 from tests.support import Server, assert_same, batchwire_command, http, wait_until
 from tests.support.files import word_piece, write
 from tests.support.images import encoded
@@ -202,11 +202,17 @@ def server(tmp_path_factory):
         write(folder, f"shades/red/{number:02}.jpg", data[: -20 if number == 7 else None])
     tables["recipe"] = {"source": "shades", "random_resized_crop": 400, "flip": True, "on_error": "skip"}
     tables["cached-recipe"] = {**tables["recipe"], "cache_samples": True}
-    write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": 1}\n{"text": "b"}\n')
+    write(folder, "rough/1.jsonl", '{"text": "a"}\n' * 8 + '{"text": null}\n{"text": "b"}\n')
     write(folder, "rough/2.jsonl.gz", gzip.compress(b'{"text": "c"}\n')[:-9])
     tables.update(
         {f"rough-{each}": {"source": "rough", "stream": True, "on_error": each} for each in ("raise", "skip")}
     )
+    write(folder, "ids.bin", b"".join(token.to_bytes(2, "little") for token in range(40)))
+    tables["flat"] = {"source": "ids.bin", "format": "tokens", "dtype": "uint16", "pack": 4, "holdout": 0.2}
+    write(folder, "split.jsonl", [{"ids": [row] * (1 + row % 9), "label": row % 2} for row in range(60)])
+    tables.update({f"split-{share}": {"source": "split.jsonl", "holdout": share / 100} for share in (25, 50)})
+    write(folder, "captions.csv", "file_name,caption\nred/0.png,a red one\nblue/0.png,blue\n")
+    tables["captions"] = {"source": "captions.csv", "images": "photos", "resize": 4}
     rest = '[datasets.both]\nmix = {csv = 3, validation = 1}\nepoch_size = 24\n[server]\ncache_dir = "cache"\n'
     with Server(write(folder, "batchwire.toml", toml(tables) + rest)) as server:
         yield server
@@ -347,3 +353,29 @@ def own_memory(process):
     if not psutil.LINUX:
         pytest.skip("reads /proc")
     return sum(part.private_dirty for part in process.memory_maps() if not part.path.endswith(".arrow")) / 1e6
+
+
+def test_a_holdout_is_the_same_for_every_seed_and_epoch_and_takes_only_its_own_states(server):
+    def rows(name, epoch=0, **settings):
+        with RemoteLoader(server.url, name, batch_size=4, **settings) as loader:
+            loader.set_epoch(epoch)
+            return [row for batch in loader for row in batch["input_ids"][:, 0].tolist()]
+
+    held = rows("split-25.holdout")
+    assert len(held) == 15
+    assert held == sorted(held) == rows("split-25.holdout", epoch=1, seed=7)
+    assert sorted(rows("split-25", epoch=2, shuffle=True, seed=3) + held) == list(range(60))
+    assert (rows("flat"), rows("flat.holdout")) == (list(range(0, 32, 4)), [32, 36])
+    with RemoteLoader(server.url, "split-50", batch_size=4) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    for other in ("split-50.holdout", "split-25"):
+        with RemoteLoader(server.url, other, batch_size=4) as loader, pytest.raises(StateError):
+            loader.load_state_dict(state)
+            next(iter(loader))
+
+
+def test_images_with_captions(server):
+    batch, _ = whole(server, "captions")
+    assert batch["pixel_values"][:, :, 0, 0].tolist() == [[255, 0, 0], [0, 0, 255]]
+    assert [bytes(row).rstrip(b"\0") for row in batch["input_ids"].tolist()] == [b"a red one", b"blue"]

@@ -109,7 +109,7 @@ def test_metadata_never_refuses_pixels(tmp_path, name):
 def test_a_few_files_with_damaged_metadata_are_named(caplog, monkeypatch):
     monkeypatch.setattr(reading, "_named", set())
     for number in [0, *range(8)]:
-        ImageDecoder(ImageOptions()).pixels(f"{number}.jpg", DAMAGED["exif"][0])
+        ImageDecoder(ImageOptions()).pixels(f"{number}.jpg", DAMAGED["jfif"][0])
     assert re.findall(r"(\d)\.jpg has damaged metadata", caplog.text) == list("01234")
 
 

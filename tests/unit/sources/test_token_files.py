@@ -157,6 +157,13 @@ def test_refusals_name_the_cause(tmp_path, content, options, message):
         tokens(tmp_path, "a.bin", content, **{"dtype": "uint16", **options})
 
 
+@pytest.mark.parametrize(("name", "content"), [("a.bin", llm_c(IDS)), ("a.npy", npy(IDS))], ids=["bin", "npy"])
+def test_the_format_is_never_guessed_but_is_advised(tmp_path, name, content):
+    with pytest.raises(SettingsError, match="set --format tokens"):
+        load(tmp_path, name, content, pack=64)
+    assert served(tokens(tmp_path, name)) == IDS[:4096].tolist()
+
+
 def test_start_up_reads_only_a_few_pieces_and_each_row_checks_its_own_ids(tmp_path):
     with (tmp_path / "a.bin").open("wb") as file:
         file.seek(2**20)

@@ -105,7 +105,7 @@ def _has_words_header(head: list[str]) -> bool:
 def _unknown_format(path: DataFile) -> SettingsError:
     return SettingsError(
         f"Cannot tell the format of {path} from its name. Set --format to csv, tsv, jsonl, json, parquet, arrow, "
-        "conll or text."
+        "conll or text. For a flat array of token ids, set --format tokens."
     )
 
 
