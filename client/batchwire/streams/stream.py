@@ -121,7 +121,7 @@ def read_span(
 ) -> Generator[EpochLayout | Batch]:
     """One connection's worth: the layout, then every batch from `start` to `stop`, or else an error.
 
-    `aside` is given a streamed dataset's notices, and the end of its epoch.
+    `aside` is given notices, and the end of a streamed dataset's epoch.
     """
     link, palette = request.link, request.link.palette
     with connection.stream(request.body(start, stop, palette), interrupt) as readinto:

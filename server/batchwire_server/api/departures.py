@@ -50,9 +50,9 @@ class _Watch:
         await self._send(message)
 
     def stop(self) -> None:
-        self._is_over = True
-        if self._task is not None:
-            self._task.cancel()
+        task, self._task, self._is_over = self._task, None, True  # Kept, its traceback would close a cycle.
+        if task is not None:
+            task.cancel()
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -146,7 +146,7 @@ class Service:
         names, palette = encodings
         ahead = self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, names, preview, palette)
         if isinstance(steps, LargeSteps):
-            steps.on_more = ahead.fill
+            steps.tell(ahead.fill)
         return ahead
 
     def _layout(self, dataset: Description, way: Plan | Flow) -> EpochLayout:

@@ -41,7 +41,7 @@ class Shortest:
             os._exit(3)
         return iter(sorted(range(len(self.dataset)), key=lambda index: len(self.dataset[index]["input_ids"])))
 
-few, many = (Pipeline(Slow(size), collate_fn=PadCollate()) for size in (260, 10**6))
+few, fewer, many = (Pipeline(Slow(size), collate_fn=PadCollate()) for size in (260, 100, 10**6))
 ranked = Pipeline(data := Slow(200), collate_fn=PadCollate(), samplers={"shortest": Shortest(data)})
 numbers = Pipeline(range(100_000), collate_fn=len)
 """
@@ -50,7 +50,7 @@ numbers = Pipeline(range(100_000), collate_fn=len)
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     write(folder := tmp_path_factory.mktemp("slow"), "app.py", APP)
-    targets = (f"app.py:{name}" for name in ("few", "many", "ranked", "numbers"))
+    targets = (f"app.py:{name}" for name in ("few", "fewer", "many", "ranked", "numbers"))
     with Server(*targets, "--workers", 2, "--batch-timeout", 5, "--cache-dir", "cache", cwd=folder) as server:
         (folder / "loads").touch()
         (folder / "slow").touch()
@@ -94,6 +94,13 @@ def test_measuring_stops_when_its_client_leaves(server, kind):
         wait_until(lambda: loads(server) > before + 10, what="the measuring to begin")
     wait_until(lambda: are_loads_over(server), what="the measuring to stop")
     assert server.output.count("many: measuring 1,000,000 samples") == 1  # Each goes on from the one before.
+
+
+def test_replicas_show_their_progress_too(server, caplog):
+    urls = [server.url, server.url.replace("127.0.0.1", "localhost")]
+    with caplog.at_level(logging.INFO, "batchwire"), RemoteLoader(urls, "fewer", bucket=True) as loader:
+        assert len(loader) == 100
+    assert f"fewer at {server.url}: Measuring lengths" in caplog.text
 
 
 def test_a_sampler_that_loads_every_sample_outlasts_the_time_out_and_shows_its_progress(server, caplog):

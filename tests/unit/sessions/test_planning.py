@@ -6,7 +6,8 @@ import pickle
 import threading
 import time
 import tracemalloc
-from contextlib import asynccontextmanager
+import weakref
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -87,6 +88,24 @@ async def test_orders_stay_within_plan_mb_whether_spare_or_in_use():
         await server.plan(bucket=True, shuffle=True, seed=3)
         with pytest.raises(LimitError, match="plan_mb=1"):
             await server.plan(bucket=True, sampler=SamplerSpec(kind="random", num_samples=MB))
+
+
+@pytest.mark.parametrize("batch_size", [8, 5000])
+@in_a_loop
+async def test_a_stream_lets_go_of_its_order_without_the_collector(batch_size):
+    async with planning(texts(20_000)) as server:
+        service, plan = server.service, await server.plan(bucket=True, batch_size=batch_size)
+        resolved, order = plan.settings, weakref.ref(plan.epoch)
+        del plan
+        gc.disable()
+        try:
+            session = service.commons.new_session(server.dataset, service.variant, resolved, "", None)
+            async with aclosing(service.stream(session, server.dataset, resolved, Cursor(), None, None, ())) as frames:
+                await anext(frames), await anext(frames)
+            server.kept._recent.clear()
+            await until(lambda: order() is None)
+        finally:
+            gc.enable()
 
 
 @in_a_loop

@@ -4,6 +4,7 @@ Each replica has threads that lease the earliest free steps, so a slow one comes
 only after it has shown the same layout of the epoch as the others, and must show it again after any failure.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -18,7 +19,9 @@ from batchwire.streams.replicas.replica import Replica
 from batchwire.streams.retry import FIRST_CONTACT_SECONDS, asked_pause, next_pause
 from batchwire.streams.stream import check_same, read_span
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.messages import Batch, EpochLayout
+from batchwire.wire.messages import Batch, End, EpochLayout, Notice
+
+logger = logging.getLogger("batchwire")
 
 _THREADS = 2  # Per replica: one lease keeps its workers busy while the other ends and the next is asked for.
 _WINDOW_BYTES = 256 * 2**20  # Per replica, of batches leased and not yet handed over.
@@ -188,10 +191,14 @@ class _Read:
         if self._speculative or lease is None:
             request = replace(request, session=None)
         start, stop = (lease.step, lease.stop) if lease else (None, 0)
+
+        def show(message: Notice | End) -> None:
+            if isinstance(message, Notice) and not message.warning:
+                logger.info("%s at %s: %s", request.dataset, replica.connection.url, message.message)
+
         try:
-            with closing(
-                read_span(replica.connection, request, start, stop, interrupt, self._stream.allocate)
-            ) as items:
+            span = read_span(replica.connection, request, start, stop, interrupt, self._stream.allocate, show)
+            with closing(span) as items:
                 yield items
         finally:
             with self._lock:

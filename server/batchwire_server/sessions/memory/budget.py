@@ -11,7 +11,7 @@ import logging
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 from batchwire_server.config.server import MB
 from batchwire_server.ipc.slots import Slots
@@ -66,7 +66,8 @@ class Budget:
     def account(self, holder: Holder, key: Hashable) -> Iterator[Account]:
         owner = self._owners.setdefault(key, Owner())
         owner.streams += 1
-        self._accounts.add(account := Account(holder, owner))
+        # The holder keeps its account, and a cycle would keep a stream's plan and sampler long after its end.
+        self._accounts.add(account := Account(proxy(holder), owner))
         try:
             yield account
         finally:

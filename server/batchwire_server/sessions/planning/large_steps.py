@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
+from weakref import WeakMethod
 
 from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.planning.threads import in_thread
@@ -14,7 +15,7 @@ _READ_DRAWS = 2**17  # Read at once, unless one batch has more. Twice that may w
 
 
 class LargeSteps(PlannedSteps):
-    """Steps that become known as a thread reads them. `on_more` is called each time."""
+    """Steps that become known as a thread reads them."""
 
     def __init__(self, plan: Plan, start: int, stop: int) -> None:
         super().__init__(plan, start, stop)
@@ -22,7 +23,11 @@ class LargeSteps(PlannedSteps):
         self._at_once = max(1, _READ_DRAWS // plan.largest_batch)
         self._ready: deque[Draws] = deque()
         self._reading: asyncio.Task[None] | None = None
-        self.on_more: Callable[[], None] = lambda: None
+        self._listener: WeakMethod[Callable[[], None]] | None = None
+
+    def tell(self, method: Callable[[], None]) -> None:
+        """Has it called whenever more are known. A cycle would hold the plan's memory after its stream."""
+        self._listener = WeakMethod(method)
 
     def take(self, count: int) -> list[Draws]:
         self.left -= count
@@ -33,7 +38,7 @@ class LargeSteps(PlannedSteps):
         self._read_on()
         if self.left or self._reading is None:
             return self.left > 0
-        await self._reading
+        await asyncio.shield(self._reading)
         return True
 
     def _read_on(self) -> None:
@@ -44,4 +49,5 @@ class LargeSteps(PlannedSteps):
         """After a failure `_reading` stays, so that `more` raises it."""
         self._ready += await in_thread(0, list, islice(self._source, count))
         self._unread, self.left, self._reading = self._unread - count, self.left + count, None
-        self.on_more()
+        if self._listener is not None and (method := self._listener()) is not None:
+            method()
