@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 from batchwire import RemoteLoader, SettingsError
 from batchwire_server import Pipeline, serve_locally
-from tests.support import batchwire_command, is_gone, wait_until
+from tests.support import is_gone, wait_until
+from tests.support.commands import run
 
 
 def test_objects_lambdas_functions_and_files_side_by_side_and_nothing_left_after(tmp_path, monkeypatch):
@@ -79,7 +80,7 @@ def test_serve_locally_raises_what_kept_the_server_from_starting(target, setting
 
 
 def refusal(*arguments, cwd):
-    done = subprocess.run(batchwire_command("serve", *arguments), capture_output=True, text=True, cwd=cwd)
+    done = run("serve", *arguments, cwd=cwd)
     assert done.returncode != 0
     assert "Traceback" not in done.stdout + done.stderr
     return " ".join(done.stderr.split())

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import subprocess
 
 import psutil
 import pyarrow as pa
@@ -15,7 +14,8 @@ from PIL import Image
 
 from batchwire import RemoteLoader
 from batchwire.errors import DataError, StateError
-from tests.support import Server, assert_same, batchwire_command, http, wait_until
+from tests.support import Server, assert_same, http, wait_until
+from tests.support.commands import run
 from tests.support.files import word_piece, write
 from tests.support.images import encoded
 from tests.support.loading import describe
@@ -295,7 +295,7 @@ def test_the_cache_changes_no_preview(server):
 
 def test_a_bad_row_stops_the_server_with_its_place(tmp_path):
     path = write(tmp_path, "bad.tsv", 'text\tlabel\n"a\tx\nb\ty\tz\nc\tx\n')
-    result = subprocess.run(batchwire_command("serve", "--port", 0, path), capture_output=True, text=True, timeout=120)
+    result = run("serve", "--port", 0, path)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert f"{path}, line " in result.stderr
 

@@ -34,7 +34,8 @@ class Code:
         return {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}  # Or each of many processes compiles it again.
 
     def server(self, *arguments):
-        return Server(*arguments, env=self.env, cwd=self.root)
+        """Today's is the installed tree, which needs no variables and so starts warm."""
+        return Server(*arguments, env={} if self == TODAY else self.env, cwd=self.root)
 
     def assert_holds(self, files):
         """That the modules which a process has loaded are all from this tree."""
