@@ -97,9 +97,10 @@ def test_the_authority_can_come_from_the_environment(server, files, monkeypatch)
 
 @pytest.mark.parametrize(("host", "ca"), [("127.0.0.1", None), ("127.0.0.1", "other.pem"), ("localhost", "ca.pem")])
 def test_a_certificate_from_another_authority_or_for_another_name_is_refused(server, files, host, ca):
-    with pytest.raises(AuthError, match=r"is not trusted.*ca="):
+    message = "is not trusted.*" + ("subjectAltName" if host == "localhost" else "ca=")
+    with pytest.raises(AuthError, match=message):
         len(RemoteLoader(f"https://{host}:{server.port}", "numbers", ca=ca and files / ca))
-    with pytest.raises(AuthError, match=r"is not trusted.*ca="):
+    with pytest.raises(AuthError, match=message):
         stream_from(Connection(f"https://{host}:{server.port}", ca=ca and files / ca))
 
 
