@@ -1,6 +1,10 @@
 """A fork server that has made a template's imports, and the `Popen` that asks it for a process.
 
 It is run as a script, and imports nothing of the tests: the HTTP process runs it too, and must stay free of torch.
+
+    pytest ─┬─ fork server
+            └─ HTTP process ─┬─ fork server, forked before the HTTP process was executed
+                             └─ template ── workers
 """
 
 import ctypes
@@ -59,6 +63,7 @@ class ForkedPopen(subprocess.Popen):
         super().__init__(command, **options)
 
     def _execute_child(self, command, *arguments):
+        """In place of `Popen`'s fork and exec, so that its pipes, signals and waiting stay its own."""
         options, pipes = self._options, arguments[9:15]  # Both ends of stdin, stdout and stderr.
         standard = [own if given == -1 else given for own, given in enumerate((pipes[0], pipes[3], pipes[5]))]
         passed = list(options.get("pass_fds", ()))
@@ -158,6 +163,7 @@ def _be_template(request):
 
 
 def _be_command(control, early, module, *arguments):
+    """Runs the module with a `Popen` that forks templates, unless their variables need a fresh process."""
     cold = subprocess.Popen
 
     class Popen(ForkedPopen):
