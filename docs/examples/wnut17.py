@@ -1,8 +1,6 @@
 """Finds names in social media posts, with a label for each word and batches cut by a token budget.
 
-    python conll_to_jsonl.py data/wnut17/wnut17train.conll data/train.jsonl
-    python conll_to_jsonl.py data/wnut17/emerging.dev.conll data/dev.jsonl
-    batchwire serve data/train.jsonl data/dev.jsonl --text words --label tags --labels-from data/train.jsonl
+    batchwire serve wnut17.toml
     python wnut17.py
 
 With no --tokenizer the tokens are bytes. That suits a small model here, since most names in dev are new to it.
