@@ -98,6 +98,15 @@ def test_names_are_found_as_people_write_them(tmp_path, spelling):
     assert served(load(tmp_path, "train.csv", images=str(tmp_path / "photos"))) == PETS
 
 
+def test_folders_beside_another_table_get_a_warning_whose_command_serves_it(tmp_path, caplog):
+    put(tmp_path / "a/part_1", shades=(10, 20))
+    put(tmp_path / "a/part_2", shades=(30, 40))
+    write(tmp_path, "a/truth.csv", CSV.replace(".png", "").replace("file_name", "image_id"))
+    assert load(tmp_path, "a").label_names == ["part_1", "part_2"]
+    table, images = re.search(r"instead, serve: (\S+) --images (\S+)", caplog.text).groups()
+    assert served(load(tmp_path, table, images=images)) == PETS
+
+
 def test_a_pasted_name_and_an_empty_column(tmp_path):
     put(tmp_path, "photo {}.png", (10,))
     write(tmp_path, "a.csv", "file_name,label\nphoto\u00a010.png,dog\n")
@@ -182,6 +191,7 @@ def test_a_table_that_has_inputs_of_its_own_stays_a_table(tmp_path, caplog):
     put(tmp_path)
     assert served(load(tmp_path, "a.csv", image_column="image")) == [(10, "a"), (20, "b")]
     assert bytes(load(tmp_path, "a.csv", text="image").dataset[0]["input_ids"].tolist()) == b"10.png"
+    assert "input_ids" in load(tmp_path, "b.csv", "text,label\n10.png,a\n20.png,b\n").dataset[0]
 
 
 def test_class_folders_stay_unless_the_metadata_labels_them_otherwise(tmp_path, caplog):
@@ -190,7 +200,7 @@ def test_class_folders_stay_unless_the_metadata_labels_them_otherwise(tmp_path, 
     before = load(tmp_path, "a").fingerprint
     write(tmp_path, "a/metadata.csv", CSV)
     assert load(tmp_path, "a").fingerprint == before
-    assert "To serve the columns of metadata.csv, serve that file" in caplog.text
+    assert "To serve the columns of metadata.csv instead" in caplog.text
     assert served(load(tmp_path, "a/metadata.csv")) == served(load(tmp_path, "a", label="label")) == PETS
     write(tmp_path, "a/metadata.csv", CSV.replace("10.png,dog", "10.png,fox"))
     assert served(load(tmp_path, "a")) == [(10, "fox"), *PETS[1:]]

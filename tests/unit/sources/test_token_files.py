@@ -139,7 +139,7 @@ def test_bytes_are_ids_but_halves_of_ids_get_a_warning(tmp_path, caplog):
         (IDS.astype("<f4"), {"dtype": "uint32"}, "no vocabulary has"),
         (b"", {}, "at most 0"),
         ("464 2068 7586 21831\n" * 20, {}, "is text"),
-        ("caf\u00e9 au lait\r\n" * 20, {}, "is text"),
+        *((("caf\u00e9 au lait\r\n" * 20).encode(name), {}, "is text") for name in ("utf-8", "cp1252", "utf-16")),
         (gzip.compress(IDS.tobytes()), {}, "Unpack it"),
         (pickle.dumps(IDS), {}, "is a pickle"),
         (b"PK\x03\x04" + bytes(200), {}, "torch.save"),
@@ -150,7 +150,7 @@ def test_bytes_are_ids_but_halves_of_ids_get_a_warning(tmp_path, caplog):
         (npy(IDS.reshape(-1, 100)), {"dtype": None}, "--pack 100,"),
         (npy(IDS.reshape(-1, 100).T), {}, "Fortran"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_refusals_name_the_cause(tmp_path, content, options, message):
     with pytest.raises(SettingsError, match=message):

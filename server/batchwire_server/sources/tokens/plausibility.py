@@ -1,5 +1,6 @@
 """The test of whether some bytes can be token ids of a given type. A flat file has nothing else to tell it by."""
 
+import codecs
 import logging
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ MAX_IDS = 2**21
 _FEWEST = 16  # Ids, for a pattern among them to mean anything.
 _FEWEST_BYTES = 2048  # For their histogram to.
 _MOST_SKEW = 0.25  # The distance between the histograms of even and odd bytes. Chance gives about 0.05.
+_CONTROLS = bytes(code for code in range(32) if chr(code) not in "\t\n\r\f\x1a\x1b")
 
 
 def check_ids(path: Path, layout: Layout, sample: bytes) -> None:
@@ -64,7 +66,8 @@ def _skew(ids: NDArray[Any]) -> float:
 
 
 def _is_text(sample: bytes) -> bool:
-    """Ids have control bytes and invalid UTF-8 all over. Text has neither, but where a piece cuts a character."""
-    text = sample.decode(errors="replace")
-    faults = text.count("\ufffd") + sum(text.count(chr(code)) for code in range(32) if chr(code) not in "\t\n\r\f")
-    return len(sample) >= 4 * _FEWEST and faults <= len(sample) // 1000 and (" " in text or "\n" in text)
+    """Ids have control bytes all over. Text has next to none, in any encoding, beside the zeros of UTF-16 and 32."""
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        sample = sample.replace(b"\0", b"")
+    controls = len(sample) - len(sample.translate(None, _CONTROLS))
+    return len(sample) >= 4 * _FEWEST and controls <= len(sample) // 1000 and (b" " in sample or b"\n" in sample)

@@ -19,7 +19,7 @@ Options = TypeVar("Options", bound=TableOptions)
 
 _LABELS = ("cls", *LABEL_COLUMNS)
 _CAPTIONS = ("txt", "text", "caption")
-_CELLS_TRIED = 8
+_CELLS_TRIED, _NAMES_TRIED = 8, 100
 _MAIN_IMAGE = ("image", "file_name")  # As Hugging Face names them.
 # Kaggle's tables often leave out the files' endings, so that only the column's name is left to go by.
 _NAMES_IMAGES = re.compile(r"(image|img|photo|picture|file)_?(id|name|path|file|filename)?|path|id(_code)?")
@@ -118,14 +118,14 @@ def _first_named(table: Table, names: Sequence[str]) -> list[str]:
 
 def _with_images(table: Table, sample: list[list[Any]]) -> list[str]:
     columns = zip(table.columns, sample, strict=True)
-    return with_image_bytes(table, sample) or [name for name, cells in columns if _names_images(cells)]
+    return with_image_bytes(table, sample) or [name for name, cells in columns if _names_images(name, cells)]
 
 
-def _names_images(cells: list[Any]) -> bool:
+def _names_images(name: str, cells: list[Any]) -> bool:
     """By their endings. Addresses do not count, since nothing here would fetch them."""
-    texts = [cell.strip() for cell in cells if isinstance(cell, str) and not is_missing(cell)]
+    texts = [cell.strip() for cell in cells[:_NAMES_TRIED] if isinstance(cell, str) and not is_missing(cell)]
     names = [text for text in texts if is_image(text) and "://" not in text]
-    return len(names) > len(texts) / 2
+    return len(names) > len(texts) / 2 and loose(name) not in TEXT_COLUMNS
 
 
 def _holds_images(cells: list[Any]) -> bool:

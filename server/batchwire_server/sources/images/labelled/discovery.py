@@ -5,7 +5,7 @@ import posixpath
 from contextlib import closing
 from pathlib import Path
 from shlex import quote
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchwire.errors import SettingsError
 from batchwire_server.sources.images.labelled.columns import default_label, image_column, names_inputs
@@ -38,12 +38,16 @@ def find_table(root: Path, options: ImageColumnOptions) -> tuple[Path, Listing] 
     metadata = [name for name in tables if is_metadata(name)]
     has_splits = len(folders) > 1 and are_splits(folders)
     has_classes = len(folders) > 1 and not has_splits and not is_asked
-    if not (tables := metadata or ([] if has_classes or (options.label and not is_asked) else tables)):
+    if has_classes and not metadata:  # It may as well be a list of predictions, so the folders stand.
+        if name := next((name for name in tables if _glance(root / name, options)), None):
+            _warn_of_unread(root, name)
+        return None
+    if not (tables := metadata or ([] if options.label and not is_asked else tables)):
         return None
     finder = Finder(listing := list_all(root))
     naming = {name: found for name in tables if (found := _naming(root / name, options, finder))}
     if has_classes and not any(_overrules_folders(found, finder) for found in naming.values()):
-        logger.warning("%s: the labels are its folders. To serve the columns of %s, serve that file.", root, tables[0])
+        _warn_of_unread(root, tables[0])
         return None
     if not naming:  # A table that was plainly meant is read all the same, so that the error says what is wrong with it.
         return (root / tables[0], listing) if metadata or (len(tables) == 1 and (is_asked or not folders)) else None
@@ -58,7 +62,15 @@ def find_table(root: Path, options: ImageColumnOptions) -> tuple[Path, Listing] 
     return root / name, listing
 
 
-def _naming(path: Path, options: ImageColumnOptions, finder: Finder) -> _Naming | None:
+def _warn_of_unread(root: Path, table: str) -> None:
+    command = f"{quote(str(root / table))} --images {quote(str(root))}"
+    logger.warning(
+        "%s: the labels are its folders. To serve the columns of %s instead, serve: %s", root, table, command
+    )
+
+
+def _glance(path: Path, options: ImageColumnOptions) -> tuple[Table, int, list[Any]] | None:
+    """The table, its column that may name images, and the first cells of that."""
     try:
         table = open_table(path, options, [*named_columns(options), *filter(None, [options.image_column])], _ignore)
         if not (sample := table.sample()):
@@ -66,7 +78,14 @@ def _naming(path: Path, options: ImageColumnOptions, finder: Finder) -> _Naming 
         column = table.position(image_column(table, sample, options.image_column))
     except SettingsError:
         return None
-    files = (finder.names[at] for cell in sample[column] for at in finder.find(str(cell)))
+    return table, column, sample[column]
+
+
+def _naming(path: Path, options: ImageColumnOptions, finder: Finder) -> _Naming | None:
+    if (glance := _glance(path, options)) is None:
+        return None
+    table, column, cells = glance
+    files = (finder.names[at] for cell in cells for at in finder.find(str(cell)))
     folders = sorted({_top_folder(name) for name in files})
     return _Naming(table, column, folders) if folders else None
 

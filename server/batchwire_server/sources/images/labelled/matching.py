@@ -74,7 +74,8 @@ def match(table: str, names: Sequence[str], listing: Listing, folder: str, *, sk
         )
         if len(missing) == len(names):
             raise SettingsError(
-                f"{problem} Name the images' folder with --images, or their column with --image-column."
+                f"{problem} Name the images' folder with --images, or their column with --image-column. To serve "
+                "the names as text, name their column with --text, and set no option for images."
             )
         if not skips:
             raise SettingsError(f"{problem} Add the files or, to leave out such rows, set --on-error skip.")
