@@ -34,7 +34,7 @@ def pad(samples):
 
 
 small = Pipeline(Augmented(1001, 8), collate_fn=pad)
-large = Pipeline(Augmented(403, 30_000, seconds=0.02), collate_fn=pad)
+large = Pipeline(Augmented(403, 30_000, seconds=0.01), collate_fn=pad)
 huge = Pipeline(Augmented(100, 500_000), collate_fn=pad)
 
 

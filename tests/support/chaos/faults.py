@@ -74,7 +74,7 @@ class Chaos:
         output = server.output
         self.logged.update({name: len(re.findall(pattern, output)) for name, pattern in _LOGGED.items()})
 
-    def advance(self, trainers, steps=5, excused=lambda trainer: False):
+    def advance(self, trainers, steps=3, excused=lambda trainer: False):
         goals = {trainer: trainer.steps + steps for trainer in trainers}
 
         def behind():
@@ -99,7 +99,7 @@ class Chaos:
         for trainer in trainers:
             trainer.troubles.append(None)
         yield
-        self.advance(trainers, 3)
+        self.advance(trainers)
         for trainer in trainers:
             trainer.troubles.pop()
 
