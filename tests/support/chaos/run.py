@@ -1,11 +1,10 @@
-"""One chaos run: its servers, its rounds of faults, and its report."""
+"""One chaos run: its servers, its tracks of faults, and its report."""
 
 import random
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import islice
 
 import torch
 
@@ -18,7 +17,6 @@ from tests.support.memory import MB, overhead
 from tests.support.proxy import Proxy, http_answer
 
 MEMORY_MB = 16  # Less than either trainer of huge batches would have read ahead.
-_ROUND = 100  # Faults. All tracks begin a round together, so that the cheap ones do not end early.
 
 
 @dataclass
@@ -104,9 +102,7 @@ def run(faults, seed, folder, with_ray=False, progress=lambda line: None):
             chaos.advance(trainers)
             for trainer in trainers[::2]:  # These are behind a proxy that knows no route while the server restarts.
                 trainer.proxies[0].fallback = http_answer(404, "page not found")
-            coming = schedule(faults, seed, trainers, with_ray)
-            while some := list(islice(coming, _ROUND)):
-                _round(some, chaos, crew, report, progress)
+            _inflict(schedule(faults, seed, trainers, with_ray), chaos, crew, report, progress)
             chaos.advance(trainers)
         except BaseException as error:
             crew.errors.append(error)
@@ -131,16 +127,23 @@ def _start(crew, report, process, clean_url):
             crew.start(trainer.train)
 
 
-def _round(faults, chaos, crew, report, progress):
+def _inflict(faults, chaos, crew, report, progress):
+    """The server's track is the slowest, and the others keep step with it, so that they overlap it to the end."""
+    tracks, begun, before = defaultdict(list), Counter(), 0
+    for fault in faults:
+        tracks[fault.track].append((fault, before))
+        before += fault.track == "server"
+
     def follow(track):
-        for fault in track:
+        for fault, before in tracks[track]:
+            while begun["server"] < before and not crew.errors:
+                time.sleep(0.1)
+            crew.check()
+            begun[track] += 1
             chaos.inflict(fault)
             report.faults[fault.kind] += 1
             progress(report.progress(fault.kind))
 
-    tracks = defaultdict(list)
-    for fault in faults:
-        tracks[fault.track].append(fault)
-    for thread in [crew.start(follow, track) for track in tracks.values()]:
+    for thread in [crew.start(follow, track) for track in tracks]:
         thread.join()
     crew.check()
