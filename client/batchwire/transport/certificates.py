@@ -4,8 +4,9 @@ import ssl
 
 _STRICT = "Python 3.13 and later check certificates strictly, as VERIFY_X509_STRICT does."
 _AUTHORITY = (
-    "Make the authority's certificate again from its own key and subject, and pass the new file as ca=. Those that it "
-    "has signed stay good: openssl req -x509 -key ca.key -subj SUBJECT -days 3650 "
+    "Make the authority's certificate again with the same key and subject, and use the new file. Those that it has "
+    "signed stay good. With the SUBJECT from `openssl x509 -in ca.pem -noout -subject -nameopt compat`, run: "
+    "openssl req -x509 -key ca.key -subj SUBJECT -days 3650 "
     "-addext keyUsage=critical,keyCertSign -out ca.pem"
 )
 _SERVER = (

@@ -151,8 +151,10 @@ class _Read:
                 raise self._crash or UnavailableError("The stream was closed.")
             if lost_since is None and self._all_failed(began):
                 lost_since = time.monotonic()
-            faults = lost_since is not None and self._all_failed(lost_since + self._patience)
-            self._arrived.wait(min(patience_left(faults, self._patience, lost_since or 0), 60) if faults else None)
+            if lost_since is not None and (faults := self._all_failed(lost_since + self._patience)):
+                self._arrived.wait(min(patience_left(faults, self._patience, lost_since), 60))
+            else:
+                self._arrived.wait()
         return value
 
     def _all_failed(self, since: float) -> dict[Replica, BatchwireError]:
