@@ -17,7 +17,7 @@ _BOTH = f"If the authority's is at fault: {_AUTHORITY}\nOtherwise: {_SERVER}"
 
 _ADVICE = {
     (9, 10): "Check this machine's clock, and renew the certificate if that is right.",
-    (62, 64): "Use a host name or an address that it lists as subjectAltName, or issue it again with this one.",
+    (62, 64): "No ca= mends that. Use a name or an address that it lists as subjectAltName, or issue it for this one.",
     (32, 79): f"The authority's certificate does not allow it to sign others. {_AUTHORITY}",
     (92,): f"The authority's certificate lacks keyUsage=keyCertSign. {_STRICT} {_AUTHORITY}",
     (81, 86, 89): f"{_STRICT} {_AUTHORITY}",
