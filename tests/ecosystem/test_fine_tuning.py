@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, normalizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from tests.support import ROOT, Server
 from tests.support.chats import PLAIN, SPECIAL, assistant, byte_level, save_tokenizer, spelt, user
@@ -93,6 +93,16 @@ def test_an_older_file_of_llamas_kind_is_read_as_transformers_reads_it(tmp_path,
     [sample] = samples(load(tmp_path, "a.jsonl", [{"m": CHAT}], messages="m", tokenizer=path))
     theirs = transformers.AutoTokenizer.from_pretrained(path)
     assert sample["input_ids"].tolist() == theirs.apply_chat_template(CHAT)["input_ids"]
+
+
+def test_a_file_of_smollms_kind_is_read_as_transformers_reads_it(tmp_path):
+    tokenizer, turns = byte_level(), [user("Hi"), assistant("Steps:\n\n1. Go.")]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), tokenizer.pre_tokenizer])
+    path = save_tokenizer(tmp_path, PLAIN, tokenizer_class="GPT2Tokenizer")
+    write(tmp_path, "model/tokenizer.json", tokenizer.to_str())
+    [sample] = samples(load(tmp_path, "a.jsonl", [{"m": turns}], messages="m", tokenizer=path))
+    theirs = transformers.AutoTokenizer.from_pretrained(path)
+    assert sample["input_ids"].tolist() == theirs.apply_chat_template(turns)["input_ids"]
 
 
 def test_word_lists_get_the_ids_of_transformers(tmp_path):

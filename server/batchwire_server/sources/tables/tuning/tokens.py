@@ -1,5 +1,6 @@
 """Texts as tokens, with a mask of those that lie in given spans of characters."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -73,7 +74,7 @@ class HuggingFaceSpans:
         self.special = {key: text for key in named if key.endswith("_token") and (text := token_text(named[key]))}
         self.is_bare = files.settings.keys() <= {"eos_token"}
         self._add_tokens()
-        self._respell_spaces()
+        self._split_as_transformers()
         self.added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         self._dtype = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.int32
 
@@ -118,17 +119,27 @@ class HuggingFaceSpans:
                 flags = {flag: token[flag] for flag in _FLAGS if flag in token}
                 self._tokenizer.add_tokens([AddedToken(token["content"], **flags)])
 
-    def _respell_spaces(self) -> None:
-        """Older files of Llama's kind put a space after every special token. transformers does only if `legacy`."""
+    def _split_as_transformers(self) -> None:
+        """It builds these two classes anew, and so splits some spaces otherwise than their files say."""
         from tokenizers import pre_tokenizers
 
-        settings, normalizer = self._settings, self._tokenizer.normalizer
-        is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
-        if is_llama and normalizer and b'"Prepend"' in normalizer.__getstate__():
-            scheme = "never" if settings.get("add_prefix_space") is False else "first"
-            scheme = "always" if scheme == "first" and settings.get("legacy") else scheme
-            self._tokenizer.normalizer = None
-            self._tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        tokenizer, settings = self._tokenizer, self._settings
+        kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+        if kind == "LlamaTokenizer" and _steps(tokenizer.normalizer) == ["Prepend", "Replace"]:
+            # Older files put a space after every special token.
+            scheme = "always" if settings.get("legacy") else "first"
+            scheme = "never" if settings.get("add_prefix_space") is False else scheme
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        elif kind == "GPT2Tokenizer" and _steps(tokenizer.pre_tokenizer) == ["Digits", "ByteLevel"]:
+            # SmolLM's file keeps the spaces before a digit together.
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+
+
+def _steps(stage: Any) -> list[str]:
+    """The types in a sequence of normalizers or of pre-tokenizers."""
+    saved = json.loads(stage.__getstate__()) if stage else {}
+    return [step["type"] for step in saved.get("normalizers") or saved.get("pretokenizers") or ()]
 
 
 def _in_spans(starts: NDArray[Any], ends: NDArray[Any], spans: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
