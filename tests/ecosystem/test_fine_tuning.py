@@ -74,7 +74,7 @@ def test_tools_and_their_calls(tmp_path, name):
     assert "Seven" not in call + answer
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_training", "llama3_training", "gemma3_training"])
+@pytest.mark.parametrize("name", ["qwen2_5_training", "llama3_training", "gemma3_training", "phi3_5_training"])
 def test_marks_give_the_mask_of_transformers(tmp_path, name):
     path, theirs = tokenizers_with(tmp_path, name)
     [sample] = samples(load(tmp_path, "a.jsonl", [{"m": CHAT}], messages="m", tokenizer=path))

@@ -36,6 +36,10 @@ ALIKE = {
         "{% generation %}<turn>assistant\n{{ m.content }}<end>{% endgeneration %}{{ '\\n' }}"
     ),
     "marks before the end": each_turn("<turn>assistant\n{% generation %}{{ m.content }}{% endgeneration %}<end>\n"),
+    "two marks a turn": each_turn(
+        "<turn>assistant\n{% generation %}{{ m.content }}{% endgeneration %}"
+        "{% generation %}<end>{% endgeneration %}{{ '\\n' }}"
+    ),
     "no generation prompt": each_turn(TURN, after=""),
     "a macro": "{% macro turn(m) %}" + TURN + "{% endmacro %}" + each_turn("{{ turn(m) }}"),
     "by index": "{% for i in range(messages | length) %}{% set m = messages[i] %}" + TURN + "{% endfor %}" + PROMPT,

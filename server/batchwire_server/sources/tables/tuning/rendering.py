@@ -34,8 +34,10 @@ class Trace:
         self._start: int | None = None
 
     def mark(self, text: str) -> str:
+        """Blocks of one turn that touch are one span."""
         if text:
-            self.marked.append((self.size, self.size + len(text)))
+            goes_on = self.marked and self.marked[-1][1] == self.size != self._start
+            self.marked.append((self.marked.pop()[0] if goes_on else self.size, self.size + len(text)))
         return text
 
     def step(self, loop: int, item: Any) -> None:

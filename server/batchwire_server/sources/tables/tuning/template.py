@@ -110,7 +110,7 @@ class ChatTemplate:
             except BadRow:
                 continue
             said = [re.findall(r"Qz\d", sample.text[start:end]) for start, end in sample.spans]
-            if said == [[turn["content"]] for turn in _CHAT[1::2]]:
+            if list(filter(None, said)) == [[turn["content"]] for turn in _CHAT[1::2]]:
                 return sample
         raise SettingsError(f"The assistant's turns cannot be found in what {self._name} prints. {_MARK_THEM}")
 
