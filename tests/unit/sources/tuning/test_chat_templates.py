@@ -4,7 +4,7 @@ import json
 from datetime import date
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from batchwire.errors import SettingsError
@@ -54,6 +54,7 @@ def test_the_loss_covers_each_answer_and_its_end_but_no_header(tmp_path, shape):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
+@example("marks before the end", [(True, "")])
 @given(
     st.sampled_from(sorted(ALIKE)),
     st.lists(st.tuples(st.booleans(), st.text("a\n é<>", max_size=4) | st.just("assistant")), min_size=1, max_size=5),

@@ -35,9 +35,8 @@ class Trace:
 
     def mark(self, text: str) -> str:
         """Blocks of one turn that touch are one span."""
-        if text:
-            goes_on = self.marked and self.marked[-1][1] == self.size != self._start
-            self.marked.append((self.marked.pop()[0] if goes_on else self.size, self.size + len(text)))
+        goes_on = self.marked and self.marked[-1][1] == self.size != self._start
+        self.marked.append((self.marked.pop()[0] if goes_on else self.size, self.size + len(text)))
         return text
 
     def step(self, loop: int, item: Any) -> None:

@@ -151,13 +151,11 @@ class ChatTemplate:
     def _spans(self, turns: Sequence[Turn], variables: Variables) -> Rendered:
         text, spans = self._turns(turns, variables)
         limits = [start for start, _ in spans[1:]] + [len(text)]
-        return Rendered(
-            text,
-            [
-                (self._start(text, start, end), self._end(text, start, end, limit))
-                for (start, end), limit in zip(spans, limits, strict=False)
-            ],
+        trimmed = (
+            (self._start(text, start, end), self._end(text, start, end, limit))
+            for (start, end), limit in zip(spans, limits, strict=False)
         )
+        return Rendered(text, [(start, end) for start, end in trimmed if end > start])
 
     def _turns(self, turns: Sequence[Turn], variables: Variables) -> Rendered:
         """With spans that may still hold the header, and what parts one turn from the next."""
