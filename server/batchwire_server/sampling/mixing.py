@@ -12,19 +12,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.sampling.keys import Indices, derive_key
-from batchwire_server.sampling.permutation import Permutation, read_laps
+from batchwire_server.sampling.permutation import read_laps
 from batchwire_server.sampling.streams.facts import Schedule
 
-# Weights become integers with about this sum at most, so that int64 holds a weight times the 2**32 draws of one `take`.
+# Weights become integers with about this sum at most, so that int64 holds a weight times an offset of `_SPAN`.
 _RESOLUTION = 1 << 30
-_NEAR = 512  # Reading this many draws in vain costs about as much as starting another range.
+_SPAN = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -54,62 +54,56 @@ class MixOrder:
         self._seed = seed
         self._shuffle = shuffle
         self._tree = _huffman_tree(_whole_weights(weights))
-        self._latest: dict[int, tuple[int, Permutation]] = {}
 
     def __len__(self) -> int:
         return self._epoch_size
 
     def at(self, positions: Indices) -> Indices:
-        """The draws at any positions. Those that lie close together are read as one range."""
         drawn = np.empty_like(positions)
-        for near, first, stop in near_runs(positions):
-            drawn[near] = self.take(first, stop)[positions[near] - first]
+        for near, first in near_runs(positions):
+            for part, before, places, offsets in _dealt(self._tree, self._first_draw + first, positions[near] - first):
+                drawn[near[places]] = self._starts[part] + self._read_part(part, before, offsets)
         return drawn
 
     def take(self, start: int, stop: int) -> Indices:
         """The draws at positions `start` to `stop`, or to the end of the epoch."""
-        count = max(0, min(stop, self._epoch_size) - start)
-        indices = np.empty(count, np.int64)
-        for part, before, places in _dealt(self._tree, self._first_draw + int(start), count):
-            indices[places] = self._starts[part] + self._read_part(part, before, len(places))
-        return indices
+        return self.at(np.arange(start, min(stop, self._epoch_size)))
 
-    def _read_part(self, part: int, before: int, count: int) -> Indices:
-        """The part's next `count` samples. It is read in laps, each of which has every sample once."""
+    def _read_part(self, part: int, before: int, offsets: Indices) -> Indices:
+        """The samples of the part's draws `before + offsets`. It is read in laps, which each have every sample once."""
         size = self._sizes[part]
         first_lap, offset = divmod(before, size)
-        positions = np.arange(offset, offset + count)
-        samples: Indices = positions % size
-        if self._shuffle and size > 1:
-            if count > 2 * size:
-                return read_laps(size, lambda lap: self._key(part, first_lap + lap), positions)
-            for lap, begin in enumerate(range(-offset, count, size), first_lap):
-                span = slice(max(begin, 0), begin + size)
-                samples[span] = self._permutation(part, lap).at(samples[span])
-        return samples
+        if not self._shuffle:
+            return (offset + offsets) % size
+        return read_laps(size, partial(self._key, part, first_lap), offset + offsets)
 
-    def _permutation(self, part: int, lap: int) -> Permutation:
-        latest = self._latest.get(part)
-        if latest is None or latest[0] != lap:
-            self._latest[part] = latest = lap, Permutation(self._sizes[part], self._key(part, lap))
-        return latest[1]
-
-    def _key(self, part: int, lap: int) -> int:
-        return derive_key("mix", self._seed, part, lap)
+    def _key(self, part: int, first_lap: int, lap: int) -> int:
+        return derive_key("mix", self._seed, part, first_lap + lap)
 
 
-def near_runs(positions: Indices) -> Iterator[tuple[Indices, int, int]]:
-    """Each run of positions that lie close together: its places among them, and the range that covers it."""
-    for near in np.split(np.arange(len(positions)), np.flatnonzero(np.abs(np.diff(positions)) > _NEAR) + 1):
+def near_runs(positions: Indices) -> Iterator[tuple[Indices, int]]:
+    """Each run of positions that lie within `_SPAN` of each other: its places among them, and its least."""
+    for near in np.split(np.arange(len(positions)), np.flatnonzero(np.diff(positions // _SPAN)) + 1):
         if len(near):
-            yield near, int(positions[near].min()), int(positions[near].max()) + 1
+            yield near, int(positions[near].min())
+
+
+def locate(schedule: Schedule, start: int, offsets: Indices) -> tuple[Indices, Indices]:
+    """For each of the run's draws `start + offsets`: its part, and the draws that this has had from `start` on."""
+    parts, counts, earlier = np.empty_like(offsets), np.empty_like(offsets), count_draws(schedule, start)
+    for tree, origin, first, last in _spans(schedule, start, start + int(offsets.max(initial=-1)) + 1):
+        within = np.flatnonzero((offsets >= first - start) & (offsets < last - start))
+        so_far = count_draws(schedule, first)
+        for part, _, places, own in _dealt(tree, first - origin, offsets[within] - (first - start)):
+            parts[within[places]], counts[within[places]] = part, so_far[part] - earlier[part] + own
+    return parts, counts
 
 
 def deal(schedule: Schedule, start: int, stop: int) -> Indices:
     """The part that each of these draws of the run goes to."""
     parts = np.empty(max(0, stop - start), np.int64)
     for tree, origin, first, last in _spans(schedule, start, stop):
-        for part, _, places in _dealt(tree, first - origin, last - first):
+        for part, _, places, _ in _dealt(tree, first - origin, np.arange(last - first)):
             parts[first - start + places] = part
     return parts
 
@@ -142,22 +136,23 @@ def _tree_of(weights: tuple[float, ...]) -> _Fork | int:
     return _huffman_tree(_whole_weights(weights))
 
 
-def _dealt(tree: _Fork | int, before: int, count: int) -> Iterator[tuple[int, int, Indices]]:
-    """For `count` draws after `before` others: each part, the draws that it had before, and the places it fills."""
-    pending = [(tree, before, np.arange(count))]
+def _dealt(tree: _Fork | int, before: int, offsets: Indices) -> Iterator[tuple[int, int, Indices, Indices]]:
+    """For the draws `before + offsets`: each part, its own `before`, the places that it fills, and its own offsets."""
+    pending = [(tree, before, np.arange(len(offsets)), offsets)]
     while pending:
-        node, before, places = pending.pop()
+        node, before, places, offsets = pending.pop()
         if not len(places):
             continue
         if isinstance(node, int):
-            yield node, before, places
+            yield node, before, places, offsets
             continue
         # `before` has no bound, so it stays a Python integer and only its remainder meets NumPy.
         left_before, carry = divmod(before * node.left_weight + node.weight // 2, node.weight)
-        left_counts = (np.arange(len(places) + 1) * node.left_weight + carry) // node.weight
-        goes_left = left_counts[1:] > left_counts[:-1]
-        pending.append((node.left, left_before, places[goes_left]))
-        pending.append((node.right, before - left_before, places[~goes_left]))
+        scaled = offsets * node.left_weight + carry
+        lefts = scaled // node.weight
+        goes_left = (scaled + node.left_weight) // node.weight > lefts
+        pending.append((node.left, left_before, places[goes_left], lefts[goes_left]))
+        pending.append((node.right, before - left_before, places[~goes_left], (offsets - lefts)[~goes_left]))
 
 
 def _whole_weights(weights: Sequence[float]) -> list[int]:

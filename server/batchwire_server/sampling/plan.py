@@ -21,7 +21,8 @@ from batchwire_server.sampling.pieces import pieces
 from batchwire_server.sampling.resolve import Resolved, check_cursor
 
 _BLOCK_DRAWS = 16_384  # Read from the order at once: enough to hide NumPy's overhead, and about a millisecond.
-_MIX_GAP = 1024  # Draws that cost a mix as much as skipping to the next batch, however far that is.
+# Every stream holds a block, so it is small, and only a little of it is in lists, which take five times the memory.
+_BLOCK_STEPS, _LISTED_STEPS = 4096, 128
 
 
 class Draws(NamedTuple):
@@ -193,10 +194,8 @@ class Plan:
         return self._batches.largest
 
     def _read(self, start: int, stop: int, packed: bool) -> Iterator[Draws]:
-        count, sampler = len(self._batches), self.settings.sampler
-        # A mix pays for the other ranks' draws between this one's too.
-        between = min(self.largest_batch * (self._ranks - 1), _MIX_GAP) * bool(sampler.kind == "mix" or sampler.run)
-        block = max(1, _BLOCK_DRAWS // max(1, self.largest_batch + between))
+        count = len(self._batches)
+        block = min(max(1, _BLOCK_DRAWS // max(1, self.largest_batch)), _BLOCK_STEPS)
         for first in range(start, stop, block):
             steps = np.arange(first, min(first + block, stop))
             numbers = (steps - self._cut_step) * self._ranks + self.settings.rank
@@ -207,13 +206,15 @@ class Plan:
             drawn = by_length.expand(starts, sizes)
             for piece in pieces(len(drawn)):
                 drawn[piece] = self.epoch.order.at(drawn[piece])
-            indices = [] if packed else drawn.tolist()
             columns = (steps, positions, self._consumed_by(steps + 1), sizes, sizes * (numbers >= count))
             offset = 0
-            for step, position, consumed, size, repeated in zip(*(column.tolist() for column in columns), strict=True):
-                own = _packed(drawn[offset : offset + size]) if packed else indices[offset : offset + size]
-                yield Draws(step, position, consumed, own, repeated)
-                offset += size
+            for some in pieces(len(steps), _LISTED_STEPS):
+                for step, position, consumed, size, repeated in zip(
+                    *(one[some].tolist() for one in columns), strict=True
+                ):
+                    own = drawn[offset : offset + size]
+                    yield Draws(step, position, consumed, _packed(own) if packed else own.tolist(), repeated)
+                    offset += size
 
     def following(self, draws: Draws, count: int) -> list[int]:
         """The samples drawn after a batch, going round at the end of the epoch."""

@@ -18,7 +18,7 @@ from batchwire.errors import StateError
 from batchwire.wire.settings import MAX_COUNT
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.laps import UNMIXED, Source
-from batchwire_server.sampling.mixing import count_draws, deal, near_runs
+from batchwire_server.sampling.mixing import count_draws, locate, near_runs
 from batchwire_server.sampling.recipes import Recipe, can_draw, read_recipe
 from batchwire_server.sampling.streams.facts import Schedule
 
@@ -107,8 +107,8 @@ class RunOrder:
 
     def at(self, positions: Indices) -> Indices:
         located = np.empty((2, len(positions)), np.int64)
-        for near, first, stop in near_runs(positions):
-            located[:, near] = self._locate(first, stop)[:, positions[near] - first]
+        for near, first in near_runs(positions):
+            located[:, near] = self._locate(first, positions[near])
         # A removed source is only among the draws before the change, which a resumed run does not read.
         indices = positions % sum(self._run.recipe.sizes)
         for source, start in self._starts.items():
@@ -119,20 +119,16 @@ class RunOrder:
                 indices[places] = start + samples
         return indices
 
-    def _locate(self, start: int, stop: int) -> Indices:
+    def _locate(self, least: int, positions: Indices) -> Indices:
         """For these positions: the source of each, and the count of its draws before."""
-        run, begin = self._run, self._run.history.draw + start
-        sources = np.concatenate(
-            [
-                np.array(stretch.sources)[deal(stretch.schedule, max(first, begin), first + stretch.length)]
-                for first, stretch in run.stretches(stop)
-            ]
-        )
-        draws = np.empty_like(sources)
-        for source, taken in enumerate(run.taken(start)):
-            places = np.flatnonzero(sources == source)
-            draws[places] = np.arange(taken, taken + len(places))
-        return np.stack([sources, draws])
+        run, located = self._run, np.empty((2, len(positions)), np.int64)
+        for first, stretch in run.stretches(int(positions.max()) + 1):
+            start, stop = max(first - run.history.draw, least), first - run.history.draw + stretch.length
+            if len(within := np.flatnonzero((positions >= start) & (positions < stop))):
+                parts, counts = locate(stretch.schedule, run.history.draw + start, positions[within] - start)
+                sources = np.array(stretch.sources)[parts]
+                located[:, within] = sources, np.array(run.taken(start))[sources] + counts
+        return located
 
 
 @lru_cache(maxsize=64)

@@ -23,7 +23,7 @@ from batchwire_server.sessions.commons import Commons
 from batchwire_server.sessions.encodings import Encodings, negotiate, never
 from batchwire_server.sessions.memory.payload import Payload
 from batchwire_server.sessions.planning.adaptation import adapt
-from batchwire_server.sessions.planning.large_steps import LARGE_BATCH, LargeSteps
+from batchwire_server.sessions.planning.large_steps import LargeSteps, is_large
 from batchwire_server.sessions.planning.planner import Planner
 from batchwire_server.sessions.read_ahead import ReadAhead
 from batchwire_server.sessions.session import Session
@@ -142,7 +142,7 @@ class Service:
         self, dataset: Description, plan: Plan, start: int, stop: int, encodings: Encodings, preview: Preview | None
     ) -> ReadAhead:
         self._batcher.check_batch_size(plan.largest_batch)
-        steps = (LargeSteps if plan.largest_batch > LARGE_BATCH else PlannedSteps)(plan, start, stop)
+        steps = (LargeSteps if is_large(plan) else PlannedSteps)(plan, start, stop)
         names, palette = encodings
         ahead = self._batcher.read_ahead(dataset, plan.settings, plan.cursor.epoch, steps, names, preview, palette)
         if isinstance(steps, LargeSteps):

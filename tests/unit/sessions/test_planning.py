@@ -23,6 +23,7 @@ from batchwire_server.ipc.jobs import ReadLabels, ReadLengths, RunSampler
 from batchwire_server.sampling import by_length, orders
 from batchwire_server.sampling.keys import uniform
 from batchwire_server.sampling.pieces import PIECE, Abandoned, pieces
+from batchwire_server.sampling.samplers import build_order, mix_sampler
 from batchwire_server.sessions.once import once
 from batchwire_server.sessions.planning.large_steps import LargeSteps
 from batchwire_server.sessions.planning.threads import in_thread
@@ -209,6 +210,15 @@ async def test_large_batches_are_read_off_the_event_loop_in_pieces_and_reach_wor
         taken += steps.take(steps.left)
     assert pickle.loads(pickle.dumps(taken)) == expected and not isinstance(taken[0].indices, list)
     assert all(thread is not threading.current_thread() and count <= PIECE for thread, count in reads)
+
+
+@pytest.mark.parametrize("schedule", [(), ((700, (1.0, 1.0, 0.0)),)], ids=["steady", "scheduled"])
+def test_a_mix_gives_the_same_draws_to_one_rank_of_many_as_to_a_reader_of_all(schedule):
+    sampler = mix_sampler((3, 900, 70_000), (1.0, 2.0, 4.0), 2**40, True, schedule, ("a", "b", "c"))
+    order, starts = build_order(sampler, 1, 0), [2**35 + 9, 0, 690, 2**32 - 5, 5000, 2**39]
+    scattered = order.at(np.add.outer(starts, np.arange(20)).ravel())
+    wide = [order.at(np.arange(max(0, start - 300), start + 20))[-20:] for start in starts]
+    assert np.array_equal(scattered, np.concatenate(wide))
 
 
 @pytest.mark.parametrize("draws", [1, 50, 70_000, 140_000])

@@ -1,4 +1,4 @@
-"""The steps of a plan whose batches are so large that the event loop must not wait for their indices."""
+"""The steps of a plan whose indices take so long to compute that the event loop must not wait for them."""
 
 import asyncio
 from collections import deque
@@ -10,8 +10,15 @@ from batchwire_server.sampling.plan import Draws, Plan
 from batchwire_server.sessions.planning.threads import in_thread
 from batchwire_server.sessions.steps import PlannedSteps
 
-LARGE_BATCH = 4096  # Samples. The costliest orders take a microsecond a draw, and a stream asks for many at once.
+_LARGE_BATCH = 4096  # Samples. The costliest orders take a microsecond a draw, and a stream asks for many at once.
 _READ_DRAWS = 2**17  # Read at once, unless one batch has more. Twice that may wait for its job, at 8 bytes each.
+_READ_STEPS = 256
+_MANY_RANKS = 16  # A mix takes up to a millisecond a part to read at all, and its ranks all read at the same moment.
+
+
+def is_large(plan: Plan) -> bool:
+    sampler, ranks = plan.settings.sampler, plan.settings.cut.world_size
+    return plan.largest_batch > _LARGE_BATCH or (sampler.kind == "mix" and ranks >= _MANY_RANKS)
 
 
 class LargeSteps(PlannedSteps):
@@ -20,7 +27,7 @@ class LargeSteps(PlannedSteps):
     def __init__(self, plan: Plan, start: int, stop: int) -> None:
         super().__init__(plan, start, stop)
         self._source, self._unread, self.left = plan.batches(start, stop, packed=True), self.left, 0
-        self._at_once = max(1, _READ_DRAWS // plan.largest_batch)
+        self._at_once = min(max(1, _READ_DRAWS // max(1, plan.largest_batch)), _READ_STEPS)
         self._ready: deque[Draws] = deque()
         self._reading: asyncio.Task[None] | None = None
         self._listener: WeakMethod[Callable[[], None]] | None = None
