@@ -3,13 +3,11 @@
 import asyncio
 import errno
 import ipaddress
-import resource
 import secrets
 import signal
 import socket
 import ssl
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import uvicorn
@@ -21,6 +19,7 @@ from batchwire_server.api.app import create_app
 from batchwire_server.api.uvicorn_internals import Server, http_protocol
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.config.targets import Target
+from batchwire_server.ipc.descriptors import raise_file_limit
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.ipc.process_setup import reuse_freed_memory
 from batchwire_server.pool.launch import launcher
@@ -46,7 +45,7 @@ class Ready:
 def run_server(targets: Mapping[str, Target], settings: ServerSettings, on_ready: Callable[[Ready], None]) -> None:
     """Returns after SIGTERM or Ctrl-C. Raises `BatchwireError` where the server cannot start."""
     _check_certificate(settings)
-    _raise_file_limit()
+    raise_file_limit()
     reuse_freed_memory()
     with _listen(settings) as listener:
         uvloop.run(_serve(listener, targets, settings, on_ready))
@@ -144,11 +143,3 @@ def _check_certificate(settings: ServerSettings) -> None:
             raise SettingsError(
                 f"Cannot load a PEM certificate and its unencrypted key from {files}: {error}"
             ) from None
-
-
-def _raise_file_limit() -> None:
-    """Each stream holds a socket and a few slots, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

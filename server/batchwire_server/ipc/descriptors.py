@@ -8,11 +8,21 @@ import logging
 import os
 import resource
 import sys
+from contextlib import suppress
 from functools import cache
 
 from batchwire.errors import UnavailableError
 
+_WANTED = 65_536
 _RESERVE = 16  # Kept from streams, so that a worker can be replaced and a refusal can be sent.
+
+
+def raise_file_limit() -> None:
+    """Each stream holds a socket and a few slots, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def open_file_limit() -> int:

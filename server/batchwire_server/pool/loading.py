@@ -51,10 +51,10 @@ class LoadWatch:
         try:
             if (limits := self.limits()) is not None:
                 await self._watch(task, inspect, began, *limits)
+            self.delay = ""
             result = await task
         finally:
             task.cancel()
-        self.delay = ""
         if is_load:
             self.seconds, self._stretch = time.monotonic() - began, 1.0
         return result
@@ -63,7 +63,7 @@ class LoadWatch:
         self, task: asyncio.Future[Result], inspect: Inspect, began: float, quiet: float, whole: float
     ) -> None:
         """Returns once the task is done."""
-        stretch, before, worked_at = self._stretch, Activity(), began
+        stretch, before, worked_at, stack = self._stretch, Activity(), began, " It gave no stack."
         while True:
             since = time.monotonic()
             if (await asyncio.wait([task], timeout=min(quiet / 2, began + whole - since)))[0]:
@@ -73,7 +73,7 @@ class LoadWatch:
                 return
             if found.shows_work(before, now - since):
                 worked_at = now
-            before, stack = found, f" Its stack:\n{found.stack}" if found.stack else " It gave no stack."
+            before, stack = found, f" Its stack:\n{found.stack}" if found.stack else stack
             self.delay = f"The targets have been loading for {now - began:.0f} seconds.{stack}"
             if now - began >= whole:
                 how = f"took over {round(whole, 1):g} seconds"

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -53,14 +53,16 @@ class Template:
             await watch.bound(self.ask(message, [file.fileno()], timeout=None), inspect, is_load=preloads)
 
     async def ask(self, message: Any, fds: Sequence[int] = (), timeout: float | None = _ANSWER_SECONDS) -> Any:
-        # Shielded, as an answer left unread would be taken for the next one.
-        answer = await asyncio.shield(self._ask(message, [os.dup(fd) for fd in fds], timeout))
+        with ExitStack() as opened:
+            copies = [opened.enter_context(io.FileIO(os.dup(fd))).fileno() for fd in fds]
+            asking = self._ask(message, copies, opened.pop_all(), timeout)
+        answer = await asyncio.shield(asking)  # An answer left unread would be taken for the next one.
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    async def _ask(self, message: Any, fds: Sequence[int], timeout: float | None) -> Any:
-        try:
+    async def _ask(self, message: Any, fds: Sequence[int], closer: ExitStack, timeout: float | None) -> Any:
+        with closer:
             async with self._turn:
                 if self.alive:
                     self._process.send_signal(signal.SIGCONT)  # Were it stopped, no worker could be replaced.
@@ -72,9 +74,6 @@ class Template:
                         if isinstance(error, TimeoutError):
                             return WorkerLost(f"lost its parent process, which gave no answer for {timeout:g} seconds.")
                 return WorkerLost(f"lost its parent process, which {name_ending(self._process.returncode or 0)}.")
-        finally:
-            for fd in fds:
-                os.close(fd)
 
     async def close(self) -> None:
         if not self.alive:
