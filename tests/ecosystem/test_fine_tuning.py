@@ -43,7 +43,7 @@ FAMILIES = {
 def tokenizers_with(folder, name):
     """The folder of a tokenizer with this template, and transformers' reading of it."""
     template = (TEMPLATES / f"{name}.jinja").read_text()
-    special = sorted(set(re.findall("<[|\uff5c][\\w\u2581]+[|\uff5c]>|<\\w+_of_turn>", template)))
+    special = sorted(set(re.findall("<[|\uff5c][\\w\u2581]+[|\uff5c]>|<\\w+_of_turn>|<\\|turn>|<turn\\|>", template)))
     path = save_tokenizer(folder, template, SPECIAL + special)
     return path, transformers.AutoTokenizer.from_pretrained(path)
 
@@ -74,7 +74,7 @@ def test_tools_and_their_calls(tmp_path, name):
     assert "Seven" not in call + answer
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_training", "llama3_training", "gemma3_training", "phi3_5_training"])
+@pytest.mark.parametrize("name", ["qwen2_5_training", "llama3_training", "gemma4_training", "phi3_5_training"])
 def test_marks_give_the_mask_of_transformers(tmp_path, name):
     path, theirs = tokenizers_with(tmp_path, name)
     [sample] = samples(load(tmp_path, "a.jsonl", [{"m": CHAT}], messages="m", tokenizer=path))

@@ -13,6 +13,7 @@ from batchwire_server.sources.tables.tuning.turns import (
     as_tools,
     as_turns,
     is_conversation,
+    is_empty_answer,
     name_of,
     reasoning_of,
     spells_turns,
@@ -79,7 +80,7 @@ class ChatExamples:
                 raise BadRow(f"column {name!r}: {fault}") from None
             # TRL's DPO counts all that follows the prompt, even the line end after the last token.
             texts.append(Rendered(text, [*spans[:-1], (spans[-1][0], len(text))] if len(answers) == 2 else spans))
-        if any(turn["role"] == "assistant" and _is_empty(turn) for turn in answers[0]):
+        if any(map(is_empty_answer, answers[0])):
             doubts[_EMPTY] = None
         return Example(texts, list(doubts))
 
@@ -158,10 +159,6 @@ def _left_out(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], text: str)
 def _is_printed(content: str, text: str) -> bool:
     content = content.strip()
     return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text
-
-
-def _is_empty(turn: Turn) -> bool:
-    return not (turn.get("content", "").strip() or "tool_calls" in turn)
 
 
 def _variable(cell: Any) -> Any:

@@ -16,7 +16,7 @@ from jinja2 import TemplateSyntaxError
 from batchwire.errors import SettingsError
 from batchwire_server.sources.tables.table import BadRow
 from batchwire_server.sources.tables.tuning.rendering import Span, Trace, compiled, render, shared_start
-from batchwire_server.sources.tables.tuning.turns import Turn, name_of, with_parsed_arguments
+from batchwire_server.sources.tables.tuning.turns import Turn, is_empty_answer, name_of, with_parsed_arguments
 
 # By `{% generation %}` blocks, by the passes of the loop over the turns, or by rendering ever more of the turns.
 Way = Literal["marks", "passes", "prefixes"]
@@ -160,8 +160,12 @@ class ChatTemplate:
     def _turns(self, turns: Sequence[Turn], variables: Variables) -> Rendered:
         """With spans that may still hold the header, and what parts one turn from the next."""
         trace = self._trace(turns, variables)
-        if self._way != "prefixes":
-            return Rendered(trace.text, trace.marked if self._way == "marks" else trace.passes)
+        if self._way == "marks":
+            # An empty block is reasoning that the turn lacks, or an answer of which only the end is left.
+            keeps_empty = any(map(is_empty_answer, turns))
+            return Rendered(trace.text, [(start, end) for start, end in trace.marked if end > start or keeps_empty])
+        if self._way == "passes":
+            return Rendered(trace.text, trace.passes)
         spans = []
         for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant"):
             before, after = (self._trace(turns[:count], variables).text if count else "" for count in (at, at + 1))

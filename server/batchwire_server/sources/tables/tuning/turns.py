@@ -66,6 +66,10 @@ def as_tools(cell: Any, pads_objects: bool) -> list[dict[str, Any]] | None:
     return _objects(_without_nulls(cell) if pads_objects else cell, "a list of tools' JSON schemas") or None
 
 
+def is_empty_answer(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and not (turn.get("content", "").strip() or "tool_calls" in turn)
+
+
 def name_of(call: dict[str, Any]) -> str:
     """That of a tool, or of the tool that is called."""
     function = call.get("function")
