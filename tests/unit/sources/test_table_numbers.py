@@ -153,6 +153,14 @@ def test_the_options_as_toml_tables_and_when_they_are_wrong(tmp_path):
     assert "'male' twice" in refusal(tmp_path, "a.csv", label=0, categories="Sex=male,male")
 
 
+@both_ways
+def test_free_text_is_no_feature(tmp_path, stream):
+    content = "x,name,label\n1,Ann the 1st,0\n2,Bo the 2nd,1\n"
+    message = refusal(tmp_path, "a.csv", content, features=["x", "name"], stream=stream)
+    assert "line 2: column 'name': expected a number but found 'Ann the 1st'. Most rows" in message
+    assert served(tmp_path, "a.csv", features="*", stream=stream) == [([1], 0), ([2], 1)]
+
+
 def test_skipping_is_advised_only_where_it_leaves_rows(tmp_path):
     assert "--on-error" not in refusal(tmp_path, "a.csv", "ids,label\n[-1],0\n[-2],1\n", tokens="ids")
     message = refusal(tmp_path, "b.csv", "ids,label\n[-1],0\n[97],1\n", tokens="ids")

@@ -70,8 +70,8 @@ def test_a_row_that_a_comma_has_shifted_is_still_bad(tmp_path, row, stream):
 
 @both_ways
 def test_a_text_that_was_saved_as_a_whole_number(tmp_path, stream):
-    rows = [{"text": "Emma"}, {"text": 1984}, {"text": "Dune"}]
-    assert texts_of(tmp_path, "a.jsonl", rows, stream=stream) == ["Emma", "1984", "Dune"]
+    rows = [{"text": "Emma"}, {"text": 1984}]
+    assert texts_of(tmp_path, "a.jsonl", rows, stream=stream) == ["Emma", "1984"]
     assert texts_of(tmp_path, "b.jsonl", [{"words": ["in", 1984]}], stream=stream) == ["in 1984"]
 
 

@@ -69,8 +69,8 @@ def given_categories(table: Table, options: TableOptions, find: Callable[[str], 
     """Those of `--categories`, by the name that `find` gives each column."""
     given = {}
     for setting in options.categories:
-        name, _, values = setting.partition("=")
-        listing = next(csv.reader([values], skipinitialspace=True), [])
+        name, _, line = setting.partition("=")
+        listing = next(csv.reader([line], skipinitialspace=True), [])
         try:
             given[find(name)] = [class_name(value) for value in listing if value.strip()]
         except BadRow as fault:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import closing
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -24,8 +25,8 @@ from batchwire_server.sources.tables.columns.kinds import (
 )
 from batchwire_server.sources.tables.formats.json_rows import record_paths, records_advice
 from batchwire_server.sources.tables.options import TableOptions
-from batchwire_server.sources.tables.table import Table, listed, loose, shown
-from batchwire_server.sources.tables.values import is_no_number, looks_like_list
+from batchwire_server.sources.tables.table import BadRow, Table, listed, loose
+from batchwire_server.sources.tables.values import is_no_number, looks_like_list, unexpected
 
 _REMARKS = re.compile(r"remarks?|bemerkung(en)?|remarques?|observaciones")
 _NOTES = re.compile(r"notes?|memo")  # These may also be what a model is to read.
@@ -78,20 +79,34 @@ class Inputs:
         return [], None, features
 
     def check_features(self, features: Sequence[str]) -> None:
-        """Refuses a column that holds no numbers. No row could be served, so skipping is no way out."""
+        """Refuses a column of words, unless skipping was asked for and leaves some of its rows."""
         words = [name for name in features if mostly(self._values[name], _is_word) and not self._is_feature(name)]
+        if self._options.on_error == "skip":
+            words = [name for name in words if not any(map(is_numeric, self._values[name]))]
         if texts := [name for name in words if self._is_free_text(name)]:
-            found = f"expected a number but found {shown(self._values[texts[0]][0])}"
-            raise SettingsError(
-                f"{self._table.path}, column {texts[0]!r}: {found}, and most rows have such text. "
-                "Leave it out of --features, or list its values with --categories."
-            )
+            raise SettingsError(f"{self._first_word(texts[0])} Most rows have such text. Leave it out of --features.")
         if words:
-            raise SettingsError(f"{self._table.path}: {self._causes(words)} Set {self._coding_flags(features)}.")
+            raise SettingsError(
+                f"{self._first_word(words[0])} {self._causes(words)} Set {self._coding_flags(features)}."
+            )
+
+    def _first_word(self, name: str) -> str:
+        table = self._table
+        with closing(table.rows([table.position(name)], lambda _: None)) as rows:
+            found = ((number, cells[0]) for number, cells in rows if not isinstance(cells, BadRow))
+            number, cell = next(
+                ((number, cell) for number, cell in found if _is_word(cell)), (1, self._values[name][0])
+            )
+        return f"{table.place(number)}: column {name!r}: {unexpected('a number', cell)}"
 
     def _text_or_tokens(self, filled: Columns, has_label: bool) -> tuple[list[str], str | None] | None:
         ids = {name: cells for name, cells in filled.items() if mostly(cells, is_id_list)}
         texts = {name: cells for name, cells in filled.items() if mostly(cells, is_text) and name not in ids}
+        if not ids and not texts:  # Titles such as 1984 may be half of a short file.
+            named = {name: cells for name, cells in filled.items() if loose(name) in TEXT_COLUMNS}
+            texts = {
+                name: cells for name, cells in named.items() if any(map(is_text, cells)) and not holds_numbers(cells)
+            }
         if name := only(ids | texts, lambda name, _: loose(name) in TEXT_COLUMNS):
             return ([], name) if name in ids else ([name], None)
         if len(texts) > 1:
@@ -124,7 +139,8 @@ class Inputs:
             return SettingsError(message)
         flags, purpose = [], "To serve the numbers"
         if not label:
-            ends = [name for name in (features[0], features[-1]) if has_few_values(self._values[name])]
+            full = [name for name in (features[0], features[-1]) if len(self._values[name]) == self._rows]
+            ends = [name for name in full if has_few_values(self._values[name])] or full[-1:]
             features.remove(target := min(ends, key=lambda name: len(set(self._values[name])), default=features[-1]))
             flags, purpose = [f"--label {shlex.quote(target)}"], f"To predict {target!r} from the numbers"
         if len(features) + (not label) < len(usable):
@@ -145,7 +161,7 @@ class Inputs:
         words = [name for name, cells in numbers.items() if holds_categories(cells)]
         numbers = {name: cells for name, cells in numbers.items() if name not in words and not self._options.missing}
         gaps = medians_of_gaps(self._table, numbers, self._rows, self._options.decimal)
-        return " ".join(filter(None, [words and categories_flags(self._table, words), missing_flags(gaps)]))
+        return " ".join(filter(None, [categories_flags(self._table, words) if words else "", missing_flags(gaps)]))
 
     def _say_left_out(self, ids: Sequence[str], texts: Sequence[str]) -> None:
         if ids:
