@@ -40,6 +40,8 @@ class InlineWorker:
     def recall(self):
         """Its jobs end before anything else runs."""
 
+    interrupt = recall
+
     async def receive(self):
         self._backend.jobs.append(job := pickle.loads(await self._jobs.get()))
         await asyncio.sleep(0)

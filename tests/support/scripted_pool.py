@@ -36,7 +36,7 @@ class ScriptedWorker:
 
     def __init__(self, name):
         self.name, self.jobs, self.replies, self.stopped = name, deque(), [], None
-        self.recalled = []
+        self.recalled, self.interrupted = [], []
         self._events = asyncio.Queue()
 
     def send(self, job, expected_bytes):
@@ -44,6 +44,9 @@ class ScriptedWorker:
 
     def recall(self):
         self.recalled.append(self.jobs[0])
+
+    def interrupt(self):
+        self.interrupted.append(self.jobs[0])
 
     async def receive(self):
         if isinstance(event := await self._events.get(), Exception):

@@ -47,16 +47,28 @@ class Recalls:
 
     def __init__(self, file: int) -> None:
         self._file, self._number, self._next_look = file, 0, 0.0
+        self._is_interrupted = False
 
     def begin_job(self) -> None:
+        if self._is_interrupted:  # User code has swallowed it, and may have been left in any state.
+            raise KeyboardInterrupt
         self._number += 1
 
     def check(self) -> None:
         """Raises as a bad sample does, so that it leaves the worker in no state that such a sample could not."""
         if (now := time.monotonic()) >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
-            if os.pread(self._file, _RECALLED.size, 0) == _RECALLED.pack(self._number):
+            if self._is_recalled():
                 raise DataError("Nobody wants this job any more.")
+
+    def interrupt(self, *_: object) -> None:
+        """A signal's handler, which ends the worker. It spares a later job, whose code might catch it and go on."""
+        if self._is_recalled():
+            self._is_interrupted = True
+            raise KeyboardInterrupt
+
+    def _is_recalled(self) -> bool:
+        return os.pread(self._file, _RECALLED.size, 0) == _RECALLED.pack(self._number)
 
 
 class Activity(NamedTuple):

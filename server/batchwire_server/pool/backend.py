@@ -46,6 +46,9 @@ class Worker(Protocol):
     def recall(self) -> None:
         """Asks it to drop its oldest job between two samples, without waiting. That job is still answered."""
 
+    def interrupt(self) -> None:
+        """Ends it by an exception in the job that was recalled, if it is still on that, without waiting."""
+
     async def receive(self) -> Reply:
         """The reply to the oldest job. Raises `EOFError` when the worker dies, with or without a job."""
         ...

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Hashable
@@ -58,6 +59,11 @@ class _ProcessWorker:
 
     def recall(self) -> None:
         recall(self._file, self._jobs - len(self._assigned) + 1)
+
+    def interrupt(self) -> None:
+        if self._template.alive:  # Which keeps the process id from passing to another.
+            with suppress(OSError):
+                os.kill(self._pid, signal.SIGINT)
 
     async def receive(self) -> Reply:
         (result, start, end, outgrown), payload = await self._receive()

@@ -18,9 +18,8 @@ from batchwire_server.pool.fair_queue import Request
 logger = logging.getLogger("batchwire")
 
 _RESTART_SECONDS = (0.1, 10)  # The first and the longest pause after a worker fails to start.
-_RECALL_SECONDS = (
-    0.2  # That an unwanted job gets to end by itself. Loops are left all the time, and most jobs are quick.
-)
+_RECALL_SECONDS = 0.2  # For an unwanted job to end by itself. Loops are left all the time, and most jobs are quick.
+_UNWIND_SECONDS = 0.5  # For an interrupted worker to leave its `with` blocks, before it is killed.
 _MOST_LOSSES = 10  # Of workers under one job, though it is not to blame, after which its trainer is told to try again.
 
 
@@ -49,7 +48,7 @@ class Supervisor:
         self.live: LiveWorker | None = None
         self.needed_at = time.monotonic()  # For an extra.
         self._unwanted: tuple[Request, float] | None = None  # The job that its worker is on for nobody, and since when.
-        self._is_recalled = self._is_evicted = self._is_outgrown = False
+        self._is_recalled = self._is_interrupted = self._is_evicted = self._is_outgrown = False
         self.task = asyncio.create_task(self._supervise(worker))
 
     @property
@@ -64,7 +63,7 @@ class Supervisor:
     def wind_down(self, is_leaving: bool) -> None:
         """Keeps further jobs from its worker, or lets them come again."""
         if self.live is not None:
-            self.live.is_leaving = is_leaving or self._is_outgrown
+            self.live.is_leaving = is_leaving or self._is_outgrown or self._is_evicted
 
     def stop_unwanted(self, now: float, grace: float) -> None:
         """Asks the worker to drop a job that was cancelled, and replaces one that is still on it after `grace`."""
@@ -73,14 +72,16 @@ class Supervisor:
             self._unwanted = None
             return
         if self._unwanted is None or self._unwanted[0] is not live.running[0]:
-            self._unwanted, self._is_recalled = (live.running[0], now), False
+            self._unwanted, self._is_recalled, self._is_interrupted = (live.running[0], now), False, False
         waited = now - self._unwanted[1]
-        if waited >= _RECALL_SECONDS and not self._is_recalled:
+        if waited >= min(_RECALL_SECONDS, grace) and not self._is_recalled:
             self._is_recalled = True
             live.worker.recall()
-        if waited >= grace and not live.deadline.expired():
-            self._is_evicted = live.is_leaving = True
-            live.deadline.reschedule(0)
+        if waited >= grace and not (self._is_interrupted or live.deadline.expired()):
+            # Killed outright, it might hold a lock that the dataset shares between workers, and stop all the others.
+            self._is_interrupted = self._is_evicted = live.is_leaving = True
+            live.worker.interrupt()
+            live.deadline.reschedule(asyncio.get_running_loop().time() + _UNWIND_SECONDS)
 
     async def _supervise(self, worker: Worker | None) -> None:
         tally, pause = self._tally, _RESTART_SECONDS[0]

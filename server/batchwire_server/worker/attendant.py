@@ -22,13 +22,13 @@ class Attendant:
     """A runner that drops recalled jobs, and notices when its process has grown too large."""
 
     def __init__(self, runner: "Runner", settings: ServerSettings, worker_file: int) -> None:
-        self._runner, self._recalls = runner, Recalls(worker_file)
+        self._runner, self.recalls = runner, Recalls(worker_file)
         self._growth = Growth(settings.worker_growth_mb * MB)
-        runner.between_samples = self._recalls.check
+        runner.between_samples = self.recalls.check
 
     def run(self, job: Any, *output: Any) -> Any:
         """As `Runner.run`."""
-        self._recalls.begin_job()
+        self.recalls.begin_job()
         return self._runner.run(job, *output)
 
     def outgrown(self, job: Any, held: int = 0) -> int:

@@ -185,6 +185,7 @@ def _wait(pid: int, seconds: float, options: int = 0) -> int | None:
 def _work(server: ChildEnd, channel: int, attendant: Attendant) -> None:
     slot, mapped, incoming = SlotWriter(), False, select.poll()
     incoming.register(channel, select.POLLIN)
+    signal.signal(signal.SIGINT, attendant.recalls.interrupt)
     while True:
         if mapped and not incoming.poll(_IDLE_SECONDS * 1000):
             slot, mapped = SlotWriter(), False

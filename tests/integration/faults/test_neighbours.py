@@ -29,7 +29,7 @@ class RudeServer(FaultyServer):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     options = "--workers", 1, "--worker-growth-mb", 40, "--load-timeout", LOAD_SECONDS, "--param", "hangs"
-    with RudeServer(tmp_path_factory.mktemp("rude"), "plain slow stuck leaky large built", *options) as server:
+    with RudeServer(tmp_path_factory.mktemp("rude"), "plain slow stuck locking leaky large built", *options) as server:
         yield server
 
 
@@ -83,6 +83,14 @@ def test_a_hung_sample_ends_when_its_trainer_leaves(server, clean):
     assert_same(epoch(server, "plain"), clean)
     assert (server.template(), server.state()["worker_restarts"]) == (template, restarts)
     assert "WARNING" not in server.output[logged:]
+
+
+def test_a_trainer_that_leaves_in_the_middle_of_a_sample_leaves_no_lock_held(server, clean):
+    (stuck := server.folder / "stuck").unlink(missing_ok=True)
+    with noted(server, "hold-lock"), asking(server, dataset="locking", batch_size=200):
+        worker = psutil.Process(int(wait_until(lambda: stuck.exists() and stuck.read_text())))
+    wait_until(lambda: is_gone(worker))
+    assert_same(epoch(server, "locking"), clean)
 
 
 def test_a_worker_that_leaks_is_replaced_and_no_batch_changes(server, clean):

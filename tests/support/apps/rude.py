@@ -1,5 +1,6 @@
 """Datasets that are slow, leak, or hang as they load. They talk to their tests through files, as `faulty`'s do."""
 
+import multiprocessing
 import os
 import time
 
@@ -27,6 +28,15 @@ def get_stuck():
     hang()
 
 
+_lock = multiprocessing.Lock()  # One for all workers, as around a file that only one may read at a time.
+
+
+def take_a_turn():
+    with _lock:
+        if note("hold-lock").exists():
+            get_stuck()
+
+
 class Leaky(Noisy):
     """While the test says so, each sample keeps a megabyte."""
 
@@ -43,7 +53,7 @@ class Leaky(Noisy):
 
 plain, leaky, large = Noisy(), Leaky(), Filled(4000, 300_000)
 slow = Noisy(dawdle, at=range(1, 10**5, 2), size=10**5)
-stuck = Noisy(get_stuck)
+stuck, locking = Noisy(get_stuck), Noisy(take_a_turn)
 
 
 def built(hangs=False):

@@ -152,6 +152,7 @@ async def test_a_worker_that_keeps_to_an_unwanted_job_is_replaced_with_no_blame_
         await until(lambda: len(backend.started) == 2 and pool.busy)
         await backend.workers[0].finish("made")
         assert (behind.result().result, backend.started[0].stopped, pool.restarts) == ("made", "stopped", 0)
+        assert [job.index for job in backend.started[0].interrupted] == [0]
     assert not [record for record in caplog.records if record.levelno > logging.DEBUG]
 
 

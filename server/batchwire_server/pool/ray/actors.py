@@ -94,6 +94,9 @@ class _ActorWorker:
     def recall(self) -> None:
         self._on_its_node(recall_job, self._answered + 1)
 
+    def interrupt(self) -> None:
+        """Actors are not forked from one process, so they inherit no lock that this one could leave held."""
+
     def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         self._calls.append((None if self._calls else self._actor.ping.remote(), self._actor.run.remote(job)))
         self._sent.set()
