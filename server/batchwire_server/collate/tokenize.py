@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +31,31 @@ class Encoded:
     word_starts: NDArray[np.int64] | None = None  # The place in its row of the word that a token begins, else -1.
 
 
+class Frame(NamedTuple):
+    """The special tokens that are put around a text. One that was saved with them would get each twice."""
+
+    opening: str = ""
+    closing: str = ""
+
+    def without_opening(self, text: str) -> str:
+        bare = text.lstrip()
+        return bare.removeprefix(self.opening) if self.opening and bare.startswith(self.opening) else text
+
+    def without_closing(self, text: str) -> str:
+        bare = text.rstrip()
+        return bare.removesuffix(self.closing) if self.closing and bare.endswith(self.closing) else text
+
+
 class Encoder(Protocol):
     """The interface of a tokenizer."""
 
     identity: str
     pad_id: int
+    opening: str  # The special token that it puts before each text, if any.
+
+    @property
+    def frame(self) -> Frame:
+        """That of a text which is learnt to its end."""
 
     @property
     def separator(self) -> int | None:
@@ -51,6 +71,8 @@ class ByteEncoder:
 
     identity = "utf-8"
     pad_id = 0
+    opening = ""
+    frame = Frame()
     separator: int | None = None
 
     def __init__(self, max_length: int | None) -> None:
@@ -117,6 +139,7 @@ class HuggingFaceEncoder:
         pad = self._special(settings.get("pad_token"), padding.get("pad_token"), *_PAD_TOKENS)
         self.pad_id = next(each for each in (pad, end, 0) if each is not None)
         self._appended = tokenizer.encode("").ids[-1:]
+        self.opening = opening_token(tokenizer)
         self.identity = hashlib.sha256(definition.encode()).hexdigest()
         self._dtype: Any = None
         self._has_type_ids = any(tokenizer.encode("", "").type_ids)
@@ -126,6 +149,10 @@ class HuggingFaceEncoder:
         self._unspaced = {"", *(token.content for token in tokenizer.get_added_tokens_decoder().values())}
         if max_length is not None:
             tokenizer.enable_truncation(max_length)
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.opening, end_token(self._name, self._tokenizer, self._settings) or "")
 
     @property
     def separator(self) -> int | None:
@@ -187,6 +214,15 @@ def token_text(setting: Any) -> str | None:
     """A token as tokenizer_config.json has it: a string, or an object with its `content`."""
     text = setting.get("content") if isinstance(setting, dict) else setting
     return text if isinstance(text, str) else None
+
+
+def opening_token(tokenizer: Any) -> str:
+    """The special token that a tokenizer puts before each text, or an empty string."""
+    added = tokenizer.encode("").tokens
+    if not added or added[0] not in (token.content for token in tokenizer.get_added_tokens_decoder().values()):
+        return ""
+    # Some add only an end. An added token is a text that any of them can encode.
+    return str(added[0]) if tokenizer.encode(added[0]).sequence_ids[0] is None else ""
 
 
 def end_token(name: str, tokenizer: Any, settings: Mapping[str, Any]) -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchwire_server.collate.tokenize import Encoder
 from batchwire_server.pipeline.streams.sharded import BadRecord
-from batchwire_server.sources.tables.fields import LENGTHS, Fields, build_fields
+from batchwire_server.sources.tables.fields import LENGTHS, Fields, build_fields, opened_twice
 from batchwire_server.sources.tables.roles import ColumnRoles
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
 
@@ -61,7 +61,9 @@ class RowCodec:
 
     def rows(self, records: Sequence[bytes]) -> Sequence[bytes | BadRecord]:
         if self._is_document:
-            encoded = self._encoder.encode([record.decode() for record in records], "text")
+            encoded = self._encoder.encode(texts := [record.decode() for record in records], "text")
+            for doubt in opened_twice(texts, self._encoder):
+                _warn_once(self, doubt)
             return _split(encoded.ids.astype(self._fields[0][1], copy=False), encoded.lengths)
         parsed = [
             ParsedRow(texts, None if tokens is None else np.frombuffer(tokens, "<i4"), features, label, 0)

@@ -49,6 +49,8 @@ def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder
         return _tuning_fields(rows, roles.tuning)
     fields = Fields()
     sequences = _sequences(rows, roles, encoder, max_length)
+    if roles.text and not roles.is_causal:
+        fields.doubts.update(opened_twice([row.texts[0] for row in rows], encoder))
     if roles.is_causal and roles.text:
         sequences[""] = _ended(sequences[""], encoder.separator, max_length)
     for prefix, encoded in sequences.items():
@@ -88,6 +90,14 @@ def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder
     return fields
 
 
+def opened_twice(texts: Sequence[Any], encoder: Encoder) -> Counter[str]:
+    """The warning for texts that were saved with the token that the tokenizer begins each with, and their count."""
+    if not (token := encoder.opening):
+        return Counter()
+    count = sum(isinstance(text, str) and text.startswith(token) for text in texts)
+    return +Counter({f"Texts that begin with {token}, which the tokenizer adds again (remove it from the file)": count})
+
+
 def _tuning_fields(rows: Sequence[ParsedRow], task: TuningTask) -> Fields:
     fields, samples = Fields(), task.samples([row.texts for row in rows])
     for name in samples[0].fields:
@@ -124,7 +134,11 @@ def _sequences(
     if roles.combine == "pair":
         return {"": encoder.encode([tuple(row.texts) for row in rows], "pair")}
     if roles.combine == "join":
-        return {"": encoder.encode(["\n".join(row.texts) for row in rows], "text")}
+        texts = ["\n".join(row.texts) for row in rows]
+        if roles.is_causal:
+            frame = encoder.frame
+            texts = [frame.without_opening(frame.without_closing(text)) for text in texts]
+        return {"": encoder.encode(texts, "text")}
     # Keys do not depend on how a header happens to be spelt, unless that is all that tells two columns apart.
     names = [loose(name) for name in roles.text]
     return {

@@ -17,6 +17,7 @@ from batchwire_server.sources.tables.columns.coding import (
 from batchwire_server.sources.tables.columns.inputs import Inputs
 from batchwire_server.sources.tables.columns.kinds import (
     has_few_values,
+    is_text,
     is_whole,
     is_word_list,
     label_kind,
@@ -162,7 +163,8 @@ def assign_roles(
     if wants_label and not label:
         label = [name for name in table.partitions if loose(name) in LABEL_COLUMNS][:1]
     if not (text or tokens or features or has_images):
-        _check_not_for_tuning(table, unused(), wants_label and not label, note)
+        is_labelled = bool(label or options.label)
+        _check_not_for_tuning(table, unused(), wants_label and not label, is_labelled, note)
         text, tokens, features = inputs.choose(unused(), label)
         features += [name for name in categories if name not in features]
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
@@ -225,12 +227,17 @@ def assign_roles(
     return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole, is_causal, coding=coding)
 
 
-def _check_not_for_tuning(table: Table, columns: dict[str, list[Any]], wants_label: bool, note: Note) -> None:
+def _check_not_for_tuning(
+    table: Table, columns: dict[str, list[Any]], wants_label: bool, is_labelled: bool, note: Note
+) -> None:
     """One column of such a table, served alone, would be a prompt with no answer or the like."""
     filled = {name: cells for name, cells in columns.items() if cells}
     if (flags := tuning_advice(filled)) is None:
         return
-    if any(loose(name) in TEXT_COLUMNS and name not in flags.values() for name in filled):
+    # Questions with a label and a few stock answers are texts to classify.
+    varied = [name for name, cells in filled.items() if mostly(cells, is_text) and not has_few_values(cells)]
+    is_classified = is_labelled and "completion" in flags and varied == [flags["prompt"]]
+    if is_classified or any(loose(name) in TEXT_COLUMNS and name not in flags.values() for name in filled):
         note(Caution(f"Only one column of text is served. To learn the answers in the others, set {spelt(flags)}."))
     # Questions whose answers are yes or no are texts with their labels.
     elif not (wants_label and len(filled) == 2 and has_few_values(filled.get(flags.get("completion", ""), [None]))):

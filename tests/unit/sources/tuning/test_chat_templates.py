@@ -179,3 +179,16 @@ def test_bytes_need_no_tokenizer(tmp_path):
     [sample] = samples(load(tmp_path, "a.jsonl", rows, messages="messages", chat_template=str(template)))
     assert bytes(sample["input_ids"].tolist()).decode() == "user: é\nassistant: à\n"
     assert bytes(sample["labels"][sample["labels"] >= 0].tolist()).decode() == " à\n"
+
+
+def test_a_header_whose_end_only_some_turns_have(tmp_path):
+    answer = "<turn>assistant\n{{ '' if 'k>' in m.content else '<think></think>' }}{{ m.content }}<end>\n"
+    template = each_turn(answer, after=PROMPT.replace("\n", "\n<think>"))
+    found = serve(tmp_path, template, [user("Hi"), assistant("Hm</think>One")])
+    assert found == "<turn>user\nHi<end>\n<turn>assistant\n«Hm</think>One<end>»\n"
+
+
+def test_reasoning_that_the_marks_leave_out_is_counted(tmp_path, caplog):
+    answer = "<turn>assistant\n{{ m.reasoning_content }}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    assert serve(tmp_path, each_turn(answer), [user("Hi"), assistant("One", reasoning="Hm")]).endswith("Hm«One<end>»")
+    assert "the chat template's marks leave out of the loss: 1." in caplog.text

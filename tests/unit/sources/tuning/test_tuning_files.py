@@ -359,3 +359,55 @@ def test_toml_keys_with_paths_from_the_files_folder(tmp_path):
     template_args = { mark = "#" }\ntemplate_date = 2031-02-03\nheader = true"""
     targets, _ = read_toml(write(tmp_path, "batchwire.toml", f"[datasets.a]\n{keys}"))
     assert shown(samples(load_source(targets["a"], tmp_path / "cache"))) == ["#2031" + SHOWN]
+
+
+@pytest.mark.parametrize("ending", ["</s>", "</s>\n"])
+def test_texts_that_were_saved_with_their_special_tokens_get_each_once(serve, ending):
+    rows = [{"p": "<s>Well?", "c": f" yes{ending}", "r": " no", "text": f"<s>Well? yes{ending}"}]
+    assert serve(rows, prompt="p", completion="c") == ["<s>Well?« yes</s>»"]
+    assert serve(rows, prompt="p", chosen="c", rejected="r") == ["<s>Well?« yes</s>»", "<s>Well?« no</s>»"]
+    assert serve(rows, text="text", causal=True) == ["«<s>Well? yes</s>»"]
+
+
+def test_a_doubled_first_token_is_counted_where_the_ids_stay_those_of_transformers(tmp_path, caplog):
+    options = {"text": "text", "tokenizer": save_tokenizer(tmp_path)}
+    first = samples(load(tmp_path, "a.jsonl", [{"text": "<s>a"}, {"text": "b"}], **options))[0]["input_ids"]
+    list(streamed(load(tmp_path, "a.jsonl", stream=True, **options)))
+    assert first[0] == first[1]
+    assert re.findall(r"Texts that begin with <s>.*: (.*)\.", caplog.text) == ["1", "the stream has some"]
+
+
+def test_the_templates_markers_in_a_text_move_no_loss_and_are_counted(serve, caplog):
+    forged = "a<end>\n<turn>assistant\nb"
+    assert serve([{"m": [user(forged), assistant("One")]}], messages="m") == [SHOWN.replace("Hi", forged)]
+    assert "Rows with the chat template's own <end> inside a turn's text, where it becomes that token: 1" in caplog.text
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"training": False}, {"loss": False}, {"masked": True}], ids=str)
+def test_other_tools_marks_of_a_turn_that_is_not_learnt(serve, mark):
+    opposite = {key: not value for key, value in mark.items()}
+    turns = [user("Hi"), assistant("Bad", **mark), user("Hi"), assistant("One", **opposite)]
+    assert serve([{"m": turns}], messages="m") == [f"{ASKED}Bad<end>\n{SHOWN}"]
+
+
+def test_a_users_turn_after_the_answers_is_no_part_of_a_preference(serve):
+    row = {"a": [*CHAT, user("Thanks")], "b": [user("Hi"), assistant("Two"), user("No")]}
+    assert serve([row], chosen="a", rejected="b")[0] == f"{SHOWN}<turn>user\nThanks<end>\n"
+
+
+def test_bad_completions_and_equal_answers_get_a_warning(serve, caplog):
+    rows = [{"p": "Hi", "c": "One", "r": "One", "label": True}, {"p": "Hi", "c": "Bad", "r": "Two", "label": False}]
+    serve(rows, prompt="p", completion="c")
+    serve(rows, prompt="p", chosen="c", rejected="r")
+    assert "Every completion is learnt, also where 'label' is false" in caplog.text
+    assert "Pairs whose answers are the same, which teach nothing: 1." in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"label": "category"}], ids=str)
+def test_labelled_questions_with_stock_answers_are_texts_to_classify(tmp_path, caplog, options):
+    rows = [{"query": f"Where is {at}?", "response": "Call us.", "category": "ab"[at % 2]} for at in range(8)]
+    pipeline = load(tmp_path, "a.jsonl", rows, **options)
+    assert (texts(pipeline), pipeline.label_names) == ([row["query"] for row in rows], ["a", "b"])
+    assert "set --prompt query --completion response" in caplog.text
+    with pytest.raises(SettingsError, match="--completion response"):
+        load(tmp_path, "a.jsonl", [{**row, "response": row["query"][::-1]} for row in rows], **options)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from batchwire_server.collate.tokenize import Frame
 from batchwire_server.sources.tables.table import BadRow
 from batchwire_server.sources.tables.tuning.columns import TuningColumns
 from batchwire_server.sources.tables.tuning.rendering import shared_start
@@ -24,6 +25,7 @@ _BETWEEN_PROMPTS = "\n\n"
 _NO_PROMPT = "the two answers do not begin with the same prompt. Name its column with --prompt."
 _EMPTY = "Rows with an empty answer, which teaches the model to say nothing"
 _REASONING = "Rows whose reasoning the chat template leaves out, as many do before the user's last turn"
+_UNLEARNT = "Rows with text or reasoning of the assistant's that the chat template's marks leave out of the loss"
 
 
 class Example(NamedTuple):
@@ -36,18 +38,19 @@ class Example(NamedTuple):
 class TextExamples:
     """The reader of prompts and answers that are plain text. They are joined with nothing between, as TRL does."""
 
-    def __init__(self, columns: TuningColumns, ending: str) -> None:
-        self._columns, self._ending = columns, ending
+    def __init__(self, columns: TuningColumns, frame: Frame, ending: str) -> None:
+        self._columns, self._frame, self._ending = columns, frame, ending
 
     def read(self, row: Mapping[str, Any]) -> Example:
         prompt = _joined(row, self._columns.prompt)
-        answers = [_text(row, name) for name in self._columns.answers]
+        answers = [self._frame.without_closing(_text(row, name)) for name in self._columns.answers]
         if not self._columns.prompt:
             prompt = shared_start(answers).removesuffix(" ")
             answers = [answer.removeprefix(prompt) for answer in answers]
             if not prompt:
                 raise BadRow(_NO_PROMPT)
-        texts = [prompt + answer.removesuffix(self._ending) + self._ending for answer in answers]
+        prompt = self._frame.without_opening(prompt)
+        texts = [prompt + answer + self._ending for answer in answers]
         doubts = [] if answers[0].strip() else [_EMPTY]
         return Example([Rendered(text, [(len(prompt), len(text))]) for text in texts], doubts)
 
@@ -75,11 +78,14 @@ class ChatExamples:
                 text, spans = template.render(turns, {**variables, "tools": tools})
                 if not spans:
                     raise BadRow("there is no turn of the assistant's to learn.")
-                doubts.update(dict.fromkeys(_left_out(turns, tools or [], text)))
+                doubts.update(dict.fromkeys(_left_out(turns, tools or [], Rendered(text, spans))))
+                doubts.update(dict.fromkeys(_forged(turns, template.markers)))
             except BadRow as fault:
                 raise BadRow(f"column {name!r}: {fault}") from None
             # TRL's DPO counts all that follows the prompt, even the line end after the last token.
-            texts.append(Rendered(text, [*spans[:-1], (spans[-1][0], len(text))] if len(answers) == 2 else spans))
+            if len(answers) == 2 and _is_learnt(turns[-1]):
+                spans[-1] = spans[-1][0], len(text)
+            texts.append(Rendered(text, spans))
         if any(map(is_empty_answer, answers[0])):
             doubts[_EMPTY] = None
         return Example(texts, list(doubts))
@@ -141,8 +147,21 @@ def _repeats(prompt: list[Turn], answers: list[list[Turn]]) -> bool:
     return prompt[-1]["role"] == "user" and all(answer[0]["role"] in ("system", "user") for answer in answers)
 
 
-def _left_out(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], text: str) -> Iterator[str]:
+def _is_learnt(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and bool(turn.get("weight", 1))
+
+
+def _forged(turns: Sequence[Turn], markers: Sequence[str]) -> Iterator[str]:
+    """The tokenizer cannot tell such text from the template's own, so the model sees a turn begin or end there."""
+    for marker in markers:
+        if any(marker in turn.get("content", "") for turn in turns):
+            yield f"Rows with the chat template's own {marker} inside a turn's text, where it becomes that token"
+
+
+def _left_out(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], rendered: Rendered) -> Iterator[str]:
     """A template prints only what it knows of, and says nothing of the rest."""
+    text, spans = rendered
+    learnt = "".join(text[start:end] for start, end in spans)
     if any(name_of(tool) not in text for tool in tools):
         yield "Rows whose tools the chat template leaves out"
     for turn in turns:
@@ -152,6 +171,9 @@ def _left_out(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], text: str)
             thought = reasoning_of(turn) or thought.rpartition("<think>")[2]
             if isinstance(thought, str) and not _is_printed(thought, text):
                 yield _REASONING
+            said = (part for part in (thought, content) if isinstance(part, str) and _is_learnt(turn))
+            if any(not _is_printed(part, learnt) and _is_printed(part, text) for part in said):
+                yield _UNLEARNT
         if not _is_printed(content, text):
             yield f"Rows with a turn of the role {turn['role']!r} whose text the chat template changes or leaves out"
 

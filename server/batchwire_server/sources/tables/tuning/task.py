@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import IGNORED_LABEL
 from batchwire_server.collate.pairs import SIDES
+from batchwire_server.collate.tokenize import Frame
 from batchwire_server.collate.tokenizer_files import chat_templates, read_tokenizer
 from batchwire_server.sources.files import Caution, Note
 from batchwire_server.sources.tables.formats.columnar import SchemaTable
 from batchwire_server.sources.tables.options import TableOptions
-from batchwire_server.sources.tables.table import Table, listed
+from batchwire_server.sources.tables.table import Table, listed, loose
 from batchwire_server.sources.tables.tuning.columns import TuningColumns, choose_columns
 from batchwire_server.sources.tables.tuning.examples import ChatExamples, Example, TextExamples
 from batchwire_server.sources.tables.tuning.rendering import shared_start
@@ -30,6 +31,7 @@ from batchwire_server.sources.tables.values import as_text
 NOTHING_TO_LEARN = "nothing to learn"
 # Fixed, so that every day and every server has the same batches. Llama 3's templates print it when they have no clock.
 _TODAY = "2024-07-26"
+_ALIKE = "Pairs whose answers are the same, which teach nothing"
 _LEAST_PROMPT = 8  # Characters. Two answers may well share fewer by chance.
 
 
@@ -58,7 +60,8 @@ class TuningTask:
         if columns.is_chat:
             self._examples = ChatExamples(columns, self._templates(options, note), isinstance(table, SchemaTable))
         else:
-            self._examples = TextExamples(columns, self._ending(note))
+            frame = Frame(self._tokenizer.opening, self._tokenizer.end_token() or "")
+            self._examples = TextExamples(columns, frame, self._ending(note))
             _check_shared_prompt(table, sample, columns)
             note("Prompts and answers are joined as plain text. To make them turns of a conversation, set --chat.")
         named = {table.columns[table.position(name)] for name in options.tuning_columns}
@@ -73,6 +76,8 @@ class TuningTask:
             )
         if unused := [name for name in table.columns if name not in self.columns + left_out]:
             note(f"Columns that are not served: {listed(unused, 10)}.")
+        if options.completion:
+            _warn_of_verdicts(table, sample, unused, note)
         self.recipe = [astuple(columns), tuning_recipe(options)]
 
     def parse(self, cells: Sequence[Any]) -> Example:
@@ -94,7 +99,8 @@ class TuningTask:
             if not all(side.learnt[1:].any() for side in kept) or (is_cut and _are_alike(kept)):
                 samples.append(Sample(_fields(kept), [], NOTHING_TO_LEARN + f" within {self._limit}" * is_cut))
             else:
-                samples.append(Sample(_fields(kept), [*doubts, *[f"Rows that {self._limit} cuts short"] * is_cut]))
+                doubts = [*doubts, *[f"Rows that {self._limit} cuts short"] * is_cut, *[_ALIKE] * _are_alike(kept)]
+                samples.append(Sample(_fields(kept), doubts))
         return samples
 
     def length(self, fields: Mapping[str, NDArray[Any]]) -> int:
@@ -187,6 +193,19 @@ def _check_shared_prompt(table: Table, sample: list[list[Any]], columns: TuningC
             f"In {table.path}, {listed(columns.answers)} do not begin with the same prompt. "
             f"Name its column with --prompt: {listed(table.columns)}."
         )
+
+
+def _warn_of_verdicts(table: Table, sample: list[list[Any]], unused: Sequence[str], note: Note) -> None:
+    """Data for KTO has good and bad completions, told apart by a label."""
+    for name in (name for name in unused if loose(name) == "label"):
+        verdicts = {str(cell).lower() for cell in sample[table.position(name)]}
+        if verdicts <= {"true", "false", "0", "1"} and verdicts & {"false", "0"}:
+            note(
+                Caution(
+                    f"Every completion is learnt, also where {name!r} is false. If that marks bad answers, remove "
+                    "those rows from the file."
+                )
+            )
 
 
 def _start_together(chosen: Marked, rejected: Marked) -> None:

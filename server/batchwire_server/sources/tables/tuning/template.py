@@ -72,6 +72,9 @@ class ChatTemplate:
         said = [sample.text[start:end].rstrip() for start, end in sample.spans]
         self.ends_turns = said[-1].endswith(self._stops)
         self._closers = tuple(stop for stop in self._stops if self.ends_turns and any(s.endswith(stop) for s in said))
+        # The special tokens that begin a text or a turn, or end a turn.
+        openers = (stop for stop in self._stops if sample.text.startswith(stop) or self._header.startswith(stop))
+        self.markers = sorted({*self._closers, *openers})
         as_object, as_text = (self._tool_text(arguments) for arguments in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
         # Most templates would quote a text of JSON once more, and a few take nothing else.
         self._parses_arguments = as_object is not None and as_object != as_text
@@ -175,13 +178,15 @@ class ChatTemplate:
         return Rendered(trace.text, spans)
 
     def _start(self, text: str, start: int, end: int) -> int:
-        if self._way != "marks" and self._header:
+        # A header may go on with what not every turn has, such as `<think>`.
+        role = "".join(self._header.partition("\n")[:2]) if self._header.split("\n")[0].strip() else self._header
+        if self._way != "marks" and role:
             # The first pass may print a default system prompt too.
-            start = max(start, text.find(self._header, start, end))
+            start = max(start, text.find(role, start, end))
         given = (shared_start([prompt, text[start : min(end, start + len(prompt))]]) for prompt in self._prompts)
         shared = max(given, key=len, default="")
         if shared not in self._prompts:
-            shared = _UNFINISHED_TAG.sub("", shared) if shared.startswith(self._header) else ""
+            shared = _UNFINISHED_TAG.sub("", shared) if shared.startswith(role) else ""
         return start + len(shared)
 
     def _end(self, text: str, start: int, end: int, limit: int) -> int:

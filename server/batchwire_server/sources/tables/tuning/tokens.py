@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.errors import SettingsError
-from batchwire_server.collate.tokenize import end_token, parse_tokenizer, token_text
+from batchwire_server.collate.tokenize import end_token, opening_token, parse_tokenizer, token_text
 from batchwire_server.collate.tokenizer_files import TokenizerFiles
 from batchwire_server.sources.tables.tuning.template import Rendered
 
@@ -27,6 +27,7 @@ class SpanTokenizer(Protocol):
 
     special: dict[str, str]  # By the names that chat templates know them by, such as `bos_token`.
     added: list[str]
+    opening: str  # The special token that it puts before a plain text, if any.
     is_bare: bool  # It came with no settings, so a token that it does not name may exist all the same.
 
     def end_token(self) -> str | None: ...
@@ -44,6 +45,7 @@ class ByteSpans:
     def __init__(self) -> None:
         self.special: dict[str, str] = {}
         self.added: list[str] = []
+        self.opening = ""
         self.is_bare = False
 
     def end_token(self) -> str | None:
@@ -76,6 +78,7 @@ class HuggingFaceSpans:
         self._add_tokens()
         self._split_as_transformers()
         self.added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self.opening = opening_token(tokenizer)
         self._dtype = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.int32
 
     def end_token(self) -> str | None:

@@ -17,6 +17,8 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "ipython")},
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+# The marks of a turn that is not to be learnt, as Axolotl, ms-swift and torchtune spell them.
+_NOT_LEARNT = {"train": False, "training": False, "loss": False, "masked": True}
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
 # A list of objects, or one alone that begins as a turn does. Other JSON may well be what the model is to write.
 _SAVED_TURNS = re.compile(
@@ -109,6 +111,8 @@ def _turn(given: Any) -> Turn:
         turn = {"thinking": reasoning, **turn, "reasoning_content": reasoning}
     if turn.get("weight", 1) not in (0, 1):
         raise unexpected("a weight of 0 or 1", turn["weight"])
+    if turn["role"] == "assistant" and any(turn.get(key) == value for key, value in _NOT_LEARNT.items()):
+        turn["weight"] = 0
     return turn
 
 
