@@ -143,3 +143,27 @@ def test_a_named_format_overrules_the_look_of_a_file(tmp_path):
 def test_a_bad_line_is_named_and_costs_its_sentence(tmp_path, content, cause, kept, stream, tags):
     assert cause in refusal(tmp_path, "a.txt", content, stream=stream, labels_from=tags)
     assert served(tmp_path, "a.txt", stream=stream, labels_from=tags, on_error="skip") == EXPECTED[-kept:]
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_ten_columns_that_number_their_rows_are_no_treebank(tmp_path, name, stream):
+    content = "".join(f"{at},0.5,1,2,3,4,5,6,7,{at % 2}\n" for at in (1, 2, 3))
+    assert [row[-1] for row in served(tmp_path, name, content, label=9, stream=stream)] == [1, 0, 1]
+    assert len(served(tmp_path, "b.txt", "1 a b c d e f g h i\n2 a b c d e f g h i\n", stream=stream)) == 2
+
+
+def test_a_stray_blank_line_makes_no_sentences_of_a_table(tmp_path):
+    assert len(served(tmp_path, "a.csv", "text,label\nshirt,S\nhat,M\nbra,B-cup\n\nsock,S\n")) == 4
+    words = "Mira,B-PER\nleft,O\n" * 150
+    assert len(served(tmp_path, "b.csv", f"text,label\n{words}\n{words}")) == 600
+
+
+def test_a_header_is_known_by_its_name_for_the_tags(tmp_path):
+    assert served(tmp_path, "a.tsv", f"wort\tlabel\n{PLAIN}") == EXPECTED
+
+
+@both_ways
+def test_options_that_ask_for_lines_get_them_with_a_warning(tmp_path, stream, caplog):
+    assert served(tmp_path, "a.txt", PLAIN, text="text", stream=stream)[0] == ("Mira\tB-PER",)
+    assert "leave out --text and set --format conll" in warnings(caplog)

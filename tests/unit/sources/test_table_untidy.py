@@ -2,11 +2,15 @@
 
 import csv
 import io
+import json
 
+import pyarrow as pa
 import pytest
+from pyarrow import feather
 
 from batchwire_server.pipeline.streams.sharded import DamagedShard
 from tests.support.files import write
+from tests.support.shards import parquet
 from tests.support.tables import both_ways, refusal, served, warnings
 
 QUOTED = [('She said "no", twice', 0), ('5"', 1), ("plain", 0)]
@@ -109,3 +113,66 @@ def test_a_stream_warns_of_totals_when_it_comes_to_them(tmp_path, caplog):
 def test_a_text_about_totals_gets_none(tmp_path, caplog):
     served(tmp_path, "a.csv", "text,label\nsum,0\nfine,1\nTotal waste,0\n")
     assert not warnings(caplog)
+
+
+@both_ways
+def test_a_path_that_ends_in_a_backslash_swallows_no_bad_row(tmp_path, stream):
+    content = 'text,label\n"C:\\a\\",0\nfoo,1\nbar,baz,1\nsize 5",1\n'
+    assert texts_of(tmp_path, "a.csv", content, on_error="skip", stream=stream) == ["C:\\a\\", "foo", 'size 5"']
+
+
+def test_escapes_in_a_tab_file_could_be_text_and_get_a_warning(tmp_path, caplog):
+    assert texts_of(tmp_path, "a.tsv", 'text\tlabel\n"G\\"odel"\t0\n') == ['G"odel']
+    assert "set --no-quotes" in warnings(caplog)
+    assert texts_of(tmp_path, "a.tsv", quotes=False) == ['"G\\"odel"']
+
+
+@both_ways
+def test_a_plain_backslash_far_down_keeps_the_doubled_ones(tmp_path, stream):
+    content = 'text,label\n"5\\"",0\n' + f"{'x' * 1100},0\n" * 1100 + "\\\\host\\new,1\n"
+    assert texts_of(tmp_path, "a.csv", content, stream=stream)[-1] == "\\\\host\\new"
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["first.parquet", "index.parquet", "first.arrow"])
+def test_totals_in_parquet_and_arrow(tmp_path, name, stream, caplog):
+    table = pa.table({"x": [1, 2, 3], "label": [0, 1, 1], "shop": ["a", "b", "Total"]})
+    if name == "index.parquet":
+        table = table.add_column(0, "town", [["c", "d", None]])
+        table = table.replace_schema_metadata({"pandas": json.dumps({"index_columns": ["shop"]})})
+    if name.endswith(".arrow"):
+        feather.write_feather(table, tmp_path / name, compression="uncompressed")
+    else:
+        write(tmp_path, name, parquet(table))
+    renamed = (tmp_path / name).rename(tmp_path / f"{stream}-{name}").name  # A process gives each warning once.
+    assert served(tmp_path, renamed, features="x", stream=stream) == [([1], 0), ([2], 1), ([3], 1)]
+    assert f"{name}, row 3: the row begins with 'Total'" in warnings(caplog)
+
+
+def test_a_total_of_all_regions(tmp_path, caplog):
+    served(tmp_path, "a.csv", "year,region,x,label\n2020,east,2,0\nTotal,All,2,0\n", features="x")
+    assert "line 3: the row begins with 'Total'" in warnings(caplog)
+
+
+FRAMES = {
+    "columns": {"x": {"1": 0.5, "0": 1.5}, "label": {"0": 0, "1": 1}},
+    "index": {"1": {"x": 0.5, "label": 1}, "0": {"label": 0, "x": 1.5}},
+    "split": {"columns": ["x", "label"], "index": [1, 0], "data": [[0.5, 1], [1.5, 0]]},
+    "table": {
+        "schema": {"fields": []},
+        "data": [{"index": 1, "x": 0.5, "label": 1}, {"index": 0, "x": 1.5, "label": 0}],
+    },
+}
+
+
+@both_ways
+@pytest.mark.parametrize("orient", FRAMES)
+def test_a_frame_that_pandas_saved_as_one_object(tmp_path, orient, stream):
+    for indent in (None, 2):
+        content = json.dumps(FRAMES[orient], indent=indent)
+        assert served(tmp_path, f"{indent}.json", content, stream=stream) == [([0.5], 1), ([1.5], 0)]
+
+
+@pytest.mark.parametrize("frame", [{"x": {"a": 1}, "label": {"a": 0}}, {"0": {"0": 1}}, {"pos": ["a"], "neg": ["b"]}])
+def test_an_object_whose_rows_could_lie_either_way_is_refused(tmp_path, frame):
+    assert 'orient="records", lines=True' in refusal(tmp_path, "a.json", json.dumps(frame))

@@ -12,9 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
+from batchwire_server.sources.files import log_cautions
 from batchwire_server.sources.shards.memo import Memo
 from batchwire_server.sources.shards.shard_bytes import ShardBytes
-from batchwire_server.sources.tables.formats.columnar import SchemaTable, batch_rows, reading_as, rows_at_a_time
+from batchwire_server.sources.tables.formats.columnar import (
+    SchemaTable,
+    batch_rows,
+    is_narrow,
+    reading_as,
+    rows_at_a_time,
+)
 from batchwire_server.sources.tables.table import Row
 
 MAGIC = b"PAR1"
@@ -92,9 +99,16 @@ class RowGroups(SchemaTable):
                 buffer_size=_BUFFER_BYTES,
                 page_checksum_verification=True,
             )
-            super().__init__(data, self._parquet.schema_arrow)
+            super().__init__(data, self._parquet.schema_arrow, log_cautions)
 
-    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+    def _is_narrow(self, name: str) -> bool:
+        with reading_as("Parquet", self.path):
+            return is_narrow(self._parquet.metadata, name)
+
+    def _has_last_row(self) -> bool:
+        return self._parquet.metadata.num_row_groups - 1 in self._groups
+
+    def _rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths, reader, metadata = [self._paths[at] for at in positions], self._parquet.reader, self._parquet.metadata
         wanted = set(paths)
         leaves = [

@@ -12,11 +12,12 @@ from batchwire_server.sources.tables.formats.columnar import ColumnarTable
 from batchwire_server.sources.tables.formats.conll import ConllTable
 from batchwire_server.sources.tables.formats.conll_layout import HEAD_LINES, Evidence, Layout, detect_layout
 from batchwire_server.sources.tables.formats.delimited import DelimitedTable
+from batchwire_server.sources.tables.formats.frames import open_frame
 from batchwire_server.sources.tables.formats.json_rows import JsonTable
 from batchwire_server.sources.tables.formats.lines import LinesTable
 from batchwire_server.sources.tables.formats.records import RecordsTable
 from batchwire_server.sources.tables.options import TableOptions
-from batchwire_server.sources.tables.table import Table
+from batchwire_server.sources.tables.table import Table, loose
 
 _GLANCE_SIZE = 2**15  # Characters. Every text file pays for this look.
 
@@ -45,7 +46,7 @@ def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], not
         head = stream.read(64)
     kind = options.format or _signature_format(path, head) or named_format(path)
     if kind in ("parquet", "arrow"):
-        table = ColumnarTable(path, is_parquet=kind == "parquet")
+        table = ColumnarTable(path, is_parquet=kind == "parquet", note=note)
         return RecordsTable.of_rows(table, options.records, note) if options.records else table
     is_open = options.format is None and kind in (None, "text")
     if is_open and (options.records or head.lstrip().startswith((b'{"', b"[{"))):
@@ -62,7 +63,9 @@ def open_table(path: DataFile, options: TableOptions, wanted: Sequence[str], not
             raise _unknown_format(path) from None
         raise
     if kind in ("json", "jsonl"):
-        return RecordsTable.of_json(file, options.records, note) if options.records else JsonTable(file, note)
+        if options.records:
+            return RecordsTable.of_json(file, options.records, note)
+        return open_frame(file, note) or JsonTable(file, note)
     if layout := _conll_layout(file, kind, options, wanted, note):
         return ConllTable(file, layout, note)
     if kind is None:
@@ -76,7 +79,7 @@ def _conll_layout(
     file: TextFile, kind: str | None, options: TableOptions, wanted: Sequence[str], note: Note
 ) -> Layout | None:
     """The layout of a file that is CoNLL by its name or the options, or that could be nothing else."""
-    if kind != "conll" and (options.format or options.separator not in (None, *"\t ,;")):
+    if kind != "conll" and (options.format or options.features or options.separator not in (None, *"\t ,;")):
         return None
     head = file.head((options.skip_lines or 0) + HEAD_LINES, BLOCK_BYTES if kind == "conll" else _GLANCE_SIZE)
     layout = detect_layout(head, options.skip_lines, options.header, options.separator)
@@ -85,14 +88,17 @@ def _conll_layout(
     # Only this reader has a column that the file does not name. So a later shard with no entity is read as the first.
     is_asked = layout.evidence and "words" in wanted and not _has_words_header(head)
     is_table = named_format(file.path) in ("csv", "tsv")
-    if layout.evidence >= (Evidence.SURE if is_table else Evidence.LIKELY) or is_asked:
+    # `text` is the column of a file that is read by lines, as the options or an earlier shard may have settled.
+    wants_lines = kind == "text" and "text" in wanted and "text" not in map(loose, layout.names)
+    if (layout.evidence >= (Evidence.SURE if is_table else Evidence.LIKELY) and not wants_lines) or is_asked:
         note(f"{file.path.name} is read as CoNLL, with a row for each sentence. Set --format if that is wrong.")
         return layout
     if layout.evidence >= (Evidence.LIKELY if kind == "csv" else Evidence.SHAPE):
+        first = "leave out --text and " if wants_lines and options.text else ""
         note(
             Caution(
                 f"{file.path.name} is read with a row for each line. If it has a word and its tag on each line, and "
-                "blank lines between sentences, set --format conll."
+                f"blank lines between sentences, {first}set --format conll."
             )
         )
     return None

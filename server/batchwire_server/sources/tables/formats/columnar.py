@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import reduce
@@ -14,12 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire.errors import SettingsError
-from batchwire_server.sources.files import BLOCK_BYTES, DataFile, is_compressed, open_bytes
+from batchwire_server.sources.files import BLOCK_BYTES, DataFile, Note, is_compressed, open_bytes
+from batchwire_server.sources.tables.formats.totals import TotalRows
 from batchwire_server.sources.tables.table import BadRow, Row, Table
 
 # How much becomes Python objects at a time.
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 4 * 2**20
+_NAME_BYTES = 64  # A row, as stored. A wider column holds texts, which are not worth reading to look for a total.
 
 _Batches = Generator[tuple[pa.RecordBatch, float], None, None]
 
@@ -29,8 +32,9 @@ class SchemaTable(Table):
 
     unit = "row"
 
-    def __init__(self, path: DataFile, schema: pa.Schema) -> None:
+    def __init__(self, path: DataFile, schema: pa.Schema, note: Note) -> None:
         super().__init__(path, [])
+        self._note = note
         self._metadata = schema.metadata or {}
         self._paths = list(_paths(schema))
         self.columns = [".".join(path) for path in self._paths]
@@ -39,6 +43,43 @@ class SchemaTable(Table):
             self.index_columns = [name for name in saved if isinstance(name, str)]
         if len(set(schema.names)) < len(schema.names):
             raise SettingsError(f"{path} has several columns of the same name: {schema.names}.")
+        self._figures = {field.name for field in schema if _holds_figures(field.type)}
+        strings = [field.name for field in schema if _holds_strings(field.type)]
+        # pandas saves its index last, and that is where `frame.loc["Total"]` puts the word.
+        self._row_name = min(strings, key=lambda name: name not in self.index_columns, default=None)
+
+    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+        if (name_at := self._names_to_watch(positions)) is None:
+            yield from self._rows(positions, progress)
+            return
+        totals = TotalRows(self)
+        watched = [name_at, *(at for at in positions if at != name_at)]
+        places = None if watched == list(positions) else [watched.index(at) for at in positions]
+        with closing(self._rows(watched, progress)) as rows:
+            for number, cells in rows:
+                assert not isinstance(cells, BadRow)
+                totals.see(number, cells)
+                yield number, cells if places is None else [cells[at] for at in places]
+        totals.report(self._note, is_at_end=self._has_last_row())
+
+    @abstractmethod
+    def _rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+        """As `rows`, with no watch for totals."""
+
+    @abstractmethod
+    def _is_narrow(self, name: str) -> bool:
+        """Whether a column of strings costs little to read."""
+
+    def _has_last_row(self) -> bool:
+        return True
+
+    def _names_to_watch(self, positions: Sequence[int]) -> int | None:
+        """The column that would say "Total", where the others that are read are figures."""
+        names = {self.columns[at] for at in positions}
+        if self._row_name is None or not (others := names - {self._row_name}) or not others <= self._figures:
+            return None
+        is_cheap = self._row_name in names or self._is_narrow(self._row_name)
+        return self._paths.index((self._row_name,)) if is_cheap else None
 
     def class_names(self, column: str) -> list[str] | None:
         """Hugging Face datasets keeps those of a `ClassLabel`, or of a list of them, in the schema."""
@@ -53,14 +94,18 @@ class SchemaTable(Table):
 class ColumnarTable(SchemaTable):
     """A Parquet or Arrow file."""
 
-    def __init__(self, path: DataFile, is_parquet: bool) -> None:
+    def __init__(self, path: DataFile, is_parquet: bool, note: Note) -> None:
         self.path, self._is_parquet = path, is_parquet
         self._contents: bytes | None = None
         with self._open() as file:
             schema = pq.ParquetFile(file).schema_arrow if is_parquet else _arrow_reader(file).schema
-        super().__init__(path, schema)
+        super().__init__(path, schema, note)
 
-    def rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
+    def _is_narrow(self, name: str) -> bool:
+        with self._open() as file:
+            return not self._is_parquet or is_narrow(pq.read_metadata(file), name)
+
+    def _rows(self, positions: Sequence[int], progress: Callable[[float], None]) -> Generator[Row, None, None]:
         paths = [self._paths[at] for at in positions]
         names = list(dict.fromkeys(path[0] for path in paths))
         number = 1
@@ -75,7 +120,7 @@ class ColumnarTable(SchemaTable):
 
     def objects(self, progress: Callable[[float], None]) -> Generator[tuple[int, Any], None, None]:
         """Each row as JSON would hold it."""
-        with closing(self.rows(range(len(self._paths)), progress)) as rows:
+        with closing(self._rows(range(len(self._paths)), progress)) as rows:
             for number, cells in rows:
                 assert not isinstance(cells, BadRow)
                 row: dict[str, Any] = {}
@@ -121,6 +166,16 @@ def reading_as(kind: str, path: DataFile) -> Iterator[None]:
         raise SettingsError(f"Cannot read {path} as {kind}: {error}") from None
 
 
+def is_narrow(metadata: Any, name: str) -> bool:
+    """Whether a column of a Parquet file holds short values, by its first row group."""
+    if not metadata.num_row_groups:
+        return False
+    group = metadata.row_group(0)
+    columns = map(group.column, range(group.num_columns))
+    size = sum(column.total_uncompressed_size for column in columns if column.path_in_schema == name)
+    return bool(size <= _NAME_BYTES * group.num_rows)
+
+
 def batch_rows(batch: pa.RecordBatch, paths: Sequence[tuple[str, ...]], number: int) -> Iterator[Row]:
     return enumerate(zip(*(_cells(batch, path) for path in paths), strict=True), number)
 
@@ -162,6 +217,14 @@ def _arrow_batches(file: Any) -> _Batches:
             piece = batch.slice(start, rows)
             done += piece.nbytes
             yield piece, min(done / file.size(), 1) if isinstance(file, pa.MemoryMappedFile) else 0
+
+
+def _holds_figures(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _holds_strings(kind: Any) -> bool:
+    return str(kind.value_type if pa.types.is_dictionary(kind) else kind) in ("string", "large_string", "string_view")
 
 
 def _paths(fields: Any) -> Iterator[tuple[str, ...]]:

@@ -24,7 +24,10 @@ _NAMED_COLUMNS = re.compile(r"# *global\.columns *= *(.+)")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _SPACES = re.compile(r"[ \t]+")  # Not any white space: a no-break space may be a word.
 _WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
+_TAG_NAMES = {"tag", "tags", "label", "labels", "pos", "upos"}
+_HEAD = re.compile(r"\d+|[_-]")  # The number of the word that a word depends on.
 _MAX_TITLE_LINES = 5
+_LONGEST_USUAL_SENTENCE = 200  # Words. Longer blocks are more likely a table's, with a stray blank line.
 _LONGEST_LONE_SENTENCE = 50  # Words. A longer file with no blank line is a list of words.
 
 
@@ -140,8 +143,9 @@ def _below_header(layout: Layout, lines: dict[int, str], header: bool | None, *,
         if len(fields) != len(layout.names):
             continue
         is_tagged = any(_SPAN_TAG.fullmatch(fields[column]) for column in layout.spans)
-        names_tags = layout.spans or {"tag", "tags", "label", "labels", "pos", "upos"} & set(map(loose, fields))
+        names_tags = layout.spans or _TAG_NAMES & set(map(loose, fields))
         is_header = bool(names_tags) and not is_tagged and any(loose(name) in _WORD_NAMES for name in fields)
+        is_header = is_header or any(loose(fields[column]) in _TAG_NAMES for column in layout.spans)
         title = [lines[above].strip() for above in top if above < at]
         if header or (is_header and header is None):
             return replace(layout, first_line=at + 1, header=fields, title=title)
@@ -166,7 +170,7 @@ def _with_names(layout: Layout, lines: Sequence[str], rows: list[list[str]]) -> 
     width = len(layout.names)
     declared = next((found[1].lower().split() for line in lines[:3] if (found := _NAMED_COLUMNS.match(line))), None)
     given = layout.header or (declared if declared and len(declared) == width else None)
-    given = given or (_UNIVERSAL if layout.is_numbered and width == len(_UNIVERSAL) else None)
+    given = given or (_UNIVERSAL if layout.is_numbered and _are_universal(rows) else None)
     word = next((at for at, name in enumerate(given or ()) if loose(name) in _WORD_NAMES), layout.word)
     spans = [at for at in layout.spans if at != word]
     # CoNLL-2003 has chunks beside its entities, and people mean the entities.
@@ -179,15 +183,30 @@ def _with_names(layout: Layout, lines: Sequence[str], rows: list[list[str]]) -> 
     return replace(layout, names=names, word=word, tags=tags, spans=spans)
 
 
+def _are_universal(rows: list[list[str]]) -> bool:
+    """Any table of ten columns may number its rows, so the other columns must fit too."""
+    if len(rows[0]) != len(_UNIVERSAL):
+        return False
+    head, upos = _UNIVERSAL.index("head"), _UNIVERSAL.index("upos")
+    fitting = sum(bool(_HEAD.fullmatch(row[head])) and not row[upos].lstrip("-.")[:1].isdigit() for row in rows)
+    return fitting > len(rows) / 2 and any("_" in row or _PART_OF_SPEECH.fullmatch(row[upos]) for row in rows)
+
+
+def _has_entities(tags: list[str]) -> bool:
+    """Sizes such as S, M and B-cup fit the pattern of tags, but no scheme mixes those with a type and without."""
+    bare = sum(len(tag) == 1 and tag != "O" for tag in tags)
+    return sum(bool(_ENTITY_TAG.match(tag)) for tag in tags) > bare
+
+
 def _evidence(layout: Layout, lines: Sequence[str], sentences: list[list[list[str]]]) -> Evidence:
     rows = [row for sentence in sentences for row in sentence]
     if sum(" " in row[layout.word] for row in rows) > len(rows) / 10:
         return Evidence.NONE
     if any(map(DOCUMENT_MARK.match, lines)) or (layout.is_numbered and "upos" in layout.names):
         return Evidence.SURE
-    if any(_ENTITY_TAG.match(row[at]) for row in rows for at in layout.spans):
+    if any(_has_entities([row[at] for row in rows]) for at in layout.spans):
         if len(sentences) > 1:
-            return Evidence.SURE
+            return Evidence.SURE if len(rows) <= _LONGEST_USUAL_SENTENCE * len(sentences) else Evidence.LIKELY
         return Evidence.LIKELY if len(rows) <= _LONGEST_LONE_SENTENCE else Evidence.FITS
     if len(sentences) == 1 or len(rows) < 1.5 * len(sentences):
         return Evidence.FITS

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice, takewhile
@@ -53,7 +54,7 @@ class DelimitedTable(Table):
             self._escapes, self._dialect = escapes, detect_dialect(file.path, lines, wanted, options, usual_separator)
             self._first_line = max(self._dialect.first_line, skipped)
 
-        read_with(escapes_in(self._blocks_with("\\")) if options.escapes else None)
+        read_with(self._file_escapes() if options.escapes else None)
         if options.escapes is None and options.quotes is not False:
             self._settle_escapes(read_with)
         dialect = self._dialect
@@ -204,32 +205,40 @@ class DelimitedTable(Table):
         if not self._blocks_with('\\"'):
             return
         name = self.path.name
-        if not (usual := self._faults()):
+        if not (usual := self._fit())[1]:
             if not self._blocks_with('""') and self._has_escapes_in_fields():
                 self._note(Caution(f'{name} has \\" in its text, which is kept. If that means a quote, set --escapes.'))
             return
-        read_with(escapes_in(self._blocks_with("\\")))
-        if self._faults() < usual:
-            self._note(f'{name} writes a quote as \\".')
-        else:
+        read_with(self._file_escapes())
+        if self._fit() <= usual:
             read_with(None)
+        elif self._dialect.separator == "\t":  # Scripts write these with no quoting at all.
+            self._note(Caution(f'{name}: \\" is read as a quote. If both are plain text, set --no-quotes.'))
+        else:
+            self._note(f'{name} writes a quote as \\".')
 
-    def _faults(self) -> float:
+    def _file_escapes(self) -> Escapes:
+        """A stream reads on for these, since they change what a row that fits either way says."""
+        return escapes_in(self._blocks_with("\\", past_top=True))
+
+    def _fit(self) -> tuple[float, float]:
+        """The rows that fit, and minus those that do not. Faults alone would favour a quote that swallows them."""
         try:
-            return sum(self._misfits(cells) for _, cells in self._evidence(True) if "".join(cells).strip())
+            rows = Counter(self._misfits(cells) for _, cells in self._evidence(True) if "".join(cells).strip())
         except _QuoteError:
-            return math.inf
+            return -math.inf, -math.inf
+        return rows[False], -rows[True]
 
     def _has_escapes_in_fields(self) -> bool:
         return any('\\"' in cell for _, cells in self._evidence(True) for cell in cells)
 
-    def _blocks_with(self, piece: str) -> list[str]:
+    def _blocks_with(self, piece: str, *, past_top: bool = False) -> list[str]:
         """The first blocks of lines that hold this text: of the whole file, or of the top of a streamed one."""
         found: list[str] = []
         with self._file.open(newline="") as (text, _):
             while len(found) < _BLOCKS_KEPT and (block := text.read(BLOCK_BYTES) + text.readline(MAX_ROW_SIZE)):
                 found += [block] if piece in block else []
-                if not isinstance(self.path, Path):
+                if not (past_top or isinstance(self.path, Path)):
                     break
         return found
 

@@ -136,8 +136,10 @@ def records_advice(paths: Sequence[str]) -> str:
 
 def _not_rows(file: TextFile) -> SettingsError:
     advice = "Save the rows as one array of objects, or as one object a line in a .jsonl file."
-    if paths := record_paths(outline(file)):
+    if paths := record_paths(top := outline(file)):
         advice = records_advice(paths)
+    elif top and all(isinstance(value, dict | list) for value in top.values()):
+        advice += ' For a pandas frame, that is to_json(path, orient="records", lines=True), or use to_parquet.'
     return SettingsError(f"{file.path}, line 1: found an object that is not a row on a line of its own. {advice}")
 
 

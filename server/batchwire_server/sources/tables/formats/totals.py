@@ -45,8 +45,9 @@ class TotalRows:
 
 
 def _name_of(cells: Collection[Any]) -> str | None:
-    """The word that marks a row as a total, with nothing but figures beside it."""
+    """The word that marks a row as a total, with nothing but figures and such words beside it."""
     name, *rest = [cell for cell in cells if not is_no_number(cell)] or [None]
+    rest = [cell for cell in rest if not (isinstance(cell, str) and _NAME.fullmatch(cell[:_MAX_LENGTH]))]
     if not isinstance(name, str) or len(name) >= _MAX_LENGTH or len(cells) < 2 or not all(map(is_number, rest)):
         return None
     # "Total waste of time" with one number beside it is a review.
