@@ -1,6 +1,6 @@
 """The two pipelines whose samples are another's, split once and for all into training and validation.
 
-Checkpoints rest on the split, so the same size and share must choose the same samples in every release.
+Checkpoints rest on the split, so the same samples and share must choose the same samples in every release.
 """
 
 import copy
@@ -26,11 +26,16 @@ class Consecutive:
     row_length: int
 
 
+class Repeating(ABC):
+    """A dataset whose samples may show the same thing, so that validating on one would test what another taught."""
+
+    @abstractmethod
+    def originals(self) -> Indices | None:
+        """A number for each sample, from 0 with no gaps. Those with the same one belong on one side."""
+
+
 class Augmenting(ABC):
     """A dataset that varies its samples at random."""
-
-    # A number for each sample, from 0 with no gaps. Samples with the same one show the same thing.
-    originals: Indices | None = None
 
     @abstractmethod
     def unaugmented(self) -> Any:
@@ -58,7 +63,7 @@ def split(name: str, pipeline: Pipeline, share: float) -> dict[str, Pipeline]:
             "a name of their own, as in train='part-[1-9]*' val='part-0*'. Or, unless they are tar files, leave out "
             "--stream."
         )
-    kept, held = _choose(dataset, share)
+    kept, held = _choose(name, dataset, share)
     logger.info("%s: holding out %d of %d samples, as %s.holdout.", name, len(held), len(dataset), name)
     if pipeline.labels is not None and len(lost := np.setdiff1d(pipeline.labels[held], pipeline.labels[kept])):
         names = dict(enumerate(pipeline.label_names or ()))
@@ -71,13 +76,13 @@ def split(name: str, pipeline: Pipeline, share: float) -> dict[str, Pipeline]:
     }
 
 
-def _choose(dataset: Any, share: float) -> tuple[Any, Any]:
+def _choose(name: str, dataset: Any, share: float) -> tuple[Any, Any]:
     """The indices to train on, and those to hold out."""
-    originals = dataset.originals if isinstance(dataset, Augmenting) else None
+    originals = dataset.originals() if isinstance(dataset, Repeating) else None
     size = len(dataset) if originals is None else int(originals.max()) + 1
     if (count := max(1, round(share * size))) >= size:
         advice = "Lower it." if size > 1 else "Leave it out."
-        raise SettingsError(f"holdout={share:g} of {size:,} samples leaves none to train on. {advice}")
+        raise SettingsError(f"holdout={share:g} of {size:,} distinct samples leaves none to train on. {advice}")
     if isinstance(dataset, Consecutive):  # Scattered rows would each share a document with the training side.
         return range(size - count), range(size - count, size)
     # An index keeps its word, so a larger share holds out a superset, and appended samples move few of the others.
@@ -85,7 +90,20 @@ def _choose(dataset: Any, share: float) -> tuple[Any, Any]:
     is_held = words < np.partition(words, count)[count]
     if originals is not None:
         is_held = is_held[originals]
+        _report_groups(name, size, is_held, share)
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def _report_groups(name: str, groups: int, is_held: Any, share: float) -> None:
+    if groups < len(is_held):
+        logger.info("%s: holdout keeps samples with the same input together, in %d groups.", name, groups)
+    due, count = max(1, round(share * len(is_held))), np.count_nonzero(is_held)
+    if not due / 2 <= count <= 2 * due:
+        logger.warning(
+            "%s: holdout=%g takes %d samples instead of %d, since those with the same input stay together. For an "
+            "exact share, remove the repeats or serve a validation file.",
+            *(name, share, count, due),
+        )
 
 
 def _side(whole: Pipeline, side: Side, which: str) -> Pipeline:
@@ -96,5 +114,7 @@ def _side(whole: Pipeline, side: Side, which: str) -> Pipeline:
     for fact in ("lengths", "labels"):
         if (values := getattr(whole, fact)) is not None and not callable(values):
             setattr(result, fact, np.asarray(values)[chosen])
-    result.fingerprint = digest(b"holdout", str(whole.fingerprint).encode(), which.encode())
+    # The same samples are split otherwise where they have parents.
+    indices = b"" if isinstance(chosen, slice) else chosen.astype("<i8").tobytes()
+    result.fingerprint = digest(b"holdout", str(whole.fingerprint).encode(), which.encode(), indices)
     return result

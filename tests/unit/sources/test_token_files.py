@@ -188,3 +188,9 @@ def test_the_fingerprint_follows_the_rows_and_not_the_file(tmp_path):
     assert tokens(tmp_path, "moved/b.bin", llm_c(IDS)).fingerprint == first
     assert tokens(tmp_path, "b.bin", llm_c(IDS[::-1])).fingerprint != first
     assert tokens(tmp_path, "a.bin", pack=32, dtype="uint16").fingerprint != first
+
+
+def test_padding_at_the_end_of_a_file_gets_a_warning(tmp_path, caplog):
+    ids = np.concatenate([np.arange(3, 515), np.full(512, 2)]).astype("<u2")
+    load(tmp_path, "a.bin", ids.tobytes(), dtype="uint16", pack=64)
+    assert "ends in a long run of the id 2" in caplog.text

@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -141,3 +142,49 @@ def test_python_code_is_refused_with_advice_that_works(tmp_path):
     write(tmp_path, "split_app.py", f"import torch\ndataset = list(range(100))\n{advice}")
     served = serve(tmp_path, "split_app.py:train", "split_app.py:val")
     assert [len(side.dataset) for side in served.values()] == [98, 2]
+
+
+def test_repeated_texts_stay_on_one_side_and_close_ones_are_no_repeats(tmp_path):
+    # Of one length, and alike but for the end.
+    distinct = ["", *(f"{'x' * 90}{at:02}" for at in range(39))]
+    write(tmp_path, "a.jsonl", [{"text": text, "label": label} for label in "abc" for text in distinct])
+    train, val = map(texts, serve(tmp_path, "a.jsonl", holdout=0.25).values())
+    assert val == [distinct[at] for at in held(40, 0.25)] * 3
+    assert (len(train), set(train) & set(val)) == (90, set())
+
+
+@pytest.mark.parametrize("options", [{"text": ["context", "q"], "combine": "join"}, {"prompt": ["context", "q"]}])
+def test_nested_rows_stay_with_those_that_share_their_parents_text(tmp_path, options):
+    data = [{"context": f"P{at}", "qas": [{"q": f"{at}.{n}", "a": "So."} for n in range(3)]} for at in range(20)]
+    write(tmp_path, "a.json", json.dumps({"data": data}))
+    served = serve(
+        tmp_path, "a.json", records="data.qas", holdout=0.2, completion=options.get("prompt") and "a", **options
+    )
+    train, val = ([text.split()[0] for text in texts(side)] for side in served.values())
+    assert val == [f"P{at}" for at in held(20, 0.2) for _ in range(3)]
+    assert (len(train), set(train) & set(val)) == (48, set())
+
+
+def test_nested_rows_that_share_only_a_label_are_split_by_row(tmp_path):
+    write(tmp_path, "a.jsonl", [{"label": tag, "said": [{"text": f"{tag}{at}"} for at in range(50)]} for tag in "ab"])
+    assert serve(tmp_path, "a.jsonl", records="said", holdout=0.05)["a.holdout"].dataset.indices.tolist() == held(
+        100, 0.05
+    )
+
+
+def test_rows_of_numbers_are_grouped_unless_most_are_alike(tmp_path, caplog):
+    def values(kinds):
+        write(tmp_path, "a.jsonl", [{"x": at % kinds + 0.5, "z": 0.25, "label": at % 2} for at in range(60)])
+        return [
+            {row[0] for row in batch(side)["features"]} for side in serve(tmp_path, "a.jsonl", holdout=0.2).values()
+        ]
+
+    assert (set.intersection(*values(30)), caplog.text) == (set(), "")
+    assert values(3)[0] == {0.5, 1.5, 2.5}
+    assert "Only 3 of 60 rows have distinct features" in caplog.text
+
+
+def test_a_group_that_upsets_the_share_gets_a_warning(tmp_path, caplog):
+    write(tmp_path, "a.jsonl", [{"text": f"row {at}"} for at in [*range(100), *[held(100, 0.01)[0]] * 100]])
+    serve(tmp_path, "a.jsonl", holdout=0.01)
+    assert "holdout=0.01 takes 101 samples instead of 2" in caplog.text

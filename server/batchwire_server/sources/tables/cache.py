@@ -129,10 +129,12 @@ class CacheWriter:
             self.columns[name] = ColumnSpool(self._scratch(), offsets, values.dtype, values.shape[1:])
         self.columns[name].append(values, lengths)
 
-    def digest(self) -> str:
+    def digest(self, without: str) -> str:
         """Of the values alone, so it is the same for any name, format or sharding of the source."""
         digest = hashlib.sha256()
         for name, column in self.columns.items():
+            if name == without:
+                continue
             digest.update(f"{name} {column.dtype.name} {column.shape} {column.rows} {column.count}".encode())
             for file in column.files:
                 file.seek(0)

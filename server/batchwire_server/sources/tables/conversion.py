@@ -20,7 +20,7 @@ from batchwire_server.sources.files import Caution
 from batchwire_server.sources.images.labelled.columns import roles_unless_images
 from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.discovery import open_table
-from batchwire_server.sources.tables.fields import Fields, build_fields
+from batchwire_server.sources.tables.fields import PARENTS, Fields, build_fields
 from batchwire_server.sources.tables.formats.partitions import own_columns, partition_values, with_partition
 from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
@@ -73,7 +73,7 @@ class Conversion:
                 writer.columns["labels"].translate(ids)
                 if self._known_labels is None:
                     names = with_saved_names(names, table.class_names(roles.label[0]))
-            digest = hashlib.sha256(json.dumps([writer.digest(), names]).encode()).hexdigest()
+            digest = hashlib.sha256(json.dumps([writer.digest(without=PARENTS), names]).encode()).hexdigest()
 
         notes = _at_most([note for note in self._notes if not isinstance(note, Caution)], "notes")
         warnings += _at_most([note for note in self._notes if isinstance(note, Caution)], "warnings")
@@ -119,6 +119,8 @@ class Conversion:
     ) -> Generator[list[ParsedRow], None, None]:
         chunk: list[ParsedRow] = []
         size = 0
+        inputs = [*roles.text, roles.tokens] if roles.tuning is None else set(roles.columns) - set(roles.optional)
+        shared = [at for at, name in enumerate(roles.columns) if name in inputs and name in table.outer_columns]
         for at in range(first, len(self._files)):
             if at > first:
                 table = self._open(at, self._columns(roles))
@@ -140,7 +142,7 @@ class Conversion:
                         raise SettingsError(f"{table.place(number)}, column {listed(roles.label)}: {error}") from None
                     self._has_good_rows = True
                     self._stop_at_fault()
-                    chunk.append(parsed)
+                    chunk.append(parsed._replace(parent=_digest_of([row[at] for at in shared])) if shared else parsed)
                     size += parsed.size
                     if size > _CHUNK_SIZE or len(chunk) == _CHUNK_ROWS:
                         yield chunk
@@ -187,6 +189,10 @@ class Conversion:
                     write(pending.popleft().result())
             for future in pending:
                 write(future.result())
+
+
+def _digest_of(cells: list[Any]) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(cells).encode(), digest_size=8).digest(), signed=True)
 
 
 def _at_most(lines: list[str], kind: str) -> list[str]:

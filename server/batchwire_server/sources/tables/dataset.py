@@ -1,26 +1,36 @@
 """A map-style dataset over a cached table. It holds no object per row, so forked workers share all of it."""
 
+import logging
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchwire_server.sampling.keys import Indices
+from batchwire_server.sources.tables.repeats import originals_of
+from batchwire_server.transforms.holdout import Repeating
+
 if TYPE_CHECKING:  # Only those who serve files pay for importing PyArrow.
     from batchwire_server.sources.tables.cache import Column
 
+logger = logging.getLogger(__name__)
 
-class CachedDataset:
+
+class CachedDataset(Repeating):
     """The rows of a cached table.
 
     Samples are dicts of fresh NumPy values: integers as int64, and other numbers as float32.
 
     Args:
         multi_hot: With a number of classes, each row of `labels` lists ids, and is served as that many 0s and 1s.
+        parents: For nested rows, a digest of the text that each takes from the objects around it.
     """
 
-    def __init__(self, rows: int, columns: "dict[str, Column]", multi_hot: int | None = None) -> None:
-        self._rows, self._columns, self._multi_hot = rows, columns, multi_hot
+    def __init__(
+        self, rows: int, columns: "dict[str, Column]", multi_hot: int | None = None, parents: "Column | None" = None
+    ) -> None:
+        self._rows, self._columns, self._multi_hot, self._parents = rows, columns, multi_hot, parents
 
     def __len__(self) -> int:
         return self._rows
@@ -44,6 +54,21 @@ class CachedDataset:
             for sample, value in zip(samples, self._take(name, column, rows), strict=True):
                 sample[name] = value
         return samples
+
+    def originals(self) -> Indices | None:
+        if self._parents is not None and (found := originals_of([self._parents], self._rows)).any():
+            return found
+        inputs = [name for name in self._columns if name != "labels"]
+        found = originals_of([self._columns[name] for name in inputs], self._rows)
+        if inputs == ["features"] and (distinct := int(found.max()) + 1) < self._rows / 2:
+            # Such rows are alike by chance, and keeping them together would hide whole kinds of row from training.
+            logger.warning(
+                "Only %d of %d rows have distinct features, so holdout goes by row, and equal ones land on both sides. "
+                "If they are copies, remove them.",
+                *(distinct, self._rows),
+            )
+            return None
+        return found
 
     def stored_columns(self) -> dict[str, tuple[Any, Any]] | None:
         """Each field's values and offsets, unless a sample is more than a slice of them."""

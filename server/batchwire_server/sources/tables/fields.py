@@ -16,8 +16,8 @@ from batchwire_server.sources.tables.row_parser import ParsedRow
 from batchwire_server.sources.tables.table import loose
 from batchwire_server.sources.tables.tuning.task import NOTHING_TO_LEARN, TuningTask
 
-# Stored beside the fields, and not served as one.
-LENGTHS = "lengths"
+# Stored beside the fields, and not served.
+LENGTHS, PARENTS = "lengths", "parents"
 
 
 @dataclass
@@ -45,8 +45,13 @@ class Fields:
 
 
 def build_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder, max_length: int | None) -> Fields:
-    if roles.tuning is not None:
-        return _tuning_fields(rows, roles.tuning)
+    fields = _tuning_fields(rows, roles.tuning) if roles.tuning else _plain_fields(rows, roles, encoder, max_length)
+    if rows and rows[0].parent is not None:
+        fields.arrays[PARENTS] = np.array([row.parent for row in rows], np.int64), None
+    return fields
+
+
+def _plain_fields(rows: Sequence[ParsedRow], roles: ColumnRoles, encoder: Encoder, max_length: int | None) -> Fields:
     fields = Fields()
     sequences = _sequences(rows, roles, encoder, max_length)
     if roles.text and not roles.is_causal:

@@ -29,6 +29,7 @@ class ParsedRow(NamedTuple):
     features: list[float] | None
     label: Any
     size: int  # Roughly the characters or values held, to bound a chunk.
+    parent: int | None = None  # A digest of the text that a nested row shares with its siblings.
 
 
 class RowParser:

@@ -21,7 +21,7 @@ from batchwire_server.sources.tables.cache import CachedTable, CacheWriter, Fact
 from batchwire_server.sources.tables.conversion import Conversion
 from batchwire_server.sources.tables.dataset import CachedDataset
 from batchwire_server.sources.tables.discovery import find_files
-from batchwire_server.sources.tables.fields import LENGTHS
+from batchwire_server.sources.tables.fields import LENGTHS, PARENTS
 from batchwire_server.sources.tables.formats.partitions import partition_values
 from batchwire_server.sources.tables.labels import class_name
 from batchwire_server.sources.tables.options import TableOptions
@@ -31,7 +31,7 @@ from batchwire_server.sources.tables.tuning.task import tuning_recipe
 from batchwire_server.transforms.pack import packed
 
 # Raise this whenever the same file and options would be converted differently, to retire old cache entries.
-_CONVERSION_VERSION = 4
+_CONVERSION_VERSION = 5
 
 _log = logging.getLogger("batchwire")
 
@@ -60,13 +60,13 @@ def pipeline_of(table: CachedTable, options: TableOptions, encoder: Encoder) -> 
     for warning in facts.warnings:
         _log.warning("%s: %s", Path(shown(options.source)).name, warning)
 
-    lengths = columns.pop(LENGTHS, None)
+    lengths, parents = columns.pop(LENGTHS, None), columns.pop(PARENTS, None)
     kind, names = facts.label_kind, facts.label_names
     multi_hot = len(names or ()) if kind == "multi" and columns["labels"].offsets is not None else None
     fixed = [name for name, column in columns.items() if column.values.ndim > 1 or (name, kind) == ("labels", "multi")]
     content = hashlib.sha256(f"{facts.digest} {kind} {encoder.pad_id}".encode()).hexdigest()[:32]
     return Pipeline(
-        CachedDataset(table.rows, columns, multi_hot),
+        CachedDataset(table.rows, columns, multi_hot, parents),
         collate_fn=PairCollate(encoder.pad_id) if options.chosen else PadCollate(pad_value=encoder.pad_id, stack=fixed),
         lengths=None if lengths is None else lengths.values,
         labels=columns["labels"].values if kind == "class" else None,

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The fingerprint holds these pieces of each file, so neither number may change.
 _PIECES, _PIECE_BYTES = 4, 2**14
+_PADDING = 256  # Equal ids in a row, which no text ends with.
 _ANY_IDS = 2**31
 
 
@@ -91,7 +92,13 @@ def _examine(path: Path, options: TokenOptions, id_count: int) -> tuple[TokenFil
             "array.ravel() to have them cut anew."
         )
     check_ids(path, layout, sample := b"".join(pieces))
-    check_range(str(path), np.frombuffer(sample, layout.dtype), id_count)
+    check_range(str(path), ids := np.frombuffer(sample, layout.dtype), id_count)
+    if len(ids) > _PADDING and (ids[-_PADDING:] == ids[-1]).all() and ids.min() != ids.max():
+        logger.warning(
+            "%s ends in a long run of the id %d, which looks like padding, and is served. Lit-GPT fills its last file "
+            "so. Leave the file out, or write it without the run.",
+            *(path, ids[-1]),
+        )
     return TokenFile(str(path), layout, stamp), digest(f"{layout.dtype.str} {layout.ids}".encode(), sample)
 
 

@@ -204,6 +204,9 @@ def test_class_folders_stay_unless_the_metadata_labels_them_otherwise(tmp_path, 
     assert served(load(tmp_path, "a/metadata.csv")) == served(load(tmp_path, "a", label="label")) == PETS
     write(tmp_path, "a/metadata.csv", CSV.replace("10.png,dog", "10.png,fox"))
     assert served(load(tmp_path, "a")) == [(10, "fox"), *PETS[1:]]
+    assert "the labels are those of metadata.csv, not the folders" in caplog.text
+    write(tmp_path, "a/metadata.csv", CSV.replace("10.png,dog", "10.png,fox").replace("label", "tags"))
+    assert load(tmp_path, "a").fingerprint == before
 
 
 @pytest.mark.parametrize("training", ["folders", "table", "table/metadata.csv"])
@@ -325,3 +328,31 @@ def test_all_captions_of_an_image_are_on_one_side(tmp_path, caplog):
     train, val = ([shade for shade, _ in served(side)] for side in serve(tmp_path, "a", holdout=0.25).values())
     assert (len(train), len(val), set(train) & set(val)) == (18, 6, set())
     assert "8 images have several rows" in caplog.text
+
+
+def test_all_rows_that_hold_one_image_are_on_one_side(tmp_path):
+    columns = {"image": [png(at % 8) for at in range(24)], "text": [f"caption {at}" for at in range(24)]}
+    parquet(tmp_path / "a.parquet", columns)
+    train, val = ([shade for shade, _ in served(side)] for side in serve(tmp_path, "a.parquet", holdout=0.25).values())
+    assert (len(train), len(val), set(train) & set(val)) == (18, 6, set())
+
+
+def test_labelled_texts_are_not_given_up_for_the_images_beside_them(tmp_path, caplog):
+    columns = {"text": ["good", "bad"], "label": ["a", "b"]}
+    parquet(tmp_path / "plain.parquet", columns)
+    parquet(tmp_path / "a.parquet", {"thumbnail": [png(10), png(20)], **columns})
+    write(tmp_path, "metadata.csv", "file_name,text,label\n10.png,good,a\n20.png,bad,b\n")
+    assert len({load(tmp_path, name).fingerprint for name in ("plain.parquet", "a.parquet", "metadata.csv")}) == 1
+    assert "To serve them, set --image-column 'thumbnail'" in caplog.text
+    assert served(load(tmp_path, "a.parquet", image_column="thumbnail")) == [(10, "a"), (20, "b")]
+
+
+def test_no_row_gets_the_image_of_that_name_in_another_split(tmp_path, caplog):
+    put(tmp_path / "train/images")
+    write(tmp_path, "a.csv", "image,label\nval/images/10.png,dog\ntrain/images/20.png,cat\n")
+    assert "1 of the 2 rows" in refusal(tmp_path, "a.csv", images=str(tmp_path / "train/images"))
+    write(tmp_path, "a.csv", "image,label\nday1/images/10.png,dog\nday2/images/10.png,cat\n")
+    assert "both would be one file" in refusal(tmp_path, "a.csv", images=str(tmp_path / "train/images"))
+    put(tmp_path / "half/test")
+    load(tmp_path, "half/train.csv", CSV)
+    assert "train.csv is joined to the images in 'test'" in caplog.text

@@ -54,13 +54,14 @@ def roles_unless_images(table: Table, sample: list[list[Any]], options: TableOpt
 
 def _has_own_input(table: Table, sample: list[list[Any]], options: TableOptions, images: list[str]) -> bool:
     """Whether it is a table of texts or numbers that only mentions some files."""
-    if is_metadata(table.path.name) or with_image_bytes(table, sample):
-        return False
     try:
         roles = assign_roles(table, sample, options, lambda _: None)
     except SettingsError:
         return False
-    is_plain = bool(roles.label) or any(loose(name) in TEXT_COLUMNS for name in roles.columns)
+    is_named = any(loose(name) in TEXT_COLUMNS for name in roles.columns)
+    if is_metadata(table.path.name) or with_image_bytes(table, sample):  # A lone text is then a caption.
+        return is_named and bool(roles.label)
+    is_plain = is_named or bool(roles.label)
     return is_plain and not set(roles.text) & set(images)
 
 

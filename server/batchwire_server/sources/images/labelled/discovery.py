@@ -15,7 +15,7 @@ from batchwire_server.sources.images.options import ImageColumnOptions
 from batchwire_server.sources.storage.listing import splits_in
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.roles import named_columns
-from batchwire_server.sources.tables.table import BadRow, Table, listed
+from batchwire_server.sources.tables.table import BadRow, Table, listed, loose
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,10 @@ def find_table(root: Path, options: ImageColumnOptions) -> tuple[Path, Listing] 
     if has_classes and not any(_overrules_folders(found, finder) for found in naming.values()):
         _warn_of_unread(root, tables[0])
         return None
+    if has_classes:
+        logger.warning(
+            "%s: the labels are those of %s, not the folders. For the folders, move that file.", root, tables[0]
+        )
     if not naming:  # A table that was plainly meant is read all the same, so that the error says what is wrong with it.
         return (root / tables[0], listing) if metadata or (len(tables) == 1 and (is_asked or not folders)) else None
     name = min(naming, key=lambda name: ("train" not in splits_in([name]), "submission" in name.lower(), name))
@@ -91,8 +95,11 @@ def _naming(path: Path, options: ImageColumnOptions, finder: Finder) -> _Naming 
 
 
 def _overrules_folders(naming: _Naming, finder: Finder) -> bool:
-    """Whether it has labels, and they group the images otherwise than the folders do."""
-    if not (label := default_label(naming.table)):
+    """Whether it has labels, and they group the images otherwise than the folders do.
+
+    A column such as `tags` or `category` may well be a second attribute of images whose classes are their folders.
+    """
+    if not (label := default_label(naming.table)) or loose(label[0]) not in ("label", "labels"):
         return False
     with closing(naming.table.rows([naming.column, naming.table.position(label[0])], _ignore)) as rows:
         cells = (cells for _, cells in rows if not isinstance(cells, BadRow))

@@ -31,8 +31,10 @@ class Finder:
             return [index]
         name = posixpath.normpath(composed(name).strip().replace("\\", "/"))
         # A table may spell a path from above the folder, or as it was on another machine.
-        _, above, below = f"/{name}".rpartition(f"/{posixpath.basename(self._root)}/")
-        return self._like(name) or (self._like(below) if above else [])
+        parent, folder = posixpath.split(self._root)
+        start, above, below = f"/{name}".rpartition(f"/{folder}/")
+        is_within = above and not _are_other_splits(posixpath.basename(start), posixpath.basename(parent))
+        return self._like(name) or (self._like(below) if is_within else [])
 
     def _like(self, name: str) -> list[int]:
         if (index := self._exact.get(name)) is not None:
@@ -47,6 +49,11 @@ class Finder:
         for index, name in enumerate(self.names):
             found.setdefault(_stem(_folded(name)), []).append(index)
         return found
+
+
+def _are_other_splits(one: str, other: str) -> bool:
+    first, second = splits_in([one]), splits_in([other])
+    return bool(first and second) and first.isdisjoint(second)
 
 
 def _folded(path: str) -> str:
@@ -80,8 +87,22 @@ def match(table: str, names: Sequence[str], listing: Listing, folder: str, *, sk
         if not skips:
             raise SettingsError(f"{problem} Add the files or, to leave out such rows, set --on-error skip.")
         logger.warning("%s They are left out.", problem)
+    _check_one_folder_each(table, names, found, folder)
     _report(table, finder.names, np.bincount(found[found >= 0], minlength=len(listing)), folder)
     return found
+
+
+def _check_one_folder_each(table: str, names: Sequence[str], found: Indices, folder: str) -> None:
+    """Paths from above the folder lose their start, which may be all that tells two images apart."""
+    first: dict[int, str] = {}
+    for name, file in zip(names, found.tolist(), strict=True):
+        if file >= 0 and (other := first.setdefault(file, name)) != name:
+            paths = (posixpath.normpath(_folded(composed(each)).replace("\\", "/")) for each in (name, other))
+            if any(one != two for one, two in zip(*(path.split("/")[-2::-1] for path in paths), strict=False)):
+                raise SettingsError(
+                    f"{table} names {other!r} and {name!r}, and in {folder} both would be one file. Give --images the "
+                    "folder from which those paths start."
+                )
 
 
 def _choices(paths: list[str], folder: str) -> str:
@@ -108,3 +129,5 @@ def _report(table: str, files: list[str], rows: Indices, folder: str) -> None:
     folders = sorted({posixpath.dirname(files[at]).partition("/")[0] for at in np.flatnonzero(rows)})
     if len(splits_in(folders)) > 1:
         logger.warning("%s serves several splits as one: %s. Give each a table of its own.", table, listed(folders, 5))
+    elif splits_in([posixpath.basename(table)]) == {"train"} and splits_in(folders) - {"train"}:
+        logger.warning("%s is joined to the images in %s. For others, set --images.", table, listed(folders, 5))

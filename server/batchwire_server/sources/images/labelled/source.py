@@ -34,7 +34,7 @@ def load(options: ImageSourceOptions, cache_dir: Path, names: list[str] | None, 
     columns = dict(table.columns)
     stored, file_names = columns.pop(IMAGE_BYTES, None), columns.pop(FILE_NAMES, None)
     fields = pipeline_of(replace(table, columns=columns), reading, encoder)
-    rows, originals = np.arange(table.rows), None
+    rows, file_numbers = np.arange(table.rows), None
     images: Images
     if stored is not None:
         if options.images or options.cache_samples:
@@ -49,13 +49,12 @@ def load(options: ImageSourceOptions, cache_dir: Path, names: list[str] | None, 
         named = [text[start:stop].decode() for start, stop in pairwise(file_names.offsets.tolist())]
         found = match(source, named, listing, shown(folder), skips=options.on_error == "skip")
         rows = np.flatnonzero(found >= 0)
-        images = ImageFiles(listing.select(found[rows]), options)
-        originals = np.unique(found[rows], return_inverse=True)[1]
+        images = ImageFiles(listing.select(file_numbers := found[rows]), options)
         if options.cache_samples:
             images.cache_in(cache_dir, source if local_path(options.source) is None else str(Path(source).absolute()))
     images.check()
     dataset = LabelledImages(images, fields.dataset, rows, fields.label_names)
-    dataset.originals = originals
+    dataset.file_numbers = file_numbers
     is_like_a_folder = fields.labels is not None and list(columns) == ["labels"]
     return Pipeline(
         dataset,
