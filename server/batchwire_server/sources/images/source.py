@@ -14,7 +14,15 @@ from batchwire_server.sources.images.dataset import ImageCollate, ImageFiles, Im
 from batchwire_server.sources.images.decoder import with_cut
 from batchwire_server.sources.images.labelled import source as labelled
 from batchwire_server.sources.images.labelled.discovery import asks_for_a_table, find_table
-from batchwire_server.sources.images.listing import Listing, are_splits, composed, list_all, list_images, mostly_images
+from batchwire_server.sources.images.listing import (
+    Listing,
+    are_splits,
+    composed,
+    list_all,
+    list_images,
+    mostly_images,
+    top_of,
+)
 from batchwire_server.sources.images.options import FolderOptions, ImageColumnOptions, ImageSourceOptions, wants_images
 from batchwire_server.sources.images.remote import fetch_folder, holds_images, remote_classes
 from batchwire_server.sources.registry import as_flags
@@ -52,7 +60,7 @@ def load(options: ImageSourceOptions, cache_dir: Path) -> Pipeline:
         copies = fetch_folder(options.source, cache_dir, whole=bool(options.label) or asks_for_a_table(options))
     root = (copies.folder if copies else Path(local or "").expanduser()).absolute()
     with copies.naming_urls() if copies else nullcontext():
-        if found := find_table(root, options):
+        if found := find_table(root, options, is_one_class=_is_one_class(root, options, cache_dir)):
             table = options.model_copy(update={"source": str(found[0])})
             return _with_table(table, cache_dir, replace(found[1], keeper=copies))
         _refuse_table_options(options)
@@ -89,6 +97,19 @@ def shared_names(source: str, cache_dir: Path) -> list[str]:
     except NotAList as error:
         advice = "Give labels_from the training folder, a .json list of class names, or a .txt file with one a line."
         raise SettingsError(f"{error} {advice}") from None
+
+
+def _is_one_class(root: Path, options: ImageSourceOptions, cache_dir: Path) -> bool:
+    """Whether `labels_from` names the only subfolder, and a table lies beside that."""
+    if not options.labels_from or asks_for_a_table(options):
+        return False
+    folders, tables = top_of(root)
+    if len(folders) != 1 or not tables:
+        return False
+    try:
+        return composed(folders[0]) in shared_names(options.labels_from, cache_dir)
+    except SettingsError:  # A training table may need the options that it is read with later.
+        return False
 
 
 def _with_table(options: ImageSourceOptions, cache_dir: Path, listing: Listing | None = None) -> Pipeline:

@@ -356,3 +356,14 @@ def test_no_row_gets_the_image_of_that_name_in_another_split(tmp_path, caplog):
     put(tmp_path / "half/test")
     load(tmp_path, "half/train.csv", CSV)
     assert "train.csv is joined to the images in 'test'" in caplog.text
+
+
+def test_a_lone_folder_that_labels_from_names_stays_a_class_beside_a_table(tmp_path):
+    put(tmp_path / "val/dog")
+    options = {"labels_from": str(write(tmp_path, "names.txt", "cat\ndog\n"))}
+    before = load(tmp_path, "val", **options).fingerprint
+    write(tmp_path, "val/predictions.csv", CSV)
+    pipeline = load(tmp_path, "val", **options)
+    assert (pipeline.labels.tolist(), pipeline.fingerprint) == ([1] * 4, before)
+    (tmp_path / "val/dog").rename(tmp_path / "val/images")
+    assert served(load(tmp_path, "val", **options)) == PETS

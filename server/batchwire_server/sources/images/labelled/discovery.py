@@ -32,12 +32,15 @@ def asks_for_a_table(options: ImageColumnOptions) -> bool:
     return bool(names_inputs(options) or any(options.label) or options.image_column or options.tokenizer)
 
 
-def find_table(root: Path, options: ImageColumnOptions) -> tuple[Path, Listing] | None:
-    """The table, and all the images under `root`. `None` where the folder is to be served without one."""
+def find_table(root: Path, options: ImageColumnOptions, *, is_one_class: bool = False) -> tuple[Path, Listing] | None:
+    """The table, and all the images under `root`. `None` where the folder is to be served without one.
+
+    `is_one_class` says that its only subfolder is known to be a class.
+    """
     (folders, tables), is_asked = top_of(root), asks_for_a_table(options)
     metadata = [name for name in tables if is_metadata(name)]
     has_splits = len(folders) > 1 and are_splits(folders)
-    has_classes = len(folders) > 1 and not has_splits and not is_asked
+    has_classes = (len(folders) > 1 or is_one_class) and not has_splits and not is_asked
     if has_classes and not metadata:  # It may as well be a list of predictions, so the folders stand.
         if name := next((name for name in tables if _glance(root / name, options)), None):
             _warn_of_unread(root, name)
