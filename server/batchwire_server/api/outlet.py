@@ -55,6 +55,9 @@ class Outlet:
 
     async def _wait(self) -> None:
         await self._drain()
+        if not self._is_plain:
+            # Encrypting holds up other streams. And a lost TLS connection drops writes before it shows as closing.
+            await asyncio.sleep(0)
         while self._is_plain and not self._transport.is_closing() and self._transport.get_write_buffer_size():
             await asyncio.sleep(0.001)  # Written before the limit was set.
             await self._drain()
