@@ -37,10 +37,10 @@ class Crowd:
     def __init__(self, pool, backend, total, per_stream=10**9, sizes=lambda step: SIZE, seed=0):
         self.pool, self.backend, self.budget = pool, backend, Budget(total, per_stream)
         self.sizes, self.chance, self.peak, self.salt = sizes, random.Random(seed), 0, 0
-        self.slow, self.tasks, self._costs = set(), [], {}
+        self.slow, self.scale, self.tasks, self._costs = set(), {}, [], {}
 
     def batch(self, name, step):
-        return random.Random(f"{name} {step} {self.salt}").randbytes(self.sizes(step))
+        return random.Random(f"{name} {step} {self.salt}").randbytes(round(self.sizes(step) * self.scale.get(name, 1)))
 
     def results(self, name, steps, owner=None):
         plan = Plan(Epoch(Sequential(steps)), resolve(Sampling(), Defaults(size=steps)), Cursor())
@@ -144,6 +144,19 @@ async def test_a_job_of_many_ranks_leaves_room_for_one_that_has_yet_to_come():
             run.stall(f"rank {rank}", "large job")
         await until(lambda: run.budget.taken_back > 20)
         assert run.budget.used <= 14 * SIZE
+
+
+@pytest.mark.parametrize("owners", [1, 2])
+@in_a_loop
+async def test_ranks_that_read_slowly_but_never_stall_make_way_once_for_another_job(owners, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_STALL_SECONDS", (3600, 3600))
+    async with crowd(16 * SIZE, sizes=lambda step: 3 * SIZE) as run:
+        for rank in range(12):
+            run.stall(f"rank {rank}", rank % owners)
+        await until(lambda: run.budget.used >= 12 * SIZE and not run.pool.busy)
+        run.scale["other"], before = 5 / 3, run.budget.taken_back
+        await run.read("other", 30, "other")
+        assert run.budget.taken_back < before + 10 and run.peak <= 16 * SIZE
 
 
 @in_a_loop

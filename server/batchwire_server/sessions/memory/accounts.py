@@ -36,6 +36,7 @@ class Owner:
 
     held: int = 0
     streams: int = 0
+    need: int = 0  # What its latest result counted for.
     waiting: deque["Account"] = field(default_factory=deque)
 
 

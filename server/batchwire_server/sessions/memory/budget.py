@@ -20,9 +20,10 @@ from batchwire_server.sessions.memory.accounts import Account, Charge, Holder, O
 logger = logging.getLogger("batchwire")
 
 _TICK_SECONDS = 0.05  # Between checks, while heads wait or stores may grow.
-_STUCK_SECONDS = 1.0  # After this long with no start, promises to slow jobs no longer hold back another owner.
+_STUCK_SECONDS = 1.0  # After this long with no start, neither slow jobs nor slow readers hold back another owner.
 _STORED = 3 / 4  # Of the whole: the most that stores take from batches.
 _COMMON = 7 / 8  # Of the room. The rest is left for owners that have less than their share.
+_RESERVED = 1 / 2  # Of the room: the most that is kept free, or is freed, for an owner that holds nothing.
 _OVERSIZE = 5 / 8  # Of the room: what a result counts for that is larger than all of it. So there is one at a time.
 
 
@@ -112,7 +113,7 @@ class Budget:
 
     def accept(self, account: Account, charge: Charge, size: int, is_head: bool) -> bool:
         """Whether a result that has arrived may be kept. If not, release it."""
-        weight = self._weigh(size)
+        account.owner.need = weight = self._weigh(size)
         if is_head:
             self._take_back_ahead(weight)
         if self._made_weight + weight > self.room:
@@ -153,8 +154,13 @@ class Budget:
 
     def _fits(self, owner: Owner, size: int) -> bool:
         weight = self._weigh(size)
-        is_modest = not owner.held or owner.held + weight <= self._owner_share
-        return self._held + weight <= (self.room if is_modest else self.room * _COMMON)
+        if not owner.held or owner.held + weight <= self._owner_share:
+            return self._held + weight <= self.room
+        if self._held + weight > self.room * _COMMON:
+            return False
+        # An owner that is between two batches must find its place again, however slowly this one reads.
+        kept = max((other.need for other in self._owners.values() if not other.held), default=0)
+        return self._held + weight + min(kept, self.room * _RESERVED) <= self.room
 
     def _set(self, account: Account, charge: Charge, weight: int, made: int | None) -> None:
         more = weight - charge.weight
@@ -240,9 +246,16 @@ class Budget:
             if first is not None and not first.owner.held:
                 account.holder.give_back_ahead()
                 first = self._start_heads()
-        if first is None or first.owner.held or now - max(self._last_start, first.since) < _STUCK_SECONDS:
-            return
-        if self._made_weight + self._weigh(first.holder.head_bytes()) <= self.room:
+        if first is not None and not first.owner.held and now - max(self._last_start, first.since) >= _STUCK_SECONDS:
+            self._make_way(first)
+
+    def _make_way(self, first: Account) -> None:
+        """Even readers yield, where their owner is past its share. Each owner keeps one, and so goes on."""
+        weight = self._weigh(first.holder.head_bytes())
+        for account in self._largest_first() if weight <= self.room * _RESERVED else ():
+            if self._made_weight + weight > self.room and account.owner.held > max(self._owner_share, account.held):
+                account.holder.give_back_head()
+        if self._made_weight + weight <= self.room:
             self._start(first)
 
     def _warn(self, kind: str, message: str) -> None:
