@@ -65,7 +65,7 @@ def load_source(config: SourceOptions, cache_dir: Path) -> "Pipeline":
 def open_source(config: SourceOptions, cache_dir: Path, orders: FeatureOrders) -> Opened:
     """A table's features are known only once it is open, so one that needs another order is opened twice."""
     opened = _open(config, cache_dir)
-    if opened.features and (features := orders.other_order(config.source, opened.features)):
+    if opened.features and (features := orders.other_order(opened.features)):
         return _open(config.model_copy(update={"features": features}), cache_dir)
     return opened
 

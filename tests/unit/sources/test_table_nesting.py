@@ -156,3 +156,12 @@ def test_a_target_with_an_equals_sign_is_a_path_if_there_is_one(tmp_path, monkey
     write(tmp_path, "2023/b.csv", "")
     monkeypatch.chdir(tmp_path)
     assert {key: target.source for key, target in parse_targets([argument], {})[0].items()} == {name: source}
+
+
+@both_ways
+def test_folders_that_only_sort_the_files_change_no_sample(tmp_path, stream, caplog):
+    write(tmp_path, "runs/lr=0.1/a.csv", "x,y,label\n1,2,0\n")
+    assert served(tmp_path, "runs/*/a.csv", features="*", stream=stream) == [([1, 2], 0)]
+    write(tmp_path, "shop/category=books/a.csv", "text,stars\nfine,4\ngood,4\n")
+    assert served(tmp_path, "shop/*/a.csv", stream=stream) == [("fine", 4), ("good", 4)]
+    assert served(tmp_path, "shop/*/a.csv", stream=stream, **advised(warnings(caplog)))[0] == ("fine", "books")

@@ -3,12 +3,13 @@
 import json
 import logging
 import math
+from itertools import permutations
 
 import pytest
 
 from batchwire_server.config.targets import parse_targets
 from batchwire_server.worker.targets import load_targets
-from tests.support.files import load, samples, write
+from tests.support.files import load, samples, serve, write
 from tests.support.shards import parquet, streamed
 from tests.support.tables import advised, both_ways, refusal, served, warnings
 
@@ -68,8 +69,37 @@ def test_an_index_is_no_label_and_hides_none(tmp_path):
 
 @both_ways
 def test_a_count_under_another_name_stays_with_a_warning(tmp_path, stream, caplog):
-    assert served(tmp_path, "a.csv", as_csv(indexed("sample")), stream=stream)[0][0] == [7, 3.75, 1]
+    assert served(tmp_path, "a.csv", as_csv(indexed("sample", range(10))), stream=stream)[0][0] == [0, 3.75, 1]
     assert "'sample' has another whole number in each row" in warnings(caplog)
+    assert served(tmp_path, "b.csv", as_csv(indexed("day")), features="*", stream=stream)[0][0] == [7, 3.75, 1]
+    assert "'day' has another whole number in each row" in warnings(caplog)
+
+
+@both_ways
+def test_a_shuffled_index_with_a_name_is_left_out_with_a_warning(tmp_path, stream, caplog):
+    assert served(tmp_path, "a.csv", as_csv(indexed("visit")), stream=stream) == EXPECTED
+    assert "ids: 'visit'" in warnings(caplog)
+    part = [{"case": at * 37 % 101, "x": 1, "label": 0} for at in range(60)]
+    assert served(tmp_path, "b.csv", as_csv(part), stream=stream)[0] == ([1], 0)
+    assert served(tmp_path, "c.csv", as_csv(indexed("area", [at * 90 for at in INDEX])), stream=stream)[0][0][0] == 630
+
+
+@pytest.mark.parametrize("values", [[2020, 2021] * 5, [at + 0.5 for at in INDEX]])
+def test_a_real_column_that_was_made_the_index_stays(tmp_path, values, caplog):
+    assert served(tmp_path, "a.parquet", from_pandas("year", values))[0][0] == [values[0], 3.75, 1]
+    assert "'year' is the saved index" in warnings(caplog)
+
+
+def test_numbers_that_are_only_named_like_bookkeeping(tmp_path, caplog):
+    rows = [{"x": 1, "NO": at % 25, "heat_index": at % 25, "label": 0} for at in range(30)]
+    assert served(tmp_path, "a.csv", as_csv(rows))[5][0] == [1, 5]
+    assert "ids: 'heat_index'" in warnings(caplog)
+
+
+def test_reviews_that_are_called_remarks_are_the_text(tmp_path, caplog):
+    content = "remarks,stars,label\na fine old house,5,1\nfar too cold,1,0\n"
+    assert served(tmp_path, "a.csv", content) == [("a fine old house", 1), ("far too cold", 0)]
+    assert "the numbers are not" in warnings(caplog)
 
 
 def test_a_measure_that_is_called_an_index_is_a_feature(tmp_path):
@@ -233,3 +263,38 @@ def test_a_file_served_alone_takes_the_order_of_its_training_file(tmp_path, labe
     options = {"labels_from": str(write(tmp_path, "train.csv", f"b,a,label\n1,2,{label}\n")), "stream": stream}
     assert served(tmp_path, "val.csv", f"a,b,label\n2,1,{label}\n", **options) == [([1, 2], label)]
     assert served(tmp_path, "val.csv", features=["a", "b"], **options) == [([2, 1], label)]
+
+
+def first_features(folder, *arguments, **options):
+    read = streamed if options.get("stream") else samples
+    return [read(pipeline)[0]["features"].tolist() for pipeline in serve(folder, *arguments, **options).values()]
+
+
+@both_ways
+def test_an_order_that_rests_on_another_dataset_gets_a_warning(tmp_path, stream, caplog):
+    write(tmp_path, "one.csv", "b,a,label\n1,2,0\n")
+    write(tmp_path, "two.csv", "a,b,label\n2,1,0\n")
+    assert first_features(tmp_path, "one.csv", "two.csv", labels_from="one.csv", stream=stream) == [[1, 2]] * 2
+    assert "alone" not in warnings(caplog)
+    assert first_features(tmp_path, "one.csv", "two.csv", stream=stream) == [[1, 2]] * 2
+    assert "one.csv has them: 'b', 'a'. Served alone, it would differ" in warnings(caplog)
+
+
+@pytest.mark.parametrize("names", list(permutations(["test", "train", "val"])))
+def test_a_file_and_its_training_file_agree_whatever_else_is_served(tmp_path, names, caplog):
+    write(tmp_path, "train.csv", "a,b,c,label\n1,2,3,0\n")
+    write(tmp_path, "val.csv", "b,c,a,label\n2,3,1,0\n")
+    write(tmp_path, "test.csv", "c,a,b,label\n3,1,2,0\n")
+    extra = {"val": 'labels_from = "train.csv"\n'}
+    write(tmp_path, "a.toml", "".join(f'[datasets.{n}]\nsource = "{n}.csv"\n{extra.get(n, "")}' for n in names))
+    found = dict(zip(names, first_features(tmp_path, "a.toml"), strict=True))
+    assert found["val"] == found["train"]
+    assert found["test"] == found["train"] or "test.csv is not" in warnings(caplog)
+
+
+@both_ways
+def test_a_small_file_keeps_a_feature_that_looks_like_an_id_there(tmp_path, stream):
+    rows = [{"x": 0.5, "zoneId": 3 + at % 4, "label": 0} for at in range(8)]
+    train = write(tmp_path, "train.csv", as_csv(rows))
+    assert served(tmp_path, "val.csv", as_csv(rows[:3]), labels_from=str(train), stream=stream)[0][0] == [0.5, 3]
+    assert first_features(tmp_path, "train.csv", "val.csv", stream=stream) == [[0.5, 3]] * 2

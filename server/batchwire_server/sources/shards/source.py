@@ -113,7 +113,7 @@ def load(options: ShardOptions, cache_dir: Path) -> Opened:
     if options.pack is None:
         has_order = found.image is None and not TAR_ENDING.search(files[0].name)  # Else `labels_from` is no table.
         features = roles.features if has_order else ()
-        return Opened(pipeline, features=feature_columns(features, _as_table(options), encoder, cache_dir))
+        return Opened(pipeline, features=feature_columns(features, roles.ids, _as_table(options), encoder, cache_dir))
     separator = None if roles.tuning else encoder.separator  # An example has its own ending.
     return Opened(packed(pipeline, options.pack, pad_value=encoder.pad_id, separator=separator))
 

@@ -44,6 +44,7 @@ class Facts(NamedTuple):
     notes: list[str]
     warnings: list[str]
     features: Sequence[str] = ()  # The columns, in the order that they are served.
+    ids: Sequence[str] = ()  # The columns that are no features, being bookkeeping.
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class Conversion:
             notes.append("No --tokenizer was given, so the token ids are UTF-8 bytes, from 0 to 255.")
         if self._skipped:
             warnings.append(f"Bad rows skipped: {self._skipped:,}. " + " ".join(self._faults))
-        return Facts(digest, roles.label_kind, names, roles.has_text, notes, warnings, roles.features)
+        return Facts(digest, roles.label_kind, names, roles.has_text, notes, warnings, roles.features, roles.ids)
 
     def _note(self, message: str) -> None:
         self._notes[message] = None

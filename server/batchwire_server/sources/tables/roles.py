@@ -51,6 +51,7 @@ class ColumnRoles:
     is_causal: bool = False  # The tokens are their own labels.
     tuning: TuningTask | None = None  # With it, no column has any of the roles above.
     coding: Coding = field(default_factory=Coding)
+    ids: list[str] = field(default_factory=list)  # The columns that are no features, being bookkeeping.
 
     @property
     def numeric(self) -> list[str]:
@@ -142,7 +143,7 @@ def assign_roles(
     features: list[str] = []
     for pattern in options.features:
         is_pattern = set(pattern) & set("*?") and pattern not in table.columns
-        others = [name for name in table.columns if name not in {*text, *label, tokens, *features}]
+        others = [name for name in table.columns if name not in {*text, *label, tokens, *features, *table.partitions}]
         if pattern == "*":
             others = [name for name in others if name != named_label]
         features += (inputs.matching(pattern, others) if is_pattern else []) or [find(pattern)]
@@ -160,8 +161,8 @@ def assign_roles(
     chosen = []
     if wants_label and (name := only(unused(), lambda name, cells: bool(cells) and loose(name) in LABEL_COLUMNS)):
         label = [name]
-    if wants_label and not label:
-        label = [name for name in table.partitions if loose(name) in LABEL_COLUMNS][:1]
+    folders = [name for name in table.partitions if loose(name) in LABEL_COLUMNS and wants_label and not label]
+    label = label or folders[:1]
     if not (text or tokens or features or has_images):
         is_labelled = bool(label or options.label)
         _check_not_for_tuning(table, unused(), wants_label and not label, is_labelled, note)
@@ -170,10 +171,13 @@ def assign_roles(
         chosen += [f"{role} {listed(names, 5)}" for role, names in (("text", text), ("features", features)) if names]
         chosen += [f"tokens {tokens!r}"] if tokens else []
     rest = {name: cells for name, cells in unused().items() if cells}
-    if wants_label and not label and len(rest) == 1 and rest.keys().isdisjoint(table.outer_columns):
-        label = [
-            name for name, cells in rest.items() if has_few_values(cells) and not is_no_feature(table, name, cells)
-        ]
+    # Folders such as category=books may only sort files that have labels of their own.
+    is_open = not label or (bool(folders) and not features and not loose(folders[0]).startswith("label"))
+    if wants_label and is_open and len(rest) == 1 and rest.keys().isdisjoint(table.outer_columns):
+        own = [name for name, cells in rest.items() if has_few_values(cells) and not is_no_feature(table, name, cells)]
+        if own and label:
+            note(Caution(f"The label is {own[0]!r}. For the folders' {label[0]!r}, set --label {label[0]}."))
+        label = own or label
     if wants_label and label:
         chosen.append(f"label {label[0]!r}")
     if chosen:
@@ -224,7 +228,10 @@ def assign_roles(
     units = usual_units(numbers | {name: values[name] for name in label if kind == "float"})
     gaps = medians_of_gaps(table, {name: numbers[name] for name in numbers if name not in fills}, rows, options.decimal)
     coding = Coding(categories, fills, units, gaps)
-    return ColumnRoles(text, combine, word_lists, tokens, mask, features, label, kind, whole, is_causal, coding=coding)
+    ids = inputs.ids([*features, *text, *label])
+    return ColumnRoles(
+        text, combine, word_lists, tokens, mask, features, label, kind, whole, is_causal, coding=coding, ids=ids
+    )
 
 
 def _check_not_for_tuning(

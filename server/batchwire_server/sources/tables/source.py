@@ -48,7 +48,8 @@ def load(options: TableOptions, cache_dir: Path) -> Opened:
     table = converted(options, encoder, cache_dir)
     pipeline = pipeline_of(table, options, encoder)
     if options.pack is None:
-        return Opened(pipeline, features=feature_columns(table.facts.features, options, encoder, cache_dir))
+        features = feature_columns(table.facts.features, table.facts.ids, options, encoder, cache_dir)
+        return Opened(pipeline, features=features)
     separator = None if options.tuning_columns else encoder.separator  # An example has its own ending.
     return Opened(pipeline, partial(packed, row_length=options.pack, pad_value=encoder.pad_id, separator=separator))
 
@@ -90,14 +91,21 @@ def shared_labels(
 
 
 def feature_columns(
-    features: Sequence[str], options: TableOptions, encoder: Encoder, cache_dir: Path
+    features: Sequence[str], ids: Sequence[str], options: TableOptions, encoder: Encoder, cache_dir: Path
 ) -> FeatureColumns | None:
     """`None` where there is no order to choose, or the options have chosen it."""
-    names = {loose(name): name for name in features}
-    if not 1 < len(names) == len(features) or names.keys() == set(map(loose, options.features)):
+    names = _by_key(features)
+    if not 0 < len(names) == len(features) or names.keys() == set(map(loose, options.features)):
         return None
     found = _training(options, encoder, cache_dir, Conversion)
-    return FeatureColumns(names, list(map(loose, found.features)) if isinstance(found, Facts) else ())
+    training = None
+    if isinstance(found, Facts):
+        training = FeatureColumns(options.labels_from or "", _by_key(found.features), _by_key(found.ids))
+    return FeatureColumns(options.source, names, _by_key(ids), training)
+
+
+def _by_key(names: Sequence[str]) -> dict[str, str]:
+    return {loose(name): name for name in names}
 
 
 def _training(

@@ -10,7 +10,7 @@ from typing import Any
 from batchwire.errors import SettingsError
 from batchwire_server.collate.conventions import TEXT_COLUMNS
 from batchwire_server.sources.files import Caution, Note
-from batchwire_server.sources.tables.columns.bookkeeping import is_no_feature, warn_of_row_numbers
+from batchwire_server.sources.tables.columns.bookkeeping import is_no_feature, is_surely_an_id, warn_of_row_numbers
 from batchwire_server.sources.tables.columns.coding import categories_flags, medians_of_gaps, missing_flags
 from batchwire_server.sources.tables.columns.kinds import (
     Columns,
@@ -47,6 +47,7 @@ class Inputs:
     ) -> None:
         self._table, self._values, self._rows = table, values, rows
         self._categories, self._options, self._note = categories, options, note
+        self._ids: list[str] = []
 
     def matching(self, pattern: str, names: Sequence[str]) -> list[str]:
         """The features among `names` that a pattern of `--features` stands for."""
@@ -57,6 +58,9 @@ class Inputs:
         if not (kept := [name for name in found if name not in (*ids, *texts)]):
             return found
         self._say_left_out(ids, texts)
+        self._ids += ids
+        for name in kept if is_bare else ():
+            warn_of_row_numbers(self._table, name, self._values[name], self._note)
         return kept
 
     def choose(self, columns: Columns, label: Sequence[str]) -> tuple[list[str], str | None, list[str]]:
@@ -71,12 +75,17 @@ class Inputs:
         if not (label and features and is_plain):
             raise self._open_choice(usable, label)
         unserved = [name for name in self._table.columns if name not in (*usable, *label) and name in self._values]
-        self._say_left_out([name for name in unserved if self._values[name] and self._is_id(name)], others)
+        self._ids = [name for name in unserved if self._values[name] and self._is_id(name)]
+        self._say_left_out(self._ids, others)
         if rest := [name for name in unserved if not self._values[name] or not self._is_id(name)]:
             self._note(f"Not among the features, being empty at the top or only a folder's name: {listed(rest, 10)}.")
         for name in features:
             warn_of_row_numbers(self._table, name, self._values[name], self._note)
         return [], None, features
+
+    def ids(self, used: Sequence[str]) -> list[str]:
+        """The columns that were left out of the features as bookkeeping, and have no other role."""
+        return [name for name in self._ids if name not in used]
 
     def check_features(self, features: Sequence[str]) -> None:
         """Refuses a column of words, unless skipping was asked for and leaves some of its rows."""
@@ -117,7 +126,9 @@ class Inputs:
             return None
         is_among_numbers = sum(map(self._is_feature, others)) + has_label > 1
         if is_among_numbers and any(self._is_id(name) or self._describes_rows(name) for name in texts):
-            return None
+            if not all(map(self._is_prose, texts)):
+                return None
+            self._note(Caution(f"{listed(list(texts))} is served, and the numbers are not. For those, set --features."))
         if paths := self._nested(others):
             if self._rows == 1:
                 return None
@@ -165,7 +176,9 @@ class Inputs:
 
     def _say_left_out(self, ids: Sequence[str], texts: Sequence[str]) -> None:
         if ids:
-            self._note(f"Not among the features, being row numbers or ids: {listed(ids, 10)}. --features can name one.")
+            message = f"Not among the features, being row numbers or ids: {listed(ids, 10)}. --features can name one."
+            is_sure = all(is_surely_an_id(self._table, name, self._values[name]) for name in ids)
+            self._note(message if is_sure else Caution(message))
         if texts:
             advice = "To serve both, name the text with --text and the numbers with --features."
             self._note(Caution(f"The text in {listed(texts, 10)} is left out. {advice}"))
@@ -195,6 +208,12 @@ class Inputs:
     def _is_free_text(self, name: str) -> bool:
         cells = self._values[name]
         return mostly(cells, _is_word) and not self._is_feature(name) and not holds_categories(cells)
+
+    def _is_prose(self, name: str) -> bool:
+        """Whether nearly every row has words of its own there, as reviews under the name "Remarks" do."""
+        cells = self._values[name]
+        has_words = mostly(cells, lambda cell: isinstance(cell, str) and len(cell.split()) > 2)
+        return has_words and len(set(map(str, cells))) > 0.9 * self._rows and not self._is_id(name)
 
     def _describes_rows(self, name: str) -> bool:
         return self._is_aside(name, _REMARKS) or holds_categories(self._values[name]) or self._is_feature(name)
