@@ -165,3 +165,14 @@ def test_folders_that_only_sort_the_files_change_no_sample(tmp_path, stream, cap
     write(tmp_path, "shop/category=books/a.csv", "text,stars\nfine,4\ngood,4\n")
     assert served(tmp_path, "shop/*/a.csv", stream=stream) == [("fine", 4), ("good", 4)]
     assert served(tmp_path, "shop/*/a.csv", stream=stream, **advised(warnings(caplog)))[0] == ("fine", "books")
+
+
+@both_ways
+def test_files_outside_the_partitions_are_named(tmp_path, stream, caplog):
+    for name in ("extra/a.csv", "label=1/a.csv", "label=1/old/a.csv", "label=1/_temporary/a.csv"):
+        write(tmp_path, f"all/{name}", "text\nso it is\n")
+    assert served(tmp_path, "all", stream=stream) == [("so it is", 1)]
+    assert all(name in warnings(caplog) for name in ("extra/a.csv", "label=1/old/a.csv"))
+    assert "_temporary" not in warnings(caplog)
+    assert served(tmp_path, "all/*/a.csv", stream=stream) == [("so it is",)] * 2
+    assert "'label' from the names of folders is left out" in warnings(caplog)

@@ -298,3 +298,17 @@ def test_a_small_file_keeps_a_feature_that_looks_like_an_id_there(tmp_path, stre
     train = write(tmp_path, "train.csv", as_csv(rows))
     assert served(tmp_path, "val.csv", as_csv(rows[:3]), labels_from=str(train), stream=stream)[0][0] == [0.5, 3]
     assert first_features(tmp_path, "train.csv", "val.csv", stream=stream) == [[0.5, 3]] * 2
+
+
+@both_ways
+@pytest.mark.parametrize("cell", ["50%", "€50"])
+def test_a_unit_that_the_first_rows_lack_is_a_bad_row(tmp_path, cell, stream):
+    write(tmp_path, "1.csv", "x,label\n50,0\n")
+    write(tmp_path, "2.csv", f"x,label\n{cell},0\n")
+    assert f"line 2: column 'x': {cell!r} is in" in refusal(tmp_path, "*.csv", stream=stream)
+
+
+def test_true_and_false_are_the_same_categories_in_any_format(tmp_path):
+    rows = [{"paid": True, "label": 0}, {"paid": False, "label": 1}]
+    for name, content in (("a.csv", as_csv(rows)), ("a.parquet", parquet(rows))):
+        assert served(tmp_path, name, content, categories="paid=False,True") == [([0, 1], 0), ([1, 0], 1)]

@@ -18,7 +18,7 @@ from batchwire_server.sources.shards.parquet import RowGroups
 from batchwire_server.sources.shards.shard_bytes import reading
 from batchwire_server.sources.shards.webdataset import TarTable
 from batchwire_server.sources.storage.stored import StoredFile
-from batchwire_server.sources.tables.formats.partitions import partition_values, with_partition
+from batchwire_server.sources.tables.formats.partitions import partition_values, warn_of_lost_partitions, with_partition
 from batchwire_server.sources.tables.labels import FixedClasses, with_saved_names
 from batchwire_server.sources.tables.roles import ColumnRoles, assign_roles, named_columns
 from batchwire_server.sources.tables.row_parser import ParsedRow, RowParser
@@ -93,6 +93,8 @@ def _first_rows(files: Sequence[StoredFile], options: ShardOptions, note: Note) 
                 raise SettingsError(str(damaged[0])) from None
     else:
         raise SettingsError(str(damaged[0]) if damaged else f"{options.source} has no rows of data.")
+    if not isinstance(table, TarTable):
+        warn_of_lost_partitions(table, partitions, note)
     for fault in damaged:
         _log.warning("%s The columns are taken from %s.", fault, file.name)
     return found, table, sample

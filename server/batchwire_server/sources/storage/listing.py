@@ -121,8 +121,12 @@ def _with_partitions(store: Store, folder: str, entries: list[Entry], choose: Ch
         return entries
     if "_delta_log/" in names:
         _log.warning("%s is a Delta table. Its log is not read, so rows that were replaced are served too.", where)
-    below = store.entries(folder, "", deep=True)
+    below = sorted(store.entries(folder, "", deep=True))
     kept = [entry for entry in below if _IN_PARTITION.fullmatch(entry.path, len(folder))]
+    deeper = [entry.path[len(folder) :] for entry in below if not _IN_PARTITION.fullmatch(entry.path, len(folder))]
+    # Writers keep their own files in folders such as `_temporary`.
+    if lost := [name for name in deeper if "/" in name and all(map(_is_data, name.split("/"))) and name[-1] != "/"]:
+        _log.warning("%s: files in folders not named like year=2024 are left out: %s.", where, _some(lost, 3))
     return kept + [entry for entry, name in zip(entries, names, strict=True) if not _PARTITION.fullmatch(name)]
 
 

@@ -21,7 +21,12 @@ from batchwire_server.sources.images.labelled.columns import roles_unless_images
 from batchwire_server.sources.tables.cache import CacheWriter, Facts
 from batchwire_server.sources.tables.discovery import open_table
 from batchwire_server.sources.tables.fields import PARENTS, Fields, build_fields
-from batchwire_server.sources.tables.formats.partitions import own_columns, partition_values, with_partition
+from batchwire_server.sources.tables.formats.partitions import (
+    own_columns,
+    partition_values,
+    warn_of_lost_partitions,
+    with_partition,
+)
 from batchwire_server.sources.tables.labels import with_saved_names
 from batchwire_server.sources.tables.options import TableOptions
 from batchwire_server.sources.tables.roles import ColumnRoles, named_columns
@@ -110,6 +115,7 @@ class Conversion:
         for at, path in enumerate(self._files):
             table = self._open(at, named_columns(options))
             if sample := table.sample():
+                warn_of_lost_partitions(table, self._partitions, self._note)
                 return at, table, sample
             self._note(f"{path.name} has no rows.")
         raise SettingsError(f"{options.source} has no rows of data.")

@@ -121,7 +121,7 @@ class RowParser:
         coding, values = self._roles.coding, None
         if coding.is_plain:
             with suppress(BadRow):
-                values = self.numbers.read_all(cells)
+                values = self.numbers.read_all(cells, units=False)
         if values is None:
             values = []
             for column, cell in zip(columns, cells, strict=True):

@@ -176,8 +176,8 @@ class NumberReader:
         # A cell such as 12,5 can be read in one way only, and so decides how 1,234 is read.
         self.mark = mark or next((next(iter(found)) for found in map(_readings, cells) if len(found) == 1), None)
 
-    def read_all(self, cells: Sequence[Any]) -> list[float]:
-        """Many cells at once. A list, printed or real, gives all its numbers."""
+    def read_all(self, cells: Sequence[Any], *, units: bool = True) -> list[float]:
+        """Many cells at once. A list, printed or real, gives all its numbers. Without `units`, `$5` is a fault."""
         try:
             if self.mark == "point" or not any(type(cell) is str and "." in cell for cell in cells):
                 values = list(map(float, cells))
@@ -190,6 +190,8 @@ class NumberReader:
             if isinstance(cell, list | np.ndarray) or (isinstance(cell, str) and cell.lstrip().startswith("[")):
                 # A printed list comes from a program, and so has decimal points whatever the rest of the file has.
                 values += NumberReader("point", False, ()).read_all(as_list(cell))
+            elif not units and unit_of(cell):
+                raise unexpected("a number with no unit", cell)
             else:
                 values.append(self._read(cell))
         return values

@@ -52,6 +52,8 @@ class Coding:
         values = numbers.read_all([cell])
         # 45 among percentages could be 45% or 4,500%, while an amount is the same with no sign.
         usual = self.units.get(column)
+        if not usual and any(values) and (unit := unit_of(cell)):
+            raise BadRow(f"{shown(cell)} is in {unit}, and the numbers at the top of the column have no unit.")
         if usual and any(values) and (unit := unit_of(cell)) != usual and (unit or usual == "%"):
             raise BadRow(f"{shown(cell)} is not in {usual}, as the column's other numbers are.")
         return values
@@ -59,6 +61,8 @@ class Coding:
     def _one_hot(self, column: str, cell: Any) -> list[float]:
         known = self.categories[column]
         name = None if is_missing(cell) or cell != cell else class_name(cell)
+        if isinstance(cell, bool):  # The same option then serves a CSV, which spells it out.
+            name = next((each for each in known if each.lower() == str(cell).lower()), name)
         if name is not None and name not in known:
             flag = _categories_flag(column, [*known, name])
             raise BadRow(f"{shown(name)} is not among its categories. Correct it, or set {flag}.")

@@ -102,7 +102,8 @@ class DelimitedTable(Table):
                 Caution(
                     f"{self.path.name}: rows with values in the unnamed columns after {self.columns[-1]!r}: "
                     f"{overflows:,}. Those values are left out: {first_overflow}. To serve them, name their columns "
-                    "in the header. To leave out the rows, set --on-error skip."
+                    "in the header. If a separator inside a field has shifted them, the rest of those rows is wrong. "
+                    "To leave out the rows, set --on-error skip."
                 )
             )
         if blank:

@@ -51,12 +51,12 @@ def open_frame(file: TextFile, note: Note) -> FrameTable | None:
 
 
 def _rows_of(frame: dict[str, Any]) -> list[dict[str, Any]] | None:
-    data = frame.get("data")
+    data = frame.get("data", ())
     if frame.keys() - {"index"} == {"columns", "data"} and _all_are(list, frame.values()):
         names = [str(name) for name in frame["columns"]]
         if not _all_are(list, data) or any(len(row) != len(set(names)) or len(row) != len(names) for row in data):
             return None
-        rows = [dict(zip(names, row, strict=True)) for row in frame["data"]]
+        rows = [dict(zip(names, row, strict=True)) for row in data]
         return _indexed(index, rows) if len(index := frame.get("index", ())) == len(rows) else rows
     if frame.keys() == {"schema", "data"} and isinstance(frame["schema"], dict) and isinstance(data, list):
         return data if "fields" in frame["schema"] and _all_are(dict, data) else None

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from urllib.parse import unquote
 
-from batchwire_server.sources.tables.table import BadRow, Row, Table, loose
+from batchwire_server.sources.files import Caution, Note
+from batchwire_server.sources.tables.table import BadRow, Row, Table, listed, loose
 
 _FOLDER = re.compile(r"([^=]+)=(.*)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -37,6 +38,13 @@ def with_partition(table: Table, name: str, values: Mapping[str, Sequence[str]])
     own = set(map(loose, table.columns))
     added = {column: value for column, value in partition_of(name).items() if loose(column) not in own}
     return _Partitioned(table, added, values) if added and own else table
+
+
+def warn_of_lost_partitions(first: Table, values: Mapping[str, Sequence[str]], note: Note) -> None:
+    """The columns are those of the first file, which a glob may find outside the partitions."""
+    if lost := [column for column in values if loose(column) not in map(loose, first.columns)]:
+        cause = f"{listed(lost)} from the names of folders is left out, since {first.path} is in no such folder."
+        note(Caution(f"{cause} To serve it, give a glob that matches only folders like {lost[0]}=*."))
 
 
 class _Partitioned(Table):
