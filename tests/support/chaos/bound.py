@@ -8,7 +8,7 @@ import psutil
 from tests.support import http
 from tests.support.memory import MB, real_bytes
 
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.1
 
 
 class Bound:

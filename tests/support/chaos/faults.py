@@ -60,7 +60,7 @@ class Chaos:
     def __init__(self, servers, trainers, process, disk, crew):
         self._servers, self._trainers, self._process, self._disk, self._crew = servers, trainers, process, disk, crew
         self._main = servers["main"]
-        self._on_main = [one for one in trainers if "main" in one.job.servers]
+        self._on_main = [one for one in trainers if "main" in one.job.servers and not one.job.apart]
         self.logged = Counter()
 
     def inflict(self, fault):
@@ -87,7 +87,11 @@ class Chaos:
             raise
 
     def _wait(self, condition, what):
-        return wait_until(lambda: self._crew.check() or condition(), PATIENCE, what)
+        def met():
+            self._crew.check()
+            return condition() or time.sleep(0.05)  # Many threads wait, and listing processes is dear.
+
+        return wait_until(met, PATIENCE, what)
 
     def _recover(self):
         """Three faults in a row on one batch would rightly be an error, so the trainers first move on a little."""
@@ -147,7 +151,7 @@ class Chaos:
     def _break_connection(self, fault):
         trainer = fault.trainer
         with self._troubling(trainer):
-            # Of several replicas the first, since a streamed dataset is read from that one alone.
+            # Of several replicas the first, which is the faster, or the only one that a streamed dataset is read from.
             armed = trainer.proxies[0].arm(fault.kind, fault.chance.randrange(trainer.job.reach))
             self._wait(lambda: armed.happened, f"a connection of {trainer} to break")
 
@@ -193,7 +197,7 @@ class Chaos:
 
         for _ in range(100):
             with self._disk.full(self._main):
-                self.advance(trainers, chance.randint(10, 30))
+                self.advance(trainers, chance.randint(5, 20))
                 if is_met():
                     return
         raise AssertionError("the cache never met the full disk")

@@ -101,7 +101,7 @@ def run(faults, seed, folder, with_ray=False, progress=lambda line: None):
             _start(crew, report, process, servers["clean"].url)
             chaos.advance(trainers)
             for trainer in trainers[::2]:  # These are behind a proxy that knows no route while the server restarts.
-                trainer.proxies[0].fallback = http_answer(404, "page not found")
+                trainer.proxies[-1].fallback = http_answer(404, "page not found")
             _inflict(schedule(faults, seed, trainers, with_ray), chaos, crew, report, progress)
             chaos.advance(trainers)
         except BaseException as error:

@@ -37,15 +37,16 @@ def _ranks(dataset, options, *rest, **more):
 
 # Small batches share jobs and travel through sockets. Large ones, of 480 KB, go through slots, and are slow enough that
 # the workers are often in the middle of one. Huge ones, of 2 MB, overfill the sockets and the server's memory.
+# Epochs that fit the sockets or the replicas' window are short, since a cut may have to wait for the next.
 JOBS = [
-    *_ranks("small", {"batch_size": 8}, 0.04, 5000),
-    Job("large", {"batch_size": 4}, 0.05, 1_000_000),
-    *_ranks("lanes", {"batch_size": 8, "shuffle": None}, 0.04, 5000),
-    *_ranks("rows", {"batch_size": 4}, 0.04, 9000),
-    Job("cached", {"batch_size": 4, "shuffle": False}, 0.05, 500_000),
-    Job("large", {"batch_size": 3}, 0.1, 1_000_000, ("main", "clean")),
-    Job("rows", {"batch_size": 3}, 0.03, 9000, ("main", "clean")),
-    *_ranks("huge", {"batch_size": 1}, 0.12, 3_000_000, apart=True),
+    *_ranks("small", {"batch_size": 16}, 0.07, 5000),
+    Job("large", {"batch_size": 4}, 0.07, 1_000_000),
+    *_ranks("lanes", {"batch_size": 16, "shuffle": None}, 0.07, 5000),
+    *_ranks("rows", {"batch_size": 8}, 0.07, 9000),
+    Job("cached", {"batch_size": 4, "shuffle": False}, 0.08, 500_000),
+    Job("large", {"batch_size": 3, "sampler": range(48), "shuffle": None}, 0.12, 1_000_000, ("clean", "main")),
+    Job("rows", {"batch_size": 16}, 0.08, 9000, ("main", "clean")),
+    *_ranks("huge", {"batch_size": 1}, 0.4, 3_000_000, apart=True),
 ]
 ON_RAY = Job("large", {"batch_size": 2}, 0.1, 500_000, ("ray",))
 
