@@ -3,9 +3,10 @@
 import asyncio
 import json
 import socket
+from functools import partial
 
 import uvicorn
-from starlette.types import Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from batchwire_server.api.outlet import Outlet
@@ -14,6 +15,7 @@ from batchwire_server.sessions.memory.unread import UnreadAnswers
 _EXTENSION = "batchwire.direct"
 _HEAD_BYTES = 2**20
 _HEAD_SECONDS = 60
+_PIECE_BYTES = 256 * 1024  # Of a whole answer, that the transport is given at a time.
 
 _PROBLEM = json.dumps({"code": "limit", "message": "The request's line and headers are past the limit of 1 MB."})
 _TOO_LARGE = (
@@ -33,31 +35,26 @@ class Server(uvicorn.Server):
 
 
 class _Http(HttpToolsProtocol):
-    """uvicorn's HTTP protocol, with two additions.
+    """uvicorn's HTTP protocol, with three additions.
 
-    It bounds a request's line and headers, which uvicorn does not, and which are read before any token is. And it gives
-    each request an `Outlet`, since uvicorn would copy a whole chunk and keep that until the trainer reads it.
+    It bounds a request's line and headers, which uvicorn does not, and which are read before any token is. It gives
+    each request an `Outlet`, since uvicorn would copy a whole chunk and keep that until the trainer reads it. And it
+    sends any other large answer in pieces.
     """
 
     head_seconds: float
     unread: UnreadAnswers
     _deadline: asyncio.TimerHandle | None = None  # Set while a head is due.
     _head_bytes = 0
-    _has_outlet = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app = partial(_in_pieces, self.app, self.unread, transport)
         self._await_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_head()
-        self.unread.forget(self.transport)
         super().connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        if not self._has_outlet:
-            self.unread.add(self.transport)
-        super().pause_writing()
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
@@ -75,7 +72,6 @@ class _Http(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._end_head()
-        self._has_outlet = False
         self.scope["extensions"] = {**self.scope.get("extensions", {}), _EXTENSION: {"open": self._outlet}}
         super().on_headers_complete()
 
@@ -95,9 +91,24 @@ class _Http(HttpToolsProtocol):
             self.transport.abort()
 
     def _outlet(self) -> Outlet:
-        self._has_outlet = True
-        self.unread.forget(self.transport)
         return Outlet(self.transport, self.flow.drain, is_plain=self.scheme == "http")
+
+
+async def _in_pieces(
+    app: ASGIApp, unread: UnreadAnswers, transport: asyncio.Transport, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Given a whole answer, a TLS transport keeps two copies of it, and reports neither as buffered."""
+
+    async def send_pieces(message: Message) -> None:
+        if len(body := message.get("body", b"")) <= _PIECE_BYTES:
+            return await send(message)
+        with unread.sending(transport, len(body)):
+            for start in range(0, len(body), _PIECE_BYTES):
+                await asyncio.sleep(0)
+                has_more = start + _PIECE_BYTES < len(body) or message.get("more_body", False)
+                await send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": has_more})
+
+    await app(scope, receive, send_pieces)
 
 
 def open_outlet(scope: Scope) -> Outlet:

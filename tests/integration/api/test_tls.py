@@ -21,9 +21,10 @@ from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
 from batchwire_server.api.server import run_server
 from batchwire_server.config.server import ServerSettings
-from tests.support import Server, is_gone, wait_until
+from tests.support import Server, get_json, http, is_gone, wait_until
 from tests.support.apps.deployed import assert_rest_of_large, targets
 from tests.support.proxy import Proxy
+from tests.support.raw_http import MSGPACK
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,20 @@ def test_large_batches_arrive_whole(server, files):
         assert_rest_of_large(loader)
         assert loader.stats().reconnects == 0
     assert "Traceback" not in server.output
+
+
+def test_a_whole_answer_counts_as_buffered_until_it_has_been_read(server, files):
+    trust, rows = ssl.create_default_context(cafile=files / "ca.pem"), 120
+
+    def buffered():
+        state = get_json(server.url, "/v1/server", verify=trust)
+        return state["buffered_bytes"] - state["spare_bytes"]
+
+    path = f"/v1/datasets/large/batches/0?batch_size={rows}"
+    with http(server.url, verify=trust) as client, client.stream("GET", path, headers=MSGPACK) as answer:
+        assert buffered() >= rows * 2**18
+        assert b"".join(bytes([row]) * 2**18 for row in range(rows)) in answer.read()
+    wait_until(lambda: not buffered())
 
 
 def test_the_authority_can_come_from_the_environment(server, files, monkeypatch):

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from batchwire_server.sessions.memory.budget import Budget
 
-_SMALL_BYTES = 64 * 1024
 _PATIENCE_SECONDS = 2  # While memory is short.
 
 
@@ -19,22 +20,20 @@ class UnreadAnswers:
 
     @property
     def bytes(self) -> int:
-        self._answers = {
-            transport: answer for transport, answer in self._answers.items() if transport.get_write_buffer_size()
-        }
         return sum(size for size, _ in self._answers.values())
 
-    def add(self, transport: asyncio.Transport) -> None:
-        if (size := transport.get_write_buffer_size()) > _SMALL_BYTES:
-            self._answers[transport] = size, time.monotonic()
+    @contextmanager
+    def sending(self, transport: asyncio.Transport, size: int) -> Iterator[None]:
+        self._answers[transport] = size, time.monotonic()
+        try:
             self._budget.measure()
-
-    def forget(self, transport: asyncio.Transport) -> None:
-        self._answers.pop(transport, None)
+            yield
+        finally:
+            self._answers.pop(transport, None)
 
     def shed(self) -> None:
         """Cuts the connections of those that have waited too long. Their clients can ask again."""
         for transport, (_, since) in list(self._answers.items()):
-            if time.monotonic() - since > _PATIENCE_SECONDS and transport.get_write_buffer_size():
-                self.forget(transport)
+            if time.monotonic() - since > _PATIENCE_SECONDS:
+                del self._answers[transport]
                 transport.abort()
