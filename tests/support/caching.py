@@ -7,8 +7,8 @@ from batchwire_server.config.server import ServerSettings
 from batchwire_server.ipc import jobs
 from batchwire_server.ipc.slots import Inline
 from batchwire_server.sampling.plan import Draws
-from batchwire_server.worker.caches import open_caches
 from batchwire_server.worker.runner import Runner
+from batchwire_server.worker.trials.caches import open_caches
 
 
 class Worker:

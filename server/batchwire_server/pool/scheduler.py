@@ -223,6 +223,6 @@ class Pool:
     def _end_hopeless_waits(self, now: float) -> None:
         """A trainer that is told tries again for as long as it likes, so a start that is merely slow loses nobody."""
         seconds = now - self._dispatcher.empty_since
-        if not self.alive and (self._tally.is_hung or seconds > self._pace.patience):
+        if not self.alive and (self._tally.failure or seconds > self._pace.patience):
             reason = self._admission.delay or self._tally.failure or "A new one has yet to start."
             self._dispatcher.fail_queue(f"The server has had no workers for {seconds:.0f} seconds. {reason}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from batchwire.errors import BatchwireError, UnavailableError
 from batchwire_server.config.server import MB
-from batchwire_server.faults import KilledWorkers, LoadHung, NodeLost, WorkerLost
+from batchwire_server.faults import KilledWorkers, NodeLost, WorkerLost
 from batchwire_server.ipc.descriptors import is_shortage, out_of_files
 from batchwire_server.ipc.jobs import name_job
 from batchwire_server.pool.admission import Admission
@@ -30,7 +30,6 @@ class Tally:
     restarts: int = 0  # Died or hung.
     outgrown: int = 0
     failure: str = ""  # Why the last worker did not start. Empty once one has.
-    is_hung: bool = False  # That was a load which hung on each try, so there is no point in waiting for the next.
 
 
 class Supervisor:
@@ -90,14 +89,13 @@ class Supervisor:
                 worker = worker or await self._admission.new_worker(self._is_extra)
             except (BatchwireError, WorkerLost, OSError) as error:
                 tally.failure = f"A new worker {error}" if isinstance(error, WorkerLost) else str(error)
-                tally.is_hung = isinstance(error, LoadHung)
                 logger.error("%s", tally.failure)
                 if not self._dispatcher.live:
                     self._dispatcher.fail_queue(f"The server has no workers. {tally.failure}")
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _RESTART_SECONDS[1])
                 continue
-            tally.failure, tally.is_hung = "", False
+            tally.failure = ""
             await self._use(worker)
             worker, pause = None, _RESTART_SECONDS[0]
 

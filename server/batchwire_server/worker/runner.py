@@ -22,8 +22,6 @@ from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import read_labels, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
 from batchwire_server.worker.comparison.order import compare_order
-from batchwire_server.worker.describe import describe
-from batchwire_server.worker.earlier import name_earlier
 from batchwire_server.worker.lanes.describe import describe_lanes
 from batchwire_server.worker.lanes.host import LaneHost
 from batchwire_server.worker.lanes.trial import first_rows
@@ -32,6 +30,8 @@ from batchwire_server.worker.sampler_runs import draw_epoch, follow_sampler
 from batchwire_server.worker.streams.describe import describe_windowed, is_windowed
 from batchwire_server.worker.streams.reading import prepare_group, read_chunks
 from batchwire_server.worker.targets import as_called
+from batchwire_server.worker.trials.describe import describe
+from batchwire_server.worker.trials.earlier import name_earlier
 from batchwire_server.worker.user_samplers import yields_lists
 
 

@@ -22,7 +22,7 @@ from batchwire_server.sources.registry import open_source
 from batchwire_server.sources.storage.urls import shown, without_url_secrets
 from batchwire_server.transforms.holdout import split
 from batchwire_server.transforms.mix import mix
-from batchwire_server.worker.caches import open_caches
+from batchwire_server.worker.trials.caches import open_caches
 
 
 class Loaded(dict[str, Pipeline]):

@@ -25,7 +25,7 @@ from batchwire.errors import DataError, SettingsError
 from batchwire_server import Pipeline, mix, packed
 from batchwire_server.caching import folder, samples
 from batchwire_server.ipc import jobs
-from batchwire_server.worker import fingerprint
+from batchwire_server.worker.trials import fingerprint
 from tests.support.caching import Worker
 
 SIZE = 16
@@ -123,7 +123,7 @@ def test_each_sample_is_loaded_once_across_epochs_and_restarts_and_start_up_uses
         worker.epoch(0), worker.epoch(1)
         assert sorted(dataset.loads) == list(expected)
 
-    worker.describe()
+    worker.trials.describe()
     assert dataset.loads
 
 
@@ -132,7 +132,7 @@ def test_a_transform_in_place_changes_neither_the_cache_nor_the_dataset(tmp_path
     monkeypatch.setitem(folder.bounds, tmp_path, most_mb)
     part = Pipeline(TensorDataset(rows := torch.zeros(SIZE, 3)), transform=lambda one: one[0].add_(1), cache=True)
     worker = Worker(mix({"a": part}, {"a": 1}), tmp_path)
-    worker.describe()
+    worker.trials.describe()
 
     assert worker.epoch() == worker.epoch() == Worker(Pipeline(torch.ones(SIZE, 3)), tmp_path).epoch()
     assert not rows.any()

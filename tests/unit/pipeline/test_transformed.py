@@ -13,8 +13,8 @@ from batchwire_server.ipc import jobs
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.worker.batches import flat_batches
-from batchwire_server.worker.describe import describe
 from batchwire_server.worker.runner import Runner
+from batchwire_server.worker.trials.describe import describe
 
 
 def fetched(pipeline, indices, epoch=0, position=0):

@@ -5,6 +5,7 @@ import pytest
 from batchwire import DataError, SettingsError, UnavailableError
 from batchwire_server.faults import KilledWorkers, NodeLost
 from batchwire_server.ipc.jobs import Preview, ShowSample
+from batchwire_server.pool.pace import Pace
 from batchwire_server.pool.scheduler import ATTEMPTS
 from tests.support.scripted_pool import in_a_loop, scripted_pool, settle, until
 
@@ -121,6 +122,16 @@ async def test_jobs_fail_while_no_worker_can_start_and_run_once_one_can():
         await until(lambda: pool.alive)
         pool.submit(job(1))
         assert held(backend) == [[1]]
+
+
+@in_a_loop
+async def test_a_job_does_not_sit_out_the_pause_after_a_failed_start(monkeypatch):
+    monkeypatch.setattr("batchwire_server.pool.supervisor._RESTART_SECONDS", (600, 600))
+    async with scripted_pool(1, pace=Pace(patience=600)) as (pool, backend):
+        backend.refusal = SettingsError("The data has changed.")
+        await backend.workers[0].die()
+        with pytest.raises(UnavailableError, match=r"no workers .* The data has changed"):
+            await pool.submit(job(0))
 
 
 @in_a_loop

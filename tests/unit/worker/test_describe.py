@@ -13,7 +13,7 @@ from batchwire.wire import fingerprints
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker.columns import read_lengths
-from batchwire_server.worker.describe import describe
+from batchwire_server.worker.trials.describe import describe
 
 
 def described(dataset, name="train", **options):
@@ -181,7 +181,7 @@ class Counted:
 
 @pytest.mark.parametrize(("sample", "more"), [(int, 1), (lambda _: torch.rand(2), 16)], ids=["fixed", "augmented"])
 def test_the_probe_shares_the_fingerprints_loads_where_they_are_its_own(sample, more, monkeypatch):
-    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.worker.trials.fingerprint._READING_SECONDS", 1000)
     shared = describe(Fetcher("train", Pipeline(dataset := Counted(sample))), probe=True).probe
     assert dataset.loads == 8 * (16 + more) + 1  # The last is for the outline of the fields.
     assert shared == describe(Fetcher("train", Pipeline(dataset, fingerprint="given")), probe=True).probe != {}
@@ -209,7 +209,7 @@ def test_the_fields_are_those_of_samples_that_the_probe_has_not_collated():
 
 
 def test_randomness_that_only_batched_loading_has_stays_out_of_the_probe(monkeypatch):
-    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.worker.trials.fingerprint._READING_SECONDS", 1000)
     flips = itertools.cycle([0, 0, 0, 0, 1])
 
     class Batched(list):

@@ -17,12 +17,12 @@ from batchwire import SettingsError
 from batchwire.wire import fingerprints
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.worker.describe import describe
+from batchwire_server.worker.trials.describe import describe
 
 
 @pytest.fixture(autouse=True)
 def _few_readings(monkeypatch):
-    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 0)
+    monkeypatch.setattr("batchwire_server.worker.trials.fingerprint._READING_SECONDS", 0)
 
 
 def described(dataset, **options):
@@ -167,14 +167,14 @@ def test_a_field_from_an_owned_generator_counts_in_the_second_part_only():
 
 def test_rare_draws_give_one_fingerprint_however_many_readings_there_is_time_for(monkeypatch):
     hurried = described(noisy(chance=0.01))
-    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.worker.trials.fingerprint._READING_SECONDS", 1000)
     thorough = described(noisy(chance=0.01))
     assert (hurried.fingerprint, hurried.content) == (thorough.fingerprint, thorough.content)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_an_alias_is_what_the_first_release_made_of_a_seeded_generators_rare_draws(seed, monkeypatch):
-    monkeypatch.setattr("batchwire_server.worker.fingerprint._READING_SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.worker.trials.fingerprint._READING_SECONDS", 1000)
 
     def build():
         return Drawn(

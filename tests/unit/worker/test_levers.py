@@ -7,7 +7,7 @@ from torch.utils.data import Subset, TensorDataset
 from batchwire_server import Pipeline, SimpleDataset, mix
 from batchwire_server.sources.images import source
 from batchwire_server.sources.images.options import FolderOptions
-from batchwire_server.worker.levers import unused_levers
+from batchwire_server.worker.trials.levers import unused_levers
 from tests.support.apps.pixels import Photos
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from batchwire import SettingsError
 from batchwire_server import Pipeline, mix
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.worker.describe import describe
+from batchwire_server.worker.trials.describe import describe
 
 
 class Images(TensorDataset):
@@ -97,8 +97,8 @@ HARMFUL = {
 
 @pytest.fixture(autouse=True)
 def _no_hurry(monkeypatch):
-    monkeypatch.setattr("batchwire_server.worker.loader_subclasses._LOOPS", (4, 4))
-    monkeypatch.setattr("batchwire_server.worker.loader_subclasses._SECONDS", 1000)
+    monkeypatch.setattr("batchwire_server.worker.trials.loader_subclasses._LOOPS", (4, 4))
+    monkeypatch.setattr("batchwire_server.worker.trials.loader_subclasses._SECONDS", 1000)
 
 
 @pytest.mark.parametrize("kind", HARMLESS)

@@ -12,7 +12,7 @@ from torch.utils import data
 from batchwire import LimitError, SettingsError
 from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.worker.describe import describe
+from batchwire_server.worker.trials.describe import describe
 from batchwire_server.worker.user_samplers import run_sampler
 
 

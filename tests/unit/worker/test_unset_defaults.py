@@ -6,7 +6,7 @@ from torch.utils.data import ChainDataset, DataLoader, DistributedSampler, Rando
 
 from batchwire_server import Pipeline, mix
 from batchwire_server.pipeline.fetcher import Fetcher
-from batchwire_server.worker.describe import describe
+from batchwire_server.worker.trials.describe import describe
 
 DATA = list(range(10))
 ALL = ("batch_size", "shuffle", "seed")

@@ -23,7 +23,7 @@ from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts
 from batchwire_server.worker.lanes.trial import FIRST, Reading, Trial, Work, content_of
-from batchwire_server.worker.loader_subclasses import check_subclass
+from batchwire_server.worker.trials.loader_subclasses import check_subclass
 
 _RANKS = ("rank", "global_rank", "process_index", "dp_rank")
 _COUNTS = ("world_size", "num_replicas", "num_processes", "num_ranks", "dp_size")

@@ -17,10 +17,10 @@ from batchwire_server.pipeline.snapshots import Snapshot
 from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.torch_internals import LaneInfo
 from batchwire_server.sampling.keys import digest
-from batchwire_server.worker.digests import Digester
 from batchwire_server.worker.lanes.leftovers import TASTED, undo
 from batchwire_server.worker.lanes.marks import mark
 from batchwire_server.worker.lanes.passes import Pass
+from batchwire_server.worker.trials.digests import Digester
 
 FIRST = 8  # Samples, which the fingerprint covers.
 _MAX_FIELDS = 64

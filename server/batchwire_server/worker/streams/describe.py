@@ -12,9 +12,9 @@ from batchwire_server.pipeline.streams.mixed import MixedStream
 from batchwire_server.pipeline.streams.sharded import Sharded
 from batchwire_server.sampling.keys import digest
 from batchwire_server.sampling.streams.facts import LaneFacts, MixFacts, ShardFacts, order_digest
-from batchwire_server.worker.describe import describe
-from batchwire_server.worker.digests import Digester, Digests
 from batchwire_server.worker.lanes.describe import examine_parts
+from batchwire_server.worker.trials.describe import describe
+from batchwire_server.worker.trials.digests import Digester, Digests
 
 _FEW_IN_WINDOW = 4  # Shards or row groups. With fewer, a batch shows the order of the files.
 

@@ -14,7 +14,7 @@ from batchwire_server.pipeline.streams.sharded import BadRecord, DamagedShard, S
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.streams.chunks import Chunk
 from batchwire_server.worker.batches import Write
-from batchwire_server.worker.digests import Digester
+from batchwire_server.worker.trials.digests import Digester
 
 _THREADS = 8  # An object store answers each request after tens of milliseconds, and many at once.
 _TO_SKIP = 'To leave out what is bad, set on_error="skip" (--on-error skip).'

@@ -25,7 +25,7 @@ from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.pipeline.transformed import Transformed, untransformed
 from batchwire_server.sampling.keys import digest
 from batchwire_server.worker.columns import label_codes
-from batchwire_server.worker.digests import Digester, Digests, Key, summary
+from batchwire_server.worker.trials.digests import Digester, Digests, Key, summary
 
 _PROBES = 8
 _PROBE_FIELDS = 32

@@ -22,7 +22,7 @@ from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.reach import ABSENT
 from batchwire_server.pipeline.snapshots import Snapshot
 from batchwire_server.pipeline.torch_internals import LOOP_METHODS, fed_copy
-from batchwire_server.worker.digests import Digester
+from batchwire_server.worker.trials.digests import Digester
 
 _LOOPS = (2, 32)  # The least, and the most that are made within the time below. Some change only after a warm-up.
 _STEPS = (64, 10_000)  # The same, for each loop.

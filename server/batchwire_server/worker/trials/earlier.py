@@ -11,7 +11,7 @@ from batchwire.wire import fingerprints
 from batchwire_server.ipc.jobs import NameEarlier
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.transforms.mix import Mixture, given_fingerprint
-from batchwire_server.worker.fingerprint import Examination
+from batchwire_server.worker.trials.fingerprint import Examination
 
 
 def name_earlier(fetcher: Fetcher, job: NameEarlier) -> list[str]:

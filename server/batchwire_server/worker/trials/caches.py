@@ -35,7 +35,7 @@ from batchwire_server.pipeline.reach import Inert, Place, is_a, walk
 from batchwire_server.pipeline.streams.at_hand import first_samples
 from batchwire_server.pipeline.transformed import Transformed, apply_transform, load_together
 from batchwire_server.sources.python.namespaces import Watched, readable
-from batchwire_server.worker.fingerprint import probe_indices
+from batchwire_server.worker.trials.fingerprint import probe_indices
 from batchwire_server.worker.user_samplers import yields_lists
 
 logger = logging.getLogger("batchwire")

@@ -21,9 +21,9 @@ from batchwire_server.sampling.resolve import Defaults
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.transforms.mix import Mixture
 from batchwire_server.transforms.packed_rows import PackedRows
-from batchwire_server.worker.fingerprint import Examination, Fingerprint
-from batchwire_server.worker.levers import unused_levers
-from batchwire_server.worker.loader_subclasses import check_subclass
+from batchwire_server.worker.trials.fingerprint import Examination, Fingerprint
+from batchwire_server.worker.trials.levers import unused_levers
+from batchwire_server.worker.trials.loader_subclasses import check_subclass
 from batchwire_server.worker.user_samplers import begin_sampler, check_sampler, yields_lists
 
 _MAX_FIELDS = 64
