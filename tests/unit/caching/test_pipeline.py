@@ -123,7 +123,7 @@ def test_each_sample_is_loaded_once_across_epochs_and_restarts_and_start_up_uses
         worker.epoch(0), worker.epoch(1)
         assert sorted(dataset.loads) == list(expected)
 
-    worker.trials.describe()
+    worker.describe()
     assert dataset.loads
 
 
@@ -132,7 +132,7 @@ def test_a_transform_in_place_changes_neither_the_cache_nor_the_dataset(tmp_path
     monkeypatch.setitem(folder.bounds, tmp_path, most_mb)
     part = Pipeline(TensorDataset(rows := torch.zeros(SIZE, 3)), transform=lambda one: one[0].add_(1), cache=True)
     worker = Worker(mix({"a": part}, {"a": 1}), tmp_path)
-    worker.trials.describe()
+    worker.describe()
 
     assert worker.epoch() == worker.epoch() == Worker(Pipeline(torch.ones(SIZE, 3)), tmp_path).epoch()
     assert not rows.any()
