@@ -137,6 +137,8 @@ class ReadAhead:
             self._is_filling = False
             self._budget.taken_back += 1
             self._offered.take_back()
+        elif self._offered is None and self._window and self._window[0].charge.made is not None:
+            self._take_back(self._window[0])
 
     async def _next(self, is_urgent: bool = False) -> tuple[_Pending, Reply]:
         """Takes the first of the window out of it, once that has a result which fits."""

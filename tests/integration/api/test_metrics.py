@@ -75,7 +75,9 @@ def test_a_stalled_trainer_shows_as_buffers_and_a_growing_wait(server):
             wait_until(lambda: waited() > 0.3)
             assert metric(server, "buffer_limit_bytes") > metric(server, "buffered_bytes") > 0
             break
-    wait_until(lambda: metric(server, "buffered_bytes") == metric(server, "spare_bytes"))
+    wait_until(
+        lambda: metric(server, "buffered_bytes") == metric(server, "cache_bytes") + metric(server, "spare_bytes")
+    )
 
 
 def test_shared_work_is_counted(server):

@@ -208,6 +208,22 @@ class Store:
         self.idle = 0
 
 
+@in_a_loop
+async def test_a_store_that_grows_has_its_room_at_once_even_from_trainers_that_are_reading(monkeypatch):
+    monkeypatch.setattr(read_ahead, "_STALL_SECONDS", (600, 600))
+    async with crowd(8 * SIZE) as run:
+        go_on = asyncio.Event()
+        readers = asyncio.gather(*(run.read(f"job {job}", 3, job, go_on.wait) for job in range(8)))
+        await until(lambda: run.budget.used == 8 * SIZE)
+        run.budget.stores.add(store := Store(5 * SIZE, 0))
+        run.budget.measure()
+        assert run.budget.used <= 8 * SIZE
+        store.used = 0
+        run.budget.measure()
+        go_on.set()
+        await readers
+
+
 @pytest.mark.parametrize(("used", "idle", "room"), [(100, 300, 600), (100, 700, 900), (900, 0, 250)])
 def test_stores_take_their_memory_from_batches_but_leave_a_quarter(used, idle, room, caplog):
     budget = Budget(1000, 1000)

@@ -6,7 +6,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchwire_server import Pipeline, SimpleDataset, mix
 from batchwire_server.sources.images import source
-from batchwire_server.sources.images.options import FolderOptions
+from batchwire_server.sources.images.options import ImageSourceOptions
 from batchwire_server.worker.trials.levers import unused_levers
 from tests.support.apps.pixels import Photos
 
@@ -43,5 +43,5 @@ def test_an_image_folder(tmp_path):
     (tmp_path / "images/cat").mkdir(parents=True)
     Image.new("RGB", (8, 8)).save(tmp_path / "images/cat/0.png")
     for cached, expected in [(False, ("cache-samples",)), (True, ())]:
-        options = FolderOptions(source=str(tmp_path / "images"), cache_samples=cached)
+        options = ImageSourceOptions(source=str(tmp_path / "images"), cache_samples=cached)
         assert unused_levers(source.load(options, tmp_path / "cache").dataset) == expected

@@ -19,7 +19,7 @@ from batchwire_server.sessions.memory.accounts import Account, Charge, Holder, O
 
 logger = logging.getLogger("batchwire")
 
-_TICK_SECONDS = 0.05  # Between checks, while heads wait or stores may grow.
+_TICK_SECONDS = 0.05  # Between checks, while heads wait or stores may shrink.
 _STUCK_SECONDS = 1.0  # After this long with no start, neither slow jobs nor slow readers hold back another owner.
 _STORED = 3 / 4  # Of the whole: the most that stores take from batches.
 _COMMON = 7 / 8  # Of the room. The rest is left for owners that have less than their share.
@@ -132,7 +132,7 @@ class Budget:
         self._set(account, charge, 0, None)
 
     def measure(self) -> None:
-        """Makes room for what the stores hold now. Call it when one has grown, or may go on growing."""
+        """Makes room for what the stores hold now. Call it whenever one has grown."""
         if not self.can_store():
             self._warn(
                 "stores",
@@ -142,6 +142,11 @@ class Budget:
             )
         self.room = self.total - min(self.stored, int(self.total * _STORED))
         self._take_back_ahead(0)
+        if self._made_weight > self.room:
+            now = time.monotonic()
+            for account in sorted(self._largest_first(), key=lambda account: not account.holder.is_stalled(now)):
+                if self._made_weight > self.room:
+                    account.holder.give_back_head()
         self.slots.shed()
         self._tick_later()
 
@@ -226,15 +231,10 @@ class Budget:
     def _tick(self) -> None:
         self._timer, now = None, time.monotonic()
         self.measure()
-        first = self._start_heads()
-        if first is None and self._made_weight <= self.room:
+        if (first := self._start_heads()) is None:
             return
         holding = self._largest_first()
-        stalled = [account for account in holding if account.holder.is_stalled(now)]
-        for account in stalled:
-            if self._made_weight > self.room:
-                account.holder.give_back_head()
-        for account in stalled:
+        for account in [account for account in holding if account.holder.is_stalled(now)]:
             if first is None:
                 return
             if not first.owner.held or first.owner is account.owner or account.owner.held > self._owner_share:

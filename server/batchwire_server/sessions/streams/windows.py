@@ -63,6 +63,7 @@ class Window:
     def __init__(
         self,
         pool: Pool,
+        budget: Budget,
         reading: Reading,
         facts: ShardFacts,
         chunks: Sequence[Chunk],
@@ -70,6 +71,7 @@ class Window:
         reads: list[Read],
     ) -> None:
         self._pool, self._reading, self._names = pool, reading, _names(facts, chunks)
+        self._budget = budget
         self._key = derive_key("window", *(chunk.seed for chunk in chunks))
         self._prepares = facts.group_weight is not None
         self._records: RowSource = Joined(records)
@@ -112,6 +114,7 @@ class Window:
         self._row_bytes[group] = len(data)
         if len(self._row_bytes) == self.groups:
             self._records, self._record_bytes = Joined([]), 0
+        self._budget.measure()
         # Packing sorts by length, so the rows are shuffled once more.
         rows = Chosen(Rows(data, bounds_of(read.sizes)), self._shuffled(len(read.sizes), key))
         return Prepared(rows, read.skips, read.check)
@@ -178,7 +181,8 @@ class Windows:
                 if not task.cancel() and not task.cancelled():
                     task.exception()
         records = [Rows(data, bounds_of(np.concatenate([[], *(one.sizes for one in its)]))) for its, data in answers]
-        window = Window(self._pool, reading, facts, chunks, records, [read for reads, _ in answers for read in reads])
+        reads = [read for its, _ in answers for read in its]
+        window = Window(self._pool, self._budget, reading, facts, chunks, records, reads)
         self._read_ones.add(window)
         self._budget.measure()
         return window

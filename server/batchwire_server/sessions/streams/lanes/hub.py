@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import compress, islice
@@ -68,9 +68,10 @@ class Hub:
         origin: Place,
         is_return: bool,
         is_alone: bool,
+        on_growth: Callable[[], None],
     ) -> None:
         """`is_return` says that some of this pass has been read before, and `is_alone` that other ranks went on."""
-        self.token, self._is_alone = object(), is_alone
+        self.token, self._is_alone, self._on_growth = object(), is_alone, on_growth
         self.spec, self.origin, self._place, self._settings = spec, origin, origin, settings
         self._lanes = [Lane(workers, settings, self, number) for number in range(spec.facts.lanes)]
         self._digests = [0] * len(self._lanes)  # As of `_place`.
@@ -101,7 +102,7 @@ class Hub:
 
     @property
     def queued_bytes(self) -> int:
-        return sum(lane.bytes for lane in self._lanes)
+        return sum(lane.bytes + _ENTRY_BYTES * len(lane.queue) for lane in self._lanes)
 
     def __getitem__(self, number: int) -> Entry:
         return self._log[number - self.base]
@@ -189,6 +190,7 @@ class Hub:
         return any(seat.palette() for seat in self.seats)
 
     def notify(self) -> None:
+        self._on_growth()
         self._changed.set()
         self._changed = asyncio.Event()
         if self.processes < len(self._lanes):  # The others have more to give.

@@ -11,6 +11,7 @@ from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.pool.scheduler import Pool
 from batchwire_server.sampling.streams.lane_places import Dealing, Place
+from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.streams.lanes.hub import Hub, Seat
 from batchwire_server.sessions.streams.lanes.readers import Readers
 from batchwire_server.sessions.streams.lanes.workers import LaneWorkers
@@ -25,23 +26,34 @@ _LAG_SECONDS = 5  # While memory is short, a pass waits only this long for a tra
 class Hubs:
     """Every pass that is being read, or lately was. It is one of the memory budget's stores."""
 
-    def __init__(self, pool: Pool, settings: ServerSettings) -> None:
-        self._workers, self._settings = LaneWorkers(pool, settings), settings
+    def __init__(self, pool: Pool, settings: ServerSettings, budget: Budget) -> None:
+        self._workers, self._settings, self._budget = LaneWorkers(pool, settings), settings, budget
         self._hubs: list[Hub] = []  # The newest first.
         self._timers: dict[Hub, asyncio.TimerHandle] = {}
         self._readers: dict[tuple[PassSpec, int], Readers] = {}  # By world size too. The last used comes last.
         self._closing: set[asyncio.Task[None]] = set()
-        self.sending = 0  # Bytes of the copies that are on their way to ranks.
+        self._sending = 0
+        budget.stores.add(self)
 
     @property
     def bytes(self) -> int:
-        return self.sending + sum(hub.bytes + hub.queued_bytes for hub in self._hubs)
+        return self._sending + sum(hub.bytes + hub.queued_bytes for hub in self._hubs)
 
     def shed(self) -> None:
         """Drops the passes that nobody reads, except those that cannot be replayed."""
         for hub in self._idle():
             if hub.spec.facts.repeats and time.monotonic() - hub.last_used > _LAG_SECONDS:
                 self._drop(hub)
+
+    @contextmanager
+    def sending(self, size: int) -> Iterator[None]:
+        """While a copy of some batches is on its way to a rank."""
+        self._sending += size
+        try:
+            self._budget.measure()
+            yield
+        finally:
+            self._sending -= size
 
     @contextmanager
     def seat(
@@ -73,7 +85,8 @@ class Hubs:
             is_alone = ranks > 1 and spec.preview is None and (was_left or is_late)
             is_late |= spec.part is not None and any(one.seats for one in same)  # A feed does not know its rank.
             is_return = spec.preview is None and (was_left or is_late or skip > 0)
-            self._hubs.insert(0, hub := Hub(self._workers, self._settings, spec, place, is_return, is_alone))
+            hub = Hub(self._workers, self._settings, spec, place, is_return, is_alone, self._budget.measure)
+            self._hubs.insert(0, hub)
         if is_alone and not is_peek:
             readers.refuse(rank)
         elif not is_peek and not hub.error:

@@ -74,11 +74,8 @@ class LaneFlow:
                 for draw, reason in hub.left_over if self._settings.rank == 0 else ():
                     yield Skip(f"sample {draw}, which {reason}")
             if sent is not None:
-                self._hubs.sending += len(sent.payload)
-                try:
+                with self._hubs.sending(len(sent.payload)):
                     yield sent
-                finally:
-                    self._hubs.sending -= len(sent.payload)
 
     def _deal(self, seat: Seat, step: int, stop: int) -> Sent | None:
         """The steps that are at hand. `None` where this rank has no more."""

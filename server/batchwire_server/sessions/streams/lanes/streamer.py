@@ -30,8 +30,7 @@ class LaneStreamer:
     """The maker of flows and feeds from lanes."""
 
     def __init__(self, pool: Pool, settings: ServerSettings, budget: Budget) -> None:
-        self._hubs, self._max_lanes = Hubs(pool, settings), settings.max_lanes
-        budget.stores.add(self._hubs)
+        self._hubs, self._max_lanes = Hubs(pool, settings, budget), settings.max_lanes
 
     async def open(self, dataset: Description, settings: Resolved, cursor: Cursor) -> LaneFlow:
         facts, cut = self._checked(dataset.name, dataset.stream), settings.cut
