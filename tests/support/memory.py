@@ -21,7 +21,7 @@ def real_bytes(server):
 
 def overhead(workers, batch_bytes, streams):
     """What docs/deployment.md allows beside `memory_mb` and the idle process, without TLS."""
-    return 32 * MB + 2 * workers * batch_bytes + streams * MB // 8
+    return 32 * MB + 2 * workers * batch_bytes + streams * (256 + 128) * 1024  # The 128 KB are its indices.
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import suppress
 from functools import partial
 
 import uvicorn
@@ -15,6 +16,8 @@ from batchwire_server.sessions.memory.unread import UnreadAnswers
 _EXTENSION = "batchwire.direct"
 _HEAD_BYTES = 2**20
 _HEAD_SECONDS = 60
+# The kernel queues 4 MB for each trainer that is not reading. Past this many connections, further ones get less.
+_CROWD, _CROWDED_UNSENT_BYTES = 16, 256 * 1024
 _PIECE_BYTES = 256 * 1024  # Of a whole answer, that the transport is given at a time.
 
 _PROBLEM = json.dumps({"code": "limit", "message": "The request's line and headers are past the limit of 1 MB."})
@@ -91,6 +94,10 @@ class _Http(HttpToolsProtocol):
             self.transport.abort()
 
     def _outlet(self) -> Outlet:
+        if len(self.connections) > _CROWD and not self.transport.is_closing():
+            with suppress(OSError, AttributeError):  # Not every system has it.
+                own = self.transport.get_extra_info("socket")
+                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _CROWDED_UNSENT_BYTES)
         return Outlet(self.transport, self.flow.drain, is_plain=self.scheme == "http")
 
 
