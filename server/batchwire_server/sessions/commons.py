@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from batchwire.errors import NotFoundError, UnavailableError
 from batchwire.wire.params import Variant
+from batchwire.wire.settings import Cursor
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc import descriptors
 from batchwire_server.ipc.jobs import Description
@@ -17,7 +18,7 @@ from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.memory.unread import UnreadAnswers
-from batchwire_server.sessions.session import Session, Totals
+from batchwire_server.sessions.session import EpochRead, Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
 
 _STREAMED_JOBS = 2  # That may read streamed datasets however short memory is: a training loop, and its validation.
@@ -54,6 +55,12 @@ class Commons:
         if session_id not in self.sessions:
             raise NotFoundError(f"There is no session {session_id!r}. It may have expired: open a new one.")
         return self.sessions[session_id]
+
+    def epoch_read(self, session_id: str, epoch: int | None) -> EpochRead:
+        """How a session read this epoch, or its latest."""
+        session = self.session(session_id)
+        cursor = session.cursor if epoch in (None, session.cursor.epoch) else Cursor(epoch=epoch or 0)
+        return EpochRead(session.dataset, session.variant, session.settings, cursor)
 
     def new_session(
         self, dataset: Description, variant: Variant, settings: Resolved, client: str, session_id: str | None

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batchwire.wire.messages import UNKNOWN, EpochLayout
 from batchwire.wire.params import Variant
@@ -32,6 +32,15 @@ class Totals:
     errors: int = 0
     workers_seconds: float = 0.0
     trainer_seconds: float = 0.0
+
+
+class EpochRead(NamedTuple):
+    """All that decides the batches of one of a session's epochs."""
+
+    dataset: Description
+    variant: Variant
+    settings: Resolved
+    cursor: Cursor
 
 
 @dataclass(eq=False)

@@ -89,6 +89,6 @@ def test_shared_work_is_counted(server):
 
 
 def test_every_metric_is_explained_in_the_docs(server):
-    manual = (ROOT / "docs/inspecting.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     names = {one.name for family in families(server) for one in family.samples if one.name.startswith("batchwire_")}
     assert {name for name in names if f"`{name}`" not in manual} == set()

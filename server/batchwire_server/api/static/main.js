@@ -7,9 +7,10 @@ import { showBatch } from "./batch.js";
 import { build, isDefault, listing, targetOf, variantOf } from "./choice.js";
 import { showDataset, showTabs } from "./datasets.js";
 import { $, fill, visible } from "./dom.js";
+import { showJobs } from "./jobs.js";
 import { showParameters, showState, showVariants } from "./parameters.js";
 import { showRoutes } from "./routes.js";
-import { showCode, showOutage, showServer, showSessions } from "./sessions.js";
+import { showCode, showOutage, showServer } from "./server.js";
 
 const POLL_MILLISECONDS = 2000;
 let served = null; // { code, targets, datasets }
@@ -121,7 +122,7 @@ async function poll(wasLost) {
       if (wasLost) notice(null);
       if (isNew) renew(wasLost);
       showLists();
-      showSessions(await get("v1/sessions"), server.code);
+      await showJobs(server.code);
     } else {
       lost = wasLost;
     }

@@ -1,6 +1,6 @@
 // The live parts: the server's state, and each trainer's.
 
-import { link } from "./api.js";
+import { get, link } from "./api.js";
 import { $, bar, bytes, counted, fact, fill, h, percent, plural, problem, rate, refresh, visible, whole } from "./dom.js";
 import { listed } from "./literals.js";
 
@@ -10,36 +10,13 @@ const IDLE_SECONDS = 10; // Small batches are sent far ahead, so a busy trainer 
 const idle = (session) => session.idle_seconds > IDLE_SECONDS || !(session.waiting_for || session.totals.batches);
 let shownProblems = "";
 
-export function showServer(server) {
-  const healthy = server.workers > 0 && server.workers >= server.workers_wanted;
-  refresh(
-    $("server"),
-    h(`span.dot.${healthy ? "good" : "warn"}`),
-    fact(`${server.workers_busy} of ${server.workers}`, `${plural(server.workers, "worker")} busy`),
-    fact(whole(server.queued_jobs), "queued"),
-    fact(bytes(server.buffered_bytes), "buffered"),
-    server.cache_bytes > 0 && fact(bytes(server.cache_bytes), "kept to share"),
-    server.worker_restarts > 0 && h("span.warn", fact(whole(server.worker_restarts), plural(server.worker_restarts, "restart"))),
-  );
-}
-
-/** Where the code on disk is not the code that is served. */
-export function showCode({ changed_files: files, reloads, reload_error: error }) {
-  const stays = reloads ? ": reloading." : ", and the server still runs the earlier code. Restart it, or start it with --reload.";
-  const reason = error ? " and cannot be served, so the earlier code goes on." : stays;
-  refresh($("code"), h(error ? "p.bad" : "p.warn", `${visible(files.join(", "))} changed on disk${reason}`), error && problem(error));
-  $("code").hidden = !files.length;
-}
-
-export function showOutage() {
-  fill($("server"), h("span.dot.bad"), h("span.bad", "no answer"));
-}
-
-export function showSessions(sessions, newest) {
+/** `signal` ends the requests of a poll that has taken too long. */
+export async function showJobs(newest, signal) {
+  const sessions = await get("v1/sessions", {}, signal);
   const ordered = sessions.toSorted((one, other) => idle(one) - idle(other) || one.created - other.created);
   const headings = ["trainer", "dataset", "sent", "throughput", "waiting for", "shared", "skipped", "errors"];
   refresh(
-    $("session-list"),
+    $("job-list"),
     sessions.length
       ? h(
           "table",
@@ -111,7 +88,7 @@ function showProblems(sessions) {
   if (signature === shownProblems) return; // Drawing again would close an error that is being read.
   shownProblems = signature;
   fill(
-    $("session-problems"),
+    $("job-problems"),
     errors.map(({ time, id, message }) =>
       h(
         "details",

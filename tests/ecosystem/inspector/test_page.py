@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from batchwire import DataError, RemoteLoader
+from batchwire import RemoteLoader
 from tests.support import http
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import CHROMIUM, FLAGS, TOKEN, chromium, log_in, prefixed, visiting
+from tests.support.browser import CHROMIUM, FLAGS, TOKEN, log_in
 from tests.support.loading import serve_inspected
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -24,24 +24,6 @@ def server(tmp_path_factory):
     with serve_inspected(names, f"{edited}:streamed", *FLAGS, "--share-mb", 8) as server:
         edited.write_text("streamed = None")
         yield server
-
-
-@pytest.fixture(scope="module")
-def proxy(server):
-    with prefixed(server) as proxy:
-        yield proxy
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, proxy):
-    with visiting(browser, proxy) as visit:
-        yield visit
 
 
 def shows_indices(page, indices):
@@ -136,31 +118,6 @@ def test_wrong_settings_get_the_servers_words(visit):
     page.get_by_role("link", name="empty").click()
     expect(page.locator("#lengths")).to_contain_text("empty")
     expect(page.locator("#batch .problem")).to_contain_text("no steps")
-
-
-def test_sessions_are_live(server, visit):
-    page = visit()
-    expect(page.locator("#sessions")).to_contain_text("No trainer")
-    with http(server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
-        for name, dataset in ("first", "words"), ("second", "words"), ("dirty", "skipping"):
-            client.post("/v1/sessions", json={"id": name, "dataset": dataset, "shuffle": True}).raise_for_status()
-            client.get(f"/v1/sessions/{name}/epochs/0", params={"stop": 4}).raise_for_status()
-        last = client.get("/v1/datasets/words/batches/3?shuffle=true").json()["indices"]
-    with RemoteLoader(server.url, "failing", token=TOKEN) as failing:
-        with pytest.raises(DataError):
-            list(failing)
-        with RemoteLoader(server.url, "slow", token=TOKEN) as slow:
-            for _ in slow:
-                expect(page.locator("#sessions tr", has_text="slow")).to_contain_text("the workers")
-                break
-        second = page.locator("#sessions tr", has_text="second")
-        expect(second.locator("td")).to_contain_text(["words", "4 / 10", "batches/s"])
-        expect(second.locator("td").nth(5)).to_have_text("4")
-        expect(page.locator("#session-problems p")).to_contain_text(f"sample 3 raised ValueError: unreadable {MARKUP}")
-        page.locator("#session-problems summary").click()
-        expect(page.locator("#session-problems pre")).to_contain_text("Traceback")
-    second.get_by_role("link").click()
-    shows_indices(page, last)
 
 
 def test_it_says_when_the_server_is_away_and_recovers(proxy, visit):
