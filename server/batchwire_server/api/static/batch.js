@@ -54,7 +54,7 @@ async function load(limit) {
     const next = LIMITS.find((one) => one > limit);
     showFacts(batch);
     pointArrows(batch.step, batch.steps ?? Infinity);
-    fill($("batch-fields"), fieldViews(batch, next && (() => load(next))));
+    fill($("batch-fields"), fieldViews(batch, { more: next && (() => load(next)), fetch: (extra) => get(path, { ...settings, limit, rich: true, ...extra }, signal) }));
     showSnippets(dataset, batch.step, path, filled(settings));
     $("snippets").hidden = false;
   } catch (error) {

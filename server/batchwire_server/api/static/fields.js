@@ -5,8 +5,12 @@ import { bar, fill, h, percent, problem, shape, visible, whole } from "./dom.js"
 const MOST_VALUES = 512; // In a row of the table that has been opened.
 let mode = "tokens"; // Stays the same from step to step.
 
-/** `more` fetches more values, where there is any point. */
-export function fieldViews(batch, more) {
+/**
+ * The views of a batch's or a sample's document. `more()` fetches more values, where there is any point. `fetch(query)`
+ * repeats the document's request with more keys. `sampleLink(index)` is a sample's address. `markedRow` is scrolled to.
+ */
+export function fieldViews(batch, { more, fetch, sampleLink, markedRow }) {
+  batch = { indices: [], ...batch };
   const fields = Object.entries(batch.fields);
   const views = fields.map(([path, field]) => {
     const texts = field.dtype === "str" && field.shape.length === 1;
