@@ -9,7 +9,7 @@ from batchwire.errors import BatchwireError
 from batchwire_server.cli.bench import bench
 from batchwire_server.cli.check.command import check
 from batchwire_server.cli.demo.command import demo
-from batchwire_server.cli.peek import peek
+from batchwire_server.cli.peek.command import peek
 from batchwire_server.cli.serve import serve
 from batchwire_server.cli.status import status
 from batchwire_server.config.logs import escape_controls

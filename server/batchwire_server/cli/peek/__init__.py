@@ -1,0 +1,1 @@
+"""The `peek` command: its options, its requests, and what it prints."""
