@@ -10,14 +10,19 @@ from tests.support.web import in_a_thread
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 TOKEN = "inspector-token"
 FLAGS = ("--token", TOKEN, "--root-path", "/data")
+POLLS_FASTER = "{ const wait = setTimeout; setTimeout = (call, time, ...more) => wait(call, time / 20, ...more) }"
 
 
 class _Prefix(BaseHTTPRequestHandler):
-    """Passes /data/... on. It keeps every request's path, and answers 502 while `down`."""
+    """Passes /data/... on. It keeps every request's path, and answers 502 while `down`, or to a path that
+    ends in one of `failing`, which it then removes.
+    """
 
     def do_GET(self):
         self.server.paths.append(self.path)
-        if self.server.down or not self.path.startswith("/data/"):
+        if fault := next((one for one in self.server.failing if self.path.partition("?")[0].endswith(one)), None):
+            self.server.failing.remove(fault)
+        if fault or self.server.down or not self.path.startswith("/data/"):
             return self.send_error(502)
         options = {"headers": dict(self.headers), "content": self.rfile.read(int(self.headers["Content-Length"] or 0))}
         answer = self.server.upstream.request(self.command, self.path.removeprefix("/data"), **options)
@@ -37,7 +42,7 @@ class _Prefix(BaseHTTPRequestHandler):
 @contextmanager
 def prefixed(server):
     with http(server.url) as upstream, ThreadingHTTPServer(("127.0.0.1", 0), _Prefix) as proxy:
-        proxy.upstream, proxy.paths, proxy.down = upstream, [], False
+        proxy.upstream, proxy.paths, proxy.down, proxy.failing = upstream, [], False, []
         proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
         proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
         with in_a_thread(proxy):

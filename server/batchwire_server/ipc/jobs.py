@@ -152,10 +152,18 @@ class NameEarlier:
 
 @dataclass(frozen=True)
 class ReadLabels:
-    """The job that gives the distinct labels, and each sample's place among them."""
+    """The job that gives each sample's place among the distinct labels."""
 
     dataset: str
-    indices: range | None = None  # Default: all.
+
+
+@dataclass(frozen=True)
+class CountLabels:
+    """The job that gives the statistics of the labels, as JSON."""
+
+    dataset: str
+    spread: range  # The samples to count where that costs nothing.
+    field: str | None = None  # Of the samples. Default: the pipeline's `labels`.
 
 
 @dataclass(frozen=True)
@@ -229,6 +237,7 @@ Job = (
     | ShowSample
     | RunSampler
     | ReadLabels
+    | CountLabels
     | ReadLengths
     | NameEarlier
     | ReadChunks
@@ -257,5 +266,5 @@ def name_job(job: Job) -> str:
         return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
     if isinstance(job, Describe | NameEarlier):
         return f"the first samples of {job.dataset!r}"
-    subject = "labels" if isinstance(job, ReadLabels) else "sampler"
+    subject = "labels" if isinstance(job, ReadLabels | CountLabels) else "sampler"
     return f"the {subject} of {job.dataset!r}"

@@ -23,11 +23,10 @@ def label_codes(labels: Any) -> tuple[list[Any], Indices]:
     return classes.tolist(), codes.astype(np.int64)
 
 
-def read_labels(fetcher: Fetcher, indices: range | None) -> tuple[list[Any], Indices]:
-    """Kept small, since the HTTP process stands still while it unpickles: narrow codes, and for all, no classes."""
-    labels = fetcher.pipeline.labels
-    classes, codes = label_codes(labels if indices is None else labels[indices.start : indices.stop : indices.step])
-    return [] if indices is None else classes, codes.astype(np.min_scalar_type(-len(classes) - 1))
+def read_labels(fetcher: Fetcher) -> Indices:
+    """The codes are narrow, since the HTTP process stands still while it unpickles them."""
+    classes, codes = label_codes(fetcher.pipeline.labels)
+    return codes.astype(np.min_scalar_type(-len(classes) - 1))
 
 
 def read_lengths(fetcher: Fetcher, indices: range) -> Indices:

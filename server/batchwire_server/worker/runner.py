@@ -1,5 +1,6 @@
 """The runner of jobs. One lives in each worker, wherever that worker is."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from batchwire_server.worker.batches import Write, flat_batches, make_batches
 from batchwire_server.worker.columns import read_labels, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
 from batchwire_server.worker.comparison.order import compare_order
+from batchwire_server.worker.label_counts import count_labels
 from batchwire_server.worker.lanes.describe import describe_lanes
 from batchwire_server.worker.lanes.host import LaneHost
 from batchwire_server.worker.lanes.trial import first_rows
@@ -122,7 +124,9 @@ class Runner:
             case jobs.NameEarlier():
                 return name_earlier(fetcher, job)
             case jobs.ReadLabels():
-                return read_labels(fetcher, job.indices)
+                return read_labels(fetcher)
+            case jobs.CountLabels():
+                return json.dumps(count_labels(fetcher, job))
             case jobs.ReadLengths():
                 return read_lengths(fetcher, job.indices)
             case jobs.ShowSample():

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from batchwire import RemoteLoader
-from tests.support import http
 from tests.support.apps.inspected import MARKUP
 from tests.support.browser import CHROMIUM, FLAGS, TOKEN, log_in
 from tests.support.loading import serve_inspected
@@ -120,26 +119,5 @@ def test_wrong_settings_get_the_servers_words(visit):
     expect(page.locator("#batch .problem")).to_contain_text("no steps")
 
 
-def test_it_says_when_the_server_is_away_and_recovers(proxy, visit):
-    page = visit()
-    expect(page.locator(".grid")).to_be_visible()
-    proxy.down = True
-    try:
-        expect(page.locator("#notice")).to_contain_text("502")
-        expect(page.locator("#server")).to_have_text("no answer")
-    finally:
-        proxy.down = False
-    expect(page.locator("#notice")).to_be_hidden()
-    expect(page.locator("#server")).to_contain_text("of 2 workers")
-
-
 def test_it_says_that_the_source_has_changed(visit):
     expect(visit().locator("#code")).to_contain_text("edited.py changed on disk, and the server still runs the earlier")
-
-
-def test_the_api_can_be_read_with_a_token_although_docs_cannot(server, visit):
-    with http(server.url) as client:
-        assert client.get("/docs").status_code == 401
-        assert [client.get(f"/static/{name}").status_code for name in ("main.js", "nothing.js")] == [200, 404]
-    page = visit("#page=api")
-    expect(page.locator("#routes .card", has_text="/batches/{step}")).to_contain_text("Samples per batch on each rank.")

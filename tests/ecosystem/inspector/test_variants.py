@@ -13,7 +13,7 @@ from batchwire import RemoteLoader
 from tests.support import Server, http, wait_until
 from tests.support.apps import functions
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import CHROMIUM, FLAGS, TOKEN, chromium, prefixed, visiting
+from tests.support.browser import CHROMIUM, FLAGS, POLLS_FASTER, TOKEN, chromium, prefixed, visiting
 from tests.support.commands import invoke
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -23,7 +23,6 @@ SECRET = "s3cret-key"
 # JSON.parse would change the float, the large number and the order of the keys.
 PARAMS = {"size": 3, "rate": 2.0, "extra": (2**64 + 1, {"2": None, "1": Path("a'b")}, MARKUP), "gate": "open"}
 TOLD = repr((PARAMS["rate"], PARAMS["extra"]))
-POLLS_FASTER = "{ const wait = setTimeout; setTimeout = (call, time, ...more) => wait(call, time / 20, ...more) }"
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +159,7 @@ def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, 
     with api.stream("POST", "/v1/variants", json=other, headers={"Accept": "application/msgpack"}):
         expect(page.locator("#variants li")).to_have_text(['gate="shut", size=1building'])
     proxy.down = True
-    expect(page.locator("#server")).to_have_text("no answer")
+    expect(page.locator("#server")).to_have_text("No answer")
     proxy.down = False
     expect(page.locator("#variant-state")).to_contain_text("Apply builds it again")
     polls()

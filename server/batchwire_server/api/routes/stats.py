@@ -1,16 +1,18 @@
 """A dataset's label balance and lengths, at a cost that does not grow with its size."""
 
 import asyncio
+import json
 import math
 import time
 from itertools import count
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.api.models import printable
-from batchwire_server.ipc.jobs import Description
+from batchwire_server.ipc.jobs import CountLabels, Description
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sessions.planning.planner import Planner
 
@@ -19,14 +21,14 @@ _MOST_LOADED = 2_000  # Samples that are loaded to be measured.
 # They are loaded in rounds of (start, stride), each spread over the data and no larger than all those before it.
 _ROUNDS = [(0, 81), (27, 81), (54, 81), (9, 27), (18, 27), (3, 9), (6, 9), (1, 3), (2, 3)]
 _MEASURING_SECONDS = 2  # No round starts later, so slow samples do not tie up workers. The next request goes on.
-_MOST_CLASSES = 1000
+_LABEL_FIELDS = ("labels", "label", "ner_tags", "tags", "target", "targets")
 _MOST_BINS = 40
 
 
 class ClassCount(BaseModel):
     """The number of samples in one class."""
 
-    name: str
+    name: Annotated[str, BeforeValidator(printable)]
     count: int
 
 
@@ -34,8 +36,29 @@ class LabelStats(BaseModel):
     """The balance of a dataset's classes."""
 
     counted: int = Field(description="Samples counted. Fewer than the dataset has means a sample, evenly spread.")
+    field: str | None = Field(description="The samples' field that was read. None for the pipeline's `labels`.")
+    kind: Literal["class", "multi", "token", "list"] = Field(
+        description="A sample has one class, a 0 or 1 for each class, a class for each token, or a list of classes."
+    )
     classes: int
-    counts: list[ClassCount] = Field(description=f"The largest class first; at most {_MOST_CLASSES:,}.")
+    total: int = Field(description="The sum of all classes' counts.")
+    empty: int = Field(description="Classes with a count of 0.")
+    ignored: int = Field(0, description="Labels of -100 in sequences, which are in no class.")
+    counts: list[ClassCount] = Field(description="The largest class first; at most 1,000.")
+    rarest: list[ClassCount] = Field(description="The last 1,000 of the classes that follow those.")
+
+
+class ValueStats(BaseModel):
+    """The distribution of labels that are numbers."""
+
+    counted: int = Field(description="Samples counted. Fewer than the dataset has means a sample, evenly spread.")
+    field: str | None = Field(description="The samples' field that was read. None for the pipeline's `labels`.")
+    total: int = Field(description="The numbers in those samples.")
+    not_finite: int
+    min: float
+    median: float
+    max: float
+    counts: list[int] = Field(description="Of equal bins from `min` to `max`.")
 
 
 class Bin(BaseModel):
@@ -62,6 +85,7 @@ class DatasetStats(BaseModel):
     """A dataset's label balance and lengths."""
 
     labels: LabelStats | None = None
+    values: ValueStats | None = Field(None, description="In place of `labels`, where those are numbers.")
     lengths: LengthStats | None = None
     missing: dict[str, str] = Field(default={}, description="Why `labels` or `lengths` is null.")
 
@@ -74,9 +98,12 @@ async def dataset_stats(planner: Planner, dataset: Description) -> DatasetStats:
                 raise SettingsError("The dataset is streamed, so its samples are known only as they are read.")
             if not dataset.defaults.size:
                 raise SettingsError("The dataset is empty.")
-            setattr(stats, part, await work(planner, dataset))
+            found = await work(planner, dataset)
+            setattr(stats, "values" if isinstance(found, ValueStats) else part, found)
         except (SettingsError, DataError) as error:
             stats.missing[part] = printable(str(error))
+    if stats.values is not None:
+        stats.missing["labels"] = "The labels are numbers, which `values` describes."
     return stats
 
 
@@ -88,17 +115,17 @@ def _spread(size: int, most: int) -> range:
     return range(0, size, next(n for n in strides if all(n % factor for factor in range(2, math.isqrt(n) + 1))))
 
 
-async def _labels(planner: Planner, dataset: Description) -> LabelStats:
+async def _labels(planner: Planner, dataset: Description) -> LabelStats | ValueStats:
+    """Those that the pipeline has for each index, or else those in a field with a label's name."""
+    field = None
     if "balanced" not in dataset.defaults.samplers:
-        raise SettingsError("No class labels are served. Give them with Pipeline(..., labels=...) or --label.")
-    classes, codes = await planner.labels(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
-    names = dict(enumerate(dataset.label_names or []))
-    counts = dict(zip(classes, np.bincount(codes, minlength=len(classes)).tolist(), strict=True))
-    if names.keys() >= counts.keys():
-        counts = dict.fromkeys(names, 0) | counts  # A class with no sample is the worst imbalance.
-    largest = (await asyncio.to_thread(sorted, counts.items(), key=lambda item: -item[1]))[:_MOST_CLASSES]
-    listed = [ClassCount(name=printable(names.get(label, str(label))), count=found) for label, found in largest]
-    return LabelStats(counted=len(codes), classes=len(counts), counts=listed)
+        field = next((name for name in _LABEL_FIELDS if name in dataset.fields), None)
+        if field is None:
+            raise SettingsError("No labels are known. Give them with Pipeline(..., labels=...) or --label.")
+    found = json.loads(
+        await planner.count_labels(CountLabels(dataset.name, _spread(dataset.defaults.size, _MOST_GIVEN), field))
+    )
+    return LabelStats(**found["labels"]) if "labels" in found else ValueStats(**found["values"])
 
 
 async def _lengths(planner: Planner, dataset: Description) -> LengthStats:

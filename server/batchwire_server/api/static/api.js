@@ -5,6 +5,9 @@ import { $ } from "./dom.js";
 const TOKEN_KEY = `batchwire token ${location.pathname}`;
 let token = stored((storage) => storage.getItem(TOKEN_KEY));
 let asking = null;
+const RETRY_MILLISECONDS = [500, 1500, 3000]; // After a longer outage, the poll has the page drawn again.
+const PASSING = [408, 429, 502, 503, 504];
+const triedOnce = new WeakSet();
 
 function stored(use) {
   try {
@@ -38,6 +41,10 @@ const exactly = (_, value, context) =>
   Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value;
 
 export const hasToken = () => Boolean(token);
+export const awaitsToken = () => asking !== null;
+
+/** The same signal, whose requests are now never repeated. A poll must learn of every failure. */
+export const withoutRetries = (signal) => (triedOnce.add(signal), signal);
 
 /** Without the values that were left empty. */
 export const filled = (values) => Object.fromEntries(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
@@ -51,11 +58,33 @@ export function get(path, query = {}, signal = undefined) {
 export const post = (path, body, signal) => request(path, { method: "POST", body, signal }, { "Content-Type": "application/json" });
 
 async function request(url, options, more = {}) {
+  for (const wait of triedOnce.has(options.signal) ? [] : RETRY_MILLISECONDS) {
+    try {
+      return await attempt(url, options, more);
+    } catch (error) {
+      if (!error.mayPass) throw error;
+    }
+    await new Promise((resolve) => setTimeout(resolve, wait));
+  }
+  return attempt(url, options, more);
+}
+
+const failure = (message, mayPass) => Object.assign(new Error(message), { mayPass });
+
+async function exchange(url, options) {
+  try {
+    const response = await fetch(url, options);
+    return [response, await response.text()];
+  } catch (error) {
+    throw options.signal?.aborted ? error : failure("The server does not answer.", true);
+  }
+}
+
+async function attempt(url, options, more) {
   for (;;) {
     const sent = token;
     const headers = { Accept: "application/json", ...more, ...(sent && { Authorization: `Bearer ${sent}` }) };
-    const response = await fetch(url, { ...options, headers, cache: "no-store" });
-    const text = await response.text();
+    const [response, text] = await exchange(url, { ...options, headers, cache: "no-store" });
     if (response.status === 401) {
       if (sent === token) await askForToken();
       continue;
@@ -66,7 +95,8 @@ async function request(url, options, more = {}) {
     }
     if (response.ok) return JSON.parse(text, exactly);
     const json = response.headers.get("content-type")?.includes("json");
-    throw new Error((json && JSON.parse(text).message) || `The answer was ${response.status} ${response.statusText}.`);
+    const message = (json && JSON.parse(text).message) || `The answer was ${response.status} ${response.statusText}.`;
+    throw failure(message, PASSING.includes(response.status));
   }
 }
 

@@ -9,10 +9,10 @@ import { showDataset, showTabs } from "./datasets.js";
 import { $, fill, visible } from "./dom.js";
 import { showJobs } from "./jobs.js";
 import { showParameters, showState, showVariants } from "./parameters.js";
+import { keepPolling } from "./polling.js";
 import { showRoutes } from "./routes.js";
-import { showCode, showOutage, showServer } from "./server.js";
+import { showCode, showServer } from "./server.js";
 
-const POLL_MILLISECONDS = 2000;
 let served = null; // { code, targets, datasets }
 let shown = null; // { key, target, asked, built, dataset }: `asked` is the link's variant, and `built` the server's.
 let rendering = null;
@@ -23,7 +23,7 @@ async function render() {
   let here = place();
   $("routes").hidden = here.page !== "api";
   $("data").hidden = here.page === "api" || !served;
-  if (here.page === "api") return showRoutes();
+  if (here.page === "api") return notice(null), showRoutes(served?.datasets[0]?.name, signal);
   if (!served) return;
   const named = targetOf(served.targets, here.dataset);
   notice(here.dataset && !named && `This server has no dataset named “${here.dataset}”.`);
@@ -86,7 +86,7 @@ function showLists() {
 /** After a reload or an outage. A variant that the server does not have at this moment is left to be asked for. */
 function renew(wasLost) {
   const target = served.targets.find((one) => one.name === shown?.target);
-  if (target && !isDefault(target, shown.asked)) {
+  if (place().page !== "api" && target && !isDefault(target, shown.asked)) {
     const { asked, built } = shown;
     if (asked.code && !wasLost) return;
     const code = asked.code || served.code;
@@ -106,33 +106,19 @@ function notice(message) {
   fill($("notice"), message && visible(message)).hidden = !message;
 }
 
-async function poll(wasLost) {
-  let [lost, answered] = [false, false];
-  try {
-    if (!document.hidden || !served) {
-      const server = await get("v1/server");
-      answered = true;
-      showServer(server);
-      showCode(server);
-      // After an outage this may be another server, with other data.
-      const isStale = shown?.built && !shown.asked.code && shown.built.code !== server.code; // Built during a reload.
-      const isNew = !served || wasLost || server.code !== served.code || isStale;
-      const targets = await get("v1/variants");
-      served = { code: server.code, targets, datasets: isNew ? await get("v1/datasets") : served.datasets };
-      if (wasLost) notice(null);
-      if (isNew) renew(wasLost);
-      showLists();
-      await showJobs(server.code);
-    } else {
-      lost = wasLost;
-    }
-  } catch (error) {
-    lost = true;
-    if (!answered) showOutage();
-    notice(error instanceof TypeError ? "The server does not answer. Trying again." : error.message);
-  }
-  setTimeout(poll, POLL_MILLISECONDS, lost);
+async function update(signal, wasLost) {
+  const server = await get("v1/server", {}, signal);
+  const targets = await get("v1/variants", {}, signal);
+  // After an outage this may be another server, with other data.
+  const isStale = shown?.built && !shown.asked.code && shown.built.code !== server.code; // Built during a reload.
+  const isNew = !served || wasLost || server.code !== served.code || isStale;
+  served = { code: server.code, targets, datasets: isNew ? await get("v1/datasets", {}, signal) : served.datasets };
+  if (isNew) renew(wasLost);
+  showLists();
+  showCode(server);
+  await showJobs(server.code, signal);
+  showServer(server);
 }
 
 addEventListener("hashchange", render);
-poll(false);
+keepPolling(update);

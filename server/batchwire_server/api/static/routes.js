@@ -1,17 +1,20 @@
 // The HTTP API, from the server's OpenAPI document. Unlike /docs, this works with a token and with no internet.
 
-import { get } from "./api.js";
+import { get, hasToken } from "./api.js";
 import { $, fill, h, problem } from "./dom.js";
 
-export async function showRoutes() {
+const ANY = { integer: 0, number: 0, boolean: true };
+
+/** The examples name `dataset`, where the server has one. */
+export async function showRoutes(dataset, signal) {
   try {
-    const spec = await get("openapi.json");
+    const spec = await get("openapi.json", {}, signal);
     const operations = Object.entries(spec.paths).flatMap(([path, methods]) =>
-      Object.entries(methods).map(([method, operation]) => route(spec, method, path, operation)),
+      Object.entries(methods).map(([method, operation]) => route(spec, method, path, operation, dataset)),
     );
     fill($("routes"), h("p", h("a", { href: "#" }, "← Back to the data")), operations);
   } catch (error) {
-    fill($("routes"), problem(error.message));
+    if (!signal.aborted) fill($("routes"), problem(error.message), h("p", h("button", { onclick: () => showRoutes(dataset, signal) }, "Try again")));
   }
 }
 
@@ -27,11 +30,29 @@ function kind(schema) {
 function members(spec, content, where) {
   const schema = content?.["application/json"]?.schema;
   const reference = schema?.$ref ?? schema?.items?.$ref;
-  const properties = reference ? spec.components.schemas[named(reference)].properties : {};
-  return Object.entries(properties).map(([name, one]) => ({ name, in: where, schema: one }));
+  const { properties = {}, required = [] } = reference ? spec.components.schemas[named(reference)] : {};
+  return Object.entries(properties).map(([name, one]) => ({ name, in: where, schema: one, required: required.includes(name) }));
 }
 
-function route(spec, method, path, { summary, description, parameters = [], requestBody, responses }) {
+/** With a value for all that is required. One in capitals is for the reader to fill in. */
+function curl(method, path, all, dataset) {
+  const example = ({ name, schema }) => (["name", "dataset"].includes(name) && dataset) || (ANY[schema.type] ?? name.toUpperCase());
+  const given = (where) => Object.fromEntries(all.filter((one) => one.required && one.in === where).map((one) => [one.name, example(one)]));
+  const url = new URL(path.slice(1).replace(/{(\w+)}/g, (_, name) => encodeURIComponent(given("path")[name])), location.href);
+  url.search = new URLSearchParams(given("query"));
+  const word = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    "curl",
+    method !== "get" && `-X ${method.toUpperCase()}`,
+    hasToken() && '-H "Authorization: Bearer $BATCHWIRE_TOKEN"',
+    all.some((one) => one.in === "body") && `-H 'Content-Type: application/json' -d ${word(JSON.stringify(given("body")))}`,
+    word(url.href),
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
+
+function route(spec, method, path, { summary, description, parameters = [], requestBody, responses }, dataset) {
   const all = [...parameters, ...members(spec, requestBody?.content, "body"), ...members(spec, responses[200]?.content, "answer")];
   const rows = all.map(({ name, in: where, schema }) =>
     h(
@@ -46,6 +67,7 @@ function route(spec, method, path, { summary, description, parameters = [], requ
     "section.card",
     h("div.line", h("span.pill", method.toUpperCase()), h("h3", path)),
     h("p", prose(description ?? summary)),
+    h("pre.command", curl(method, path, all, dataset)),
     h("div.scroll", h("table", h("tbody", rows))),
   );
 }

@@ -1,6 +1,6 @@
-// The server's own state: its workers, its code, and whether it answers.
+// The server's own state: its workers and its code.
 
-import { $, bytes, fact, fill, h, plural, problem, refresh, visible, whole } from "./dom.js";
+import { $, bytes, fact, h, plural, problem, refresh, visible, whole } from "./dom.js";
 
 export function showServer(server) {
   const healthy = server.workers > 0 && server.workers >= server.workers_wanted;
@@ -21,8 +21,4 @@ export function showCode({ changed_files: files, reloads, reload_error: error })
   const reason = error ? " and cannot be served, so the earlier code goes on." : stays;
   refresh($("code"), h(error ? "p.bad" : "p.warn", `${visible(files.join(", "))} changed on disk${reason}`), error && problem(error));
   $("code").hidden = !files.length;
-}
-
-export function showOutage() {
-  fill($("server"), h("span.dot.bad"), h("span.bad", "no answer"));
 }

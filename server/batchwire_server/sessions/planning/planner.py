@@ -72,9 +72,9 @@ class Planner:
             key = Key(_CUTS, dataset.name, (which, epoch.digest, settings.cut, first))
             cuts[first] = await self.kept.get(key, partial(self._cut, dataset, epoch, settings, origin, first))
 
-    async def labels(self, dataset: jobs.Description, indices: range) -> tuple[list[Any], Indices]:
-        labels: tuple[list[Any], Indices] = await self._asked(jobs.ReadLabels(dataset.name, indices))
-        return labels
+    async def count_labels(self, job: jobs.CountLabels) -> str:
+        document: str = await self._asked(job)
+        return document
 
     async def name_earlier(self, job: jobs.NameEarlier) -> list[str]:
         names: list[str] = await self._asked(job)
@@ -89,10 +89,10 @@ class Planner:
 
         return (await self.kept.get(Key(_FACTS, dataset, which), make)).value
 
-    async def _asked(self, job: jobs.ReadLabels | jobs.NameEarlier) -> Any:
+    async def _asked(self, job: jobs.CountLabels | jobs.NameEarlier) -> Any:
         return await self.fact(job.dataset, job, partial(self._run, job))
 
-    async def _run(self, job: jobs.ReadLabels | jobs.NameEarlier) -> Any:
+    async def _run(self, job: jobs.ReadLabels | jobs.CountLabels | jobs.NameEarlier) -> Any:
         return (await self._pool.run(job, owner=("facts", job.dataset)))[0]
 
     async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Batching) -> Epoch:
@@ -134,7 +134,7 @@ class Planner:
         return await in_thread(len(indices), lambda: listed_epoch(indices.astype(np.int64), bounds))
 
     async def _classes(self, dataset: jobs.Description) -> Classes:
-        _, codes = await self._run(jobs.ReadLabels(dataset.name))
+        codes = await self._run(jobs.ReadLabels(dataset.name))
         return await in_thread(len(codes), Classes, codes)
 
     async def _cut(
