@@ -85,7 +85,7 @@ class DatasetStats(BaseModel):
     """A dataset's label balance and lengths."""
 
     labels: LabelStats | None = None
-    values: ValueStats | None = Field(None, description="In place of `labels`, where those are numbers.")
+    values: ValueStats | None = Field(default=None, description="In place of `labels`, where those are numbers.")
     lengths: LengthStats | None = None
     missing: dict[str, str] = Field(default={}, description="Why `labels` or `lengths` is null.")
 
