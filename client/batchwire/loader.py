@@ -1,6 +1,7 @@
 """The iterable that a training loop sees."""
 
 import os
+import sys
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -21,6 +22,9 @@ from batchwire.loops.seeds import follow_seed, keep_seed
 from batchwire.loops.states import restore, save
 from batchwire.progress import Count, Parameters, Progress
 from batchwire.ranks import find_ranks
+from batchwire.reporting import reporter
+from batchwire.reporting.account import Account
+from batchwire.reporting.launch import check_name
 from batchwire.stats import Meter, Stats
 from batchwire.streams.link import Link
 from batchwire.streams.session import Session
@@ -61,6 +65,7 @@ class RemoteLoader(DataLoaderAttributes):
         prefetch: Batches to receive ahead. Default: as many as fit 64 MB, from 2 to 256.
         palette: Send floats that were made from 8-bit pixels as a byte each, losslessly. Default: while the link is
             the bottleneck.
+        name: The job's name in the inspector. Default: the script's name and the launcher's job id.
         token: Default: `BATCHWIRE_TOKEN`.
         ca: A PEM file of the authority that signed the server's certificate. Default: `BATCHWIRE_CA`.
         timeout: Seconds of silence after which a connection counts as lost. A working server is never silent.
@@ -77,6 +82,8 @@ class RemoteLoader(DataLoaderAttributes):
     _generator: str | None = None  # The first loader of its offloaded call whose sampler has the same generator.
     _has_own_seed = False  # This process's, which other ranks may not share.
     _before: Before | None = None
+    _job_name: str | None = None
+    _account: Account | None = None
 
     def __init__(
         self,
@@ -99,6 +106,7 @@ class RemoteLoader(DataLoaderAttributes):
         pin_memory: bool | None = None,
         prefetch: int | None = None,
         palette: bool | None = None,
+        name: str | None = None,
         token: str | None = None,
         ca: str | os.PathLike[str] | None = None,
         timeout: float = 30,
@@ -113,6 +121,8 @@ class RemoteLoader(DataLoaderAttributes):
         check_int("steps_per_epoch", steps_per_epoch := integer(steps_per_epoch), 1, optional=True)
         if palette is not None and type(palette) is not bool:
             raise SettingsError(f"palette must be True, False or None, not {palette!r:.80}.")
+        if name is not None:
+            self._job_name = check_name(name)
         check_seconds("timeout", timeout, 0.1, 86_400)
         check_seconds("retry_for", retry_for, 0, float("inf"))
         self._sampling = Sampling(
@@ -219,6 +229,8 @@ class RemoteLoader(DataLoaderAttributes):
 
     def close(self) -> None:
         """Ends any running loop and the session. The state stays good, and a new loop opens a new session."""
+        if self._account is not None:
+            reporter.end(self._account, sys.exception())
         self._remote.close()
 
     def __enter__(self) -> Self:
@@ -235,7 +247,8 @@ class RemoteLoader(DataLoaderAttributes):
         own: dict[str, Any] = {"_progress": replace(self._progress), "_delivery": None, "_meter": Meter()}
         unset = frozenset() if self.last else self._unset  # A copy keeps its place, as a restored loader does.
         own |= {"_running": 0, "_before": None, "_unset": unset}
-        return {**vars(self), **own, "_told": dict(self._told), "_count": self._count and replace(self._count)}
+        kept = {name: value for name, value in vars(self).items() if name != "_account"}
+        return {**kept, **own, "_told": dict(self._told), "_count": self._count and replace(self._count)}
 
     def _ranked(self) -> Sampling:
         rank, world_size = find_ranks(self._rank, self._world_size)

@@ -33,6 +33,16 @@ _UNFIT = (
 Bottleneck = Literal["trainer", "workers", "network", "unknown"]
 
 
+def find_bottleneck(waited: float, seconds: float, for_workers: float, for_trainer: float) -> Bottleneck:
+    """From the loop's seconds of waiting and in all, and from how long the server waited for either side."""
+    if waited <= _FED_SHARE * seconds:
+        return "trainer"
+    if not for_workers + for_trainer:
+        return "unknown"
+    # Both ends waiting for each other means that the time goes between them.
+    return "workers" if for_workers >= for_trainer else "network"
+
+
 @dataclass(frozen=True)
 class Stats:
     """Throughput and waiting time, over all of a loader's loops so far."""
@@ -92,16 +102,32 @@ class Meter:
     palette_batches: int = 0
     _seconds: float = 0.0
     _running: list[float] = field(default_factory=list)
+    asked: float | None = field(default=None, init=False)  # When a wait began that is still going on.
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + sum(time.perf_counter() - started for started in self._running.copy())
+
+    def end_wait(self) -> None:
+        if (asked := self.asked) is not None:
+            self.asked = None
+            self.waited += time.perf_counter() - asked
 
     def start(self) -> float:
         self._running.append(now := time.perf_counter())
         return now
 
     def stop(self, started: float) -> None:
+        self.end_wait()
         self._running.remove(started)
         self._seconds += time.perf_counter() - started
 
     def count(self, batch: Batch, waited: float) -> None:
+        self.asked = None
         self.batches += 1
         self.samples += len(batch.indices)
         self.bytes += batch.size
@@ -112,17 +138,10 @@ class Meter:
 
     def read(self, sessions: list[dict[str, Any]], palette: bool | None = None) -> Stats:
         """`sessions` are the servers' own accounts of this loader, and `palette` is its argument."""
-        seconds = self._seconds + sum(time.perf_counter() - started for started in self._running)
+        seconds = self.seconds
         for_workers = sum(session["totals"]["workers_seconds"] for session in sessions)
         for_trainer = sum(session["totals"]["trainer_seconds"] for session in sessions)
-        bottleneck: Bottleneck
-        if self.waited <= _FED_SHARE * seconds:
-            bottleneck = "trainer"
-        elif not for_workers + for_trainer:
-            bottleneck = "unknown"
-        else:
-            # Both ends waiting for each other means that the time goes between them.
-            bottleneck = "workers" if for_workers >= for_trainer else "network"
+        bottleneck = find_bottleneck(self.waited, seconds, for_workers, for_trainer)
         counts = self.batches, self.samples, self.bytes, seconds, self.waited, self.reconnects
         return Stats(*counts, bottleneck, self.palette_batches, tuple(self._levers(bottleneck, sessions, palette)))
 

@@ -1,6 +1,21 @@
 """The faults that the server's processes tell apart. A trainer sees each as the `BatchwireError` that it is."""
 
 from batchwire.errors import DataError, UnavailableError
+from batchwire.wire.tracebacks import abridged
+
+_TRACEBACK_CHARACTERS = 3000  # Thousands may be kept.
+
+
+class Reason(str):
+    """Why a sample was skipped, in one line. The traceback goes along, for the list of jobs alone."""
+
+    traceback = ""
+
+    @classmethod
+    def of(cls, line: str, traceback: str) -> "Reason":
+        reason = cls(line)
+        reason.traceback = abridged(traceback, _TRACEBACK_CHARACTERS)
+        return reason
 
 
 class CollationError(DataError):

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchwire import RemoteLoader, SettingsError, StateError
-from tests.support import assert_same, wait_until
+from tests.support import assert_same, reader_threads, wait_until
 
 
 def rebuilt(loader, *selection):
@@ -88,9 +88,9 @@ def test_leaving_the_rebuilt_loader_ends_its_stream(served):
     loader = RemoteLoader(served.url, "train", prefetch=2)
     loader.set_epoch(0)
     for _ in rebuilt(loader, 3, None):
-        assert set(threading.enumerate()) - before
+        assert reader_threads() - before
         break
-    wait_until(lambda: not set(threading.enumerate()) - before, what="the reader to end")
+    wait_until(lambda: not reader_threads() - before, what="the reader to end")
     assert loader.state_dict()["step"] == 4
 
 

@@ -11,6 +11,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,6 +46,11 @@ def wait_until(condition, seconds=30, what="the condition"):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.02)
     return value
+
+
+def reader_threads():
+    """Every thread but those that report, which stay while a loader is open."""
+    return {thread for thread in threading.enumerate() if thread.name != "batchwire-reporter"}
 
 
 def is_gone(process):

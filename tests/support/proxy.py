@@ -9,6 +9,8 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
+_REPORT = b"POST /v1/jobs "  # Reports come at any moment, so they pass uncounted, and take no fault meant for a stream.
+
 
 @dataclass
 class Fault:
@@ -80,7 +82,6 @@ class Proxy:
     def _accept(self):
         while self._closing not in select.select([self._listener, self._closing], [], [])[0]:
             trainer, server = self._listener.accept()[0], socket.socket()
-            self.connections += 1
             self._sockets |= {trainer, server}
             thread = threading.Thread(target=self._serve, args=(trainer, server, self.limit), daemon=True)
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
@@ -88,7 +89,13 @@ class Proxy:
 
     def _serve(self, trainer, server, limit):
         with trainer, server, suppress(OSError):
-            if (answer := self._connect(server)) is not None:
+            is_report = trainer.recv(len(_REPORT), socket.MSG_PEEK) == _REPORT
+            with self._lock:
+                self.connections += not is_report
+            if is_report:
+                server.connect(("127.0.0.1", self.port))
+                kind = self._relay(trainer, server, None, lambda count: (count, None))
+            elif (answer := self._connect(server)) is not None:
                 trainer.sendall(answer)
                 trainer.shutdown(socket.SHUT_WR)
                 kind = "stall"  # Closing with the request unread would reset the connection.
@@ -96,7 +103,7 @@ class Proxy:
                 for one in (trainer, server):
                     one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 trainer.sendall(self.preface)
-                kind = self._relay(trainer, server, limit)
+                kind = self._relay(trainer, server, limit, self._admit)
             if kind == "reset":
                 trainer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             while kind == "stall" and trainer.recv(65_536):
@@ -113,7 +120,7 @@ class Proxy:
             return self.fallback or b""
         return None
 
-    def _relay(self, trainer, server, limit):
+    def _relay(self, trainer, server, limit, admit):
         """Until either side closes or a fault is due. Returns the fault's kind."""
         while True:
             ready = select.select([trainer, server], [], [])[0]
@@ -126,7 +133,7 @@ class Proxy:
                     return None
                 if self.delay:
                     time.sleep(self.delay)
-                count, kind = self._admit(len(data[:limit]))
+                count, kind = admit(len(data[:limit]))
                 trainer.sendall(data[:count])
                 if kind or count == limit:
                     return kind

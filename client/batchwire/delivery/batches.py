@@ -31,12 +31,12 @@ def batches(source: Prefetcher, delivery: Delivery, meter: Meter, stop: int) -> 
     ahead: tuple[Batch, Staged] | None = None
     while True:
         delivery.keep_pace()  # A wait for the GPU, which is not one for data.
-        asked = time.perf_counter()
+        asked = meter.asked = time.perf_counter()
         if ahead:
             source.check_open()
         current = ahead or _stage_next(source, delivery)
         if current is None:
-            meter.waited += time.perf_counter() - asked
+            meter.end_wait()
             return
         message, staged = current
         ahead = (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from batchwire.delivery.batches import BatchInfo, batches
 from batchwire.errors import NotFoundError, StateError
 from batchwire.integrations.accelerate import AccelerateLoop
-from batchwire.loops import cautions, omissions
+from batchwire.loops import cautions, omissions, reports
 from batchwire.loops.ahead import Before
 from batchwire.loops.kept import check_kept
 from batchwire.progress import Count
@@ -77,6 +77,9 @@ class EpochLoop:
             yield
             if loader._before is self._before:
                 loader._before = None  # The fetch that found the end has taken nothing.
+        except Exception as error:
+            reports.note_failure(loader, error)
+            raise
         finally:
             loader._running -= 1
             meter.stop(started)
@@ -91,6 +94,7 @@ class EpochLoop:
         try:
             layout = self._begin(source)
             base, may_speculate = layout.cursor, not layout.slow_epochs and not layout.streamed
+            account = reports.begin(loader, self._remote, self._sampling, layout)
             for message, batch in batches(source, self._delivery, meter, stop):
                 step, consumed, indices, skipped, repeated = message[:5]
                 if repeated and not skipped:
@@ -107,6 +111,9 @@ class EpochLoop:
                 )
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 progress.place, progress.last = message.place, message.last
+                account.place = layout, step + 1
+                if skipped:
+                    account.count_skips(layout, step, skipped)
                 self._advance(message)
                 if step + 1 == stop:
                     # Before the yield, since frameworks never come back for the end of a loop.
@@ -129,10 +136,11 @@ class EpochLoop:
                 self._remote.release(source)
 
     def _begin(self, source: Prefetcher) -> EpochLayout:
-        loader, asked = self._loader, time.perf_counter()
+        loader = self._loader
+        loader._meter.asked = time.perf_counter()
         layout = source.get()
         assert isinstance(layout, EpochLayout)
-        loader._meter.waited += time.perf_counter() - asked
+        loader._meter.end_wait()
         self._check(layout)
         cautions.check_mix(loader)
         for warning in layout.warnings:

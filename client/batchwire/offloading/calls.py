@@ -54,6 +54,8 @@ class Call:
     ) -> None:
         self._urls, self._name, self._options = urls, offloaded.name, dict(offloaded.options)
         params = pack_params(self._options.pop("params", None) or {}) | params
+        if "job" in self._options:  # The decorator's own `name` is the served one.
+            self._options["name"] = self._options.pop("job")
         self._kind = RemoteLoader if self._options.pop("strict", True) else AdaptingLoader
         self._scope = getattr(inspect.unwrap(target), "__globals__", {})
         self._remote = RemoteLoader(urls, self._name, **self._options)._remote

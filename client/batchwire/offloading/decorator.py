@@ -37,7 +37,7 @@ def offload(target: Any = None, /, *, name: str | None = None, **options: Any) -
     Args:
         name: The name that it is served under. Default: its own.
         options: For each `RemoteLoader`, such as `device` or `seed`. `strict=False` becomes the default of its
-            `load_state_dict`.
+            `load_state_dict`, and `job` is its `name`.
     """
     if target is None:
         return functools.partial(offload, name=name, **options)

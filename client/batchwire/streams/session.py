@@ -80,7 +80,7 @@ class Session:
         return urls if len(urls) > 1 else urls[0]
 
     @property
-    def _id(self) -> str:
+    def id(self) -> str:
         return f"{self._name}-{os.getpid()}"  # A forked rank gets one of its own.
 
     def _stream(self, request: Request, identity: Identity | None = None, **options: Any) -> Stream:
@@ -111,7 +111,7 @@ class Session:
     def code_for(self, params: str, sampling: Sampling, epoch: int, begins: bool) -> str:
         """The version of the code that this rank's next loop is to take. Only one that `begins` binds other ranks."""
         loop = {"epoch": epoch, "rank": sampling.rank, "world_size": sampling.world_size, "begins": begins}
-        code = self.build(Variant(params), loop={**loop, "session": self._id, "number": self._opened}).code
+        code = self.build(Variant(params), loop={**loop, "session": self.id, "number": self._opened}).code
         if code and code != self.identity.code and len(self.connections) > 1:
             await_code(self.connections, self.dataset, Variant(params, code), self._retry_for)
         return code
@@ -156,12 +156,12 @@ class Session:
 
     def open(self, sampling: Sampling, cursor: Cursor, allocate: Allocate, step: int | None = None) -> Prefetcher:
         """Its layout comes first, and then the batches from `step`, or else from the cursor's."""
-        request = self._request(sampling, cursor, self._id)
+        request = self._request(sampling, cursor, self.id)
         self._has_session, self._opened = True, self._opened + 1
         parked, self._parked = self._parked, None
         if parked is not None and parked[0] == request and step is None:
             return parked[1]
-        if parked is not None and parked[0].session == self._id:  # A forked child must leave the socket open.
+        if parked is not None and parked[0].session == self.id:  # A forked child must leave the socket open.
             self.release(parked[1])
         speculation, self._speculation = self._speculation, None
         if speculation is not None and speculation[0] == request and step is None:
@@ -177,12 +177,12 @@ class Session:
         if self._parked is not None:
             self.release(self._parked[1])
         source.put_back(layout)
-        self._parked = self._request(sampling, layout.cursor, self._id), source
+        self._parked = self._request(sampling, layout.cursor, self.id), source
 
     def speculate(self, sampling: Sampling, cursor: Cursor, allocate: Allocate) -> None:
         """Reads the first steps of an epoch that will probably be opened next."""
         if self._speculation is None:
-            request = self._request(sampling, cursor, self._id)
+            request = self._request(sampling, cursor, self.id)
             source = Prefetcher(self._stream(request, allocate=allocate), self._prefetch, SPECULATIVE_STEPS)
             self._open.add(source)
             self._speculation = request, source
@@ -215,7 +215,7 @@ class Session:
         for replica in self._replicas:
             if self._has_session and not replica.outage:
                 with suppress(BatchwireError):
-                    path = f"/v1/sessions/{self._id}"
+                    path = f"/v1/sessions/{self.id}"
                     answers.append(replica.connection.json(method, path, timeout=OPTIONAL_SECONDS))
         return answers
 

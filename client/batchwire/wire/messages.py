@@ -28,6 +28,7 @@ class EpochLayout(NamedTuple):
     params: str = ""  # Those that decide these batches: not a default, nor one that the served function never read.
     code: str = ""  # Its version, on a server that reloads it.
     served_seed: int = 0  # The default, where another variant may have another.
+    reports: bool = False  # The server takes reports of the training loop.
 
     @property
     def streamed(self) -> bool:
@@ -159,4 +160,5 @@ def _parse_start(header: dict[str, Any], url: str) -> EpochLayout:
     warnings, changes = ([quoted(line) for line in get(name, ())] for name in ("warnings", "changes"))
     layout = cursor, steps, epoch_steps, {**get("probe", {})}, max(1, int(get("workers", 1))), url
     variant = quoted(get("params", "")), quoted(get("code", "")), int(get("served_seed", 0))
-    return EpochLayout(*layout, quoted(get("content", "")), warnings, bool(get("slow_epochs")), changes or (), *variant)
+    notes = quoted(get("content", "")), warnings, bool(get("slow_epochs")), changes or ()
+    return EpochLayout(*layout, *notes, *variant, bool(get("reports")))

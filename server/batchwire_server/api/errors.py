@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from batchwire.errors import BatchwireError
+from batchwire.wire.tracebacks import abridged
 
 _STATUS = {"auth": 401, "not_found": 404, "state": 409, "limit": 413, "settings": 422, "data": 424, "unavailable": 503}
 _CODES = {404: "not_found", 408: "unavailable", 413: "limit", 503: "unavailable"}  # Where a status comes first.
@@ -43,8 +44,7 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 def problem(code: str, message: str, status: int | None = None, headers: Any = None) -> Response:
     status = status or _STATUS.get(code, 400)
     extra = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
-    if len(message) > _MESSAGE_CHARACTERS:
-        message = f"{message[: _MESSAGE_CHARACTERS // 2]} [...] {message[-_MESSAGE_CHARACTERS // 2 :]}"
+    message = abridged(message, _MESSAGE_CHARACTERS)
     body = json.dumps({"code": code, "message": message})  # As ASCII, since a message may quote broken text.
     return Response(body, status, {**extra, **(headers or {})}, "application/json")
 

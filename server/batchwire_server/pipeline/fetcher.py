@@ -16,7 +16,7 @@ from rich.progress import track
 from torch.utils.data import default_collate
 
 from batchwire.errors import DataError
-from batchwire_server.faults import CollationError
+from batchwire_server.faults import CollationError, Reason
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.pipeline.epochs import Epochs, find_targets
 from batchwire_server.pipeline.generators import Generators, seed_generators
@@ -179,7 +179,7 @@ class Fetcher:
         return self._without_bad(samples, indices, {})
 
     def _fetch_each(self, indices: list[int]) -> Fetched:
-        dataset, faults = self.dataset, {}
+        dataset, faults = self.dataset, dict[int, str]()
         samples: list[Any] = []
         for index in indices:
             self.between_samples()
@@ -188,7 +188,7 @@ class Fetcher:
             except USER_FAILURES as error:
                 if not self.skips:
                     raise self.failure(f"Sample {index}", error) from None
-                faults[len(samples)] = f"raised {_summary(error):.300}"
+                faults[len(samples)] = Reason.of(f"raised {_summary(error):.300}", user_traceback(error))
                 samples.append(None)
         return self._without_bad(samples, indices, faults)
 

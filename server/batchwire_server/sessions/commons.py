@@ -1,9 +1,9 @@
-"""What all of a server's variants have in common: its sessions, their totals, and the memory budget."""
+"""What all of a server's variants have in common: its sessions and jobs, their totals, and the memory budget."""
 
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
@@ -16,26 +16,42 @@ from batchwire_server.ipc.jobs import Description
 from batchwire_server.ipc.slots import Slots
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sampling.samplers import Sampler
+from batchwire_server.sessions.jobs.board import Board
 from batchwire_server.sessions.memory.budget import Budget
 from batchwire_server.sessions.memory.unread import UnreadAnswers
 from batchwire_server.sessions.session import EpochRead, Session, Totals
 from batchwire_server.sessions.sharing import SharedWork
 
 _STREAMED_JOBS = 2  # That may read streamed datasets however short memory is: a training loop, and its validation.
+_SPARE_SAMPLERS = 256  # In a sixteenth of the memory at most.
 
 
 class _Samplers:
     """The weights and the indices that trainers have sent. Every rank sends the same, and one copy serves them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare_bytes: int) -> None:
         self.by_name: WeakValueDictionary[str, Sampler] = WeakValueDictionary()
+        self._spare: dict[str, Sampler] = {}  # The latest, kept past their sessions for a look at earlier batches.
+        self._spare_bytes = spare_bytes
+
+    def keep(self, name: str) -> None:
+        if (sampler := self.by_name.get(name)) is not None:
+            self._spare.pop(name, None)
+            self._spare[name] = sampler
+            while len(self._spare) > _SPARE_SAMPLERS or _bytes(self._spare.values()) > self._spare_bytes:
+                del self._spare[next(iter(self._spare))]
 
     @property
     def bytes(self) -> int:
-        return sum(one.values.nbytes for one in self.by_name.values() if one.values is not None)
+        return _bytes(self.by_name.values())
 
     def shed(self) -> None:
-        """Each goes with the last session that has it."""
+        """Each then goes with the last session that has it."""
+        self._spare.clear()
+
+
+def _bytes(samplers: Iterable[Sampler]) -> int:
+    return sum(one.values.nbytes for one in samplers if one.values is not None)
 
 
 class Commons:
@@ -47,7 +63,8 @@ class Commons:
         self.shared = SharedWork(self.budget, int(settings.share_mb * MB)) if settings.share_mb else None
         self.sessions: dict[str, Session] = {}
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
-        self._samplers, self._streamed = _Samplers(), Counter[Hashable]()
+        self._samplers, self._streamed = _Samplers(self.budget.total // 16), Counter[Hashable]()
+        self.board = Board(settings)
         self.unread = UnreadAnswers(self.budget)
         self.budget.stores.add(self._samplers)
 
@@ -56,11 +73,23 @@ class Commons:
             raise NotFoundError(f"There is no session {session_id!r}. It may have expired: open a new one.")
         return self.sessions[session_id]
 
-    def epoch_read(self, session_id: str, epoch: int | None) -> EpochRead:
-        """How a session read this epoch, or its latest."""
+    def epoch_read(self, session_id: str, epoch: int | None, step: int | None = None) -> EpochRead:
+        """How a session read this epoch, or its latest, for as long as its job is listed.
+
+        `step` matters where the variant or the cut changed within the epoch.
+        """
+        if (rank := self.board.rank(session_id)) is not None and rank.epochs:
+            if epoch is None and rank.is_reported:
+                epoch = rank.figures.epoch
+            found = rank.epochs.find(epoch, step)
+            return found or rank.epochs.suppose(epoch or 0, earlier_too=not rank.is_reported)
         session = self.session(session_id)
         cursor = session.cursor if epoch in (None, session.cursor.epoch) else Cursor(epoch=epoch or 0)
         return EpochRead(session.dataset, session.variant, session.settings, cursor)
+
+    def note_read(self, session: Session, read: EpochRead) -> None:
+        if self.board.note_read(session, read):
+            self._samplers.keep(read.settings.sampler.name)
 
     def new_session(
         self, dataset: Description, variant: Variant, settings: Resolved, client: str, session_id: str | None
@@ -77,10 +106,18 @@ class Commons:
             raise UnavailableError(f"The server is at its limit of max_sessions={self.settings.max_sessions:,}.")
         session.last_used = time.monotonic()
         self.sessions[session.id] = session
+        self.board.attach(session)
+
+    def close_session(self, session_id: str) -> None:
+        del self.sessions[self.session(session_id).id]
+        self.board.detach(session_id, is_closed=True)
 
     def expire_sessions(self) -> None:
         oldest = time.monotonic() - self.settings.session_timeout
-        self.sessions = {key: one for key, one in self.sessions.items() if one.streams or one.last_used > oldest}
+        for key in [key for key, one in self.sessions.items() if not one.streams and one.last_used <= oldest]:
+            del self.sessions[key]
+            self.board.detach(key, is_closed=False)
+        self.board.tend()
 
     def intern(self, sampler: Sampler) -> Sampler:
         """The one copy of a sampler that has weights or indices."""

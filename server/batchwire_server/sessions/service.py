@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
+from functools import partial
 
 from batchwire.errors import BatchwireError, LimitError, NotFoundError, StateError
 from batchwire.wire import fingerprints
@@ -26,7 +27,7 @@ from batchwire_server.sessions.planning.adaptation import adapt
 from batchwire_server.sessions.planning.large_steps import LargeSteps, is_large
 from batchwire_server.sessions.planning.planner import Planner
 from batchwire_server.sessions.read_ahead import ReadAhead
-from batchwire_server.sessions.session import Session
+from batchwire_server.sessions.session import EpochRead, Session
 from batchwire_server.sessions.steps import PlannedSteps
 from batchwire_server.sessions.streams import serving
 from batchwire_server.sessions.streams.flow import Flow
@@ -163,14 +164,17 @@ class Service:
             params=self.variant.params,
             code=self.variant.code,
             served_seed=dataset.defaults.seed if self.has_variants else 0,
+            reports=True,
         )
 
-    async def _planned(self, session: Session, cursor: Cursor, ahead: ReadAhead, step: int) -> AsyncGenerator[Chunk]:
+    async def _planned(self, session: Session, read: EpochRead, ahead: ReadAhead, step: int) -> AsyncGenerator[Chunk]:
         async with aclosing(ahead.results()) as results:
             async for result, payload in results:
                 step += result.count
-                session.cursor, session.step = cursor, step
+                session.cursor, session.step = read.cursor, step
                 session.sending(result, len(payload))
+                for index, reason in result.skipped:
+                    self.commons.board.note_skip(session, read, index, reason)
                 yield payload
                 session.wait_for("workers")
         yield End(step).pack()
@@ -197,21 +201,24 @@ class Service:
             if dataset.stream is None:
                 plan = await self._plan(dataset, settings, cursor)
                 layout = self._layout(dataset, plan)
-                chunks = self._planned(
-                    session, layout.cursor, self._read_ahead(dataset, plan, start, stop, agreed, None), start
-                )
+                read = EpochRead(dataset, self.variant, settings, layout.cursor)
+                chunks = self._planned(session, read, self._read_ahead(dataset, plan, start, stop, agreed, None), start)
             else:
                 serving.check_reader(dataset, encodings)
                 admission.enter_context(self.commons.streaming(self._batcher.owner(dataset, settings)))
                 flow = await self.streamers.open(dataset, settings, cursor)
-                layout, chunks = self._layout(dataset, flow), serving.frames(flow, session, start, stop, agreed)
+                layout, read = self._layout(dataset, flow), EpochRead(dataset, self.variant, settings, flow.cursor)
+                note_skip = partial(self.commons.board.note_skip, session, read)
+                chunks = serving.frames(flow, session, start, stop, agreed, note_skip)
             session.begin(layout, start)
+            self.commons.note_read(session, read)
             yield layout._replace(changes=changes).pack(session.id)
             async with aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
         except BatchwireError as error:
             session.count_error(str(error))
+            self.commons.board.note_error(session, str(error))
             logger.error("Session %s: %s", session.id, error)
             yield error_frame(error)
         finally:

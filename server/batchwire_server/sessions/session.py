@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from batchwire.wire.messages import UNKNOWN, EpochLayout
 from batchwire.wire.params import Variant
 from batchwire.wire.settings import Cursor
+from batchwire.wire.tracebacks import abridged
 from batchwire_server.ipc.jobs import BatchResult, Description
 from batchwire_server.sampling.resolve import Resolved
 
@@ -61,6 +62,7 @@ class Session:
     steps: int | None = None
     waiting_for: Party | None = None
     palette: bool = False  # As the latest stream or the latest switch has asked.
+    has_failed: bool = False  # Its latest stream ended in an error.
     unfit: int = 0  # Batches whose floats did not fit a palette.
     totals: Totals = field(default_factory=Totals)
     errors: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
@@ -69,6 +71,7 @@ class Session:
     _marks: deque[tuple[float, Totals]] = field(default_factory=lambda: deque(maxlen=2))
 
     def begin(self, layout: EpochLayout, step: int) -> None:
+        self.has_failed = False
         self.cursor, self.step, self.steps = layout.cursor, step, None if layout.steps == UNKNOWN else layout.steps
 
     def wait_for(self, party: Party | None) -> None:
@@ -103,7 +106,8 @@ class Session:
         self.dataset_totals.skipped += 1
 
     def count_error(self, message: str) -> None:
-        self.errors.append((time.time(), message[:4000]))
+        self.has_failed = True
+        self.errors.append((time.time(), abridged(message, 4000)))
         self.totals.errors += 1
         self.dataset_totals.errors += 1
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 from batchwire import BatchwireError, DataError, NotFoundError, RemoteLoader, SettingsError, UnavailableError
-from tests.support import assert_same, free_port, get_json, wait_until
+from tests.support import assert_same, free_port, get_json, reader_threads, wait_until
 from tests.support.loading import drawn, flat
 
 
@@ -31,7 +31,7 @@ def wait_for_clean_up(server):
 
     def is_clean():
         sockets = [one for one in psutil.Process().net_connections() if one.raddr and one.raddr.port == server.port]
-        if sockets or set(threading.enumerate()) - threads:
+        if sockets or reader_threads() - threads:
             return False
         return not any(session["waiting_for"] for session in get_json(server.url, "/v1/sessions"))
 

@@ -1,6 +1,5 @@
 import logging
 import signal
-import threading
 
 import pytest
 
@@ -8,7 +7,7 @@ from batchwire import AuthError, RemoteLoader, SettingsError, StateError, Unavai
 from batchwire.streams.stream import Identity
 from batchwire.wire.messages import EpochLayout
 from batchwire.wire.settings import Batching, Cursor
-from tests.support import assert_same, free_port, get_json, running, wait_until
+from tests.support import assert_same, free_port, get_json, reader_threads, running, wait_until
 from tests.support.contract import Contract
 from tests.support.proxy import Proxy
 from tests.support.scaling import assert_same_epoch, epoch, server
@@ -153,7 +152,7 @@ def test_a_replica_with_other_defaults_is_refused_in_any_epoch():
 def test_no_thread_outlives_a_break(url):
     with RemoteLoader(url, "slow") as loader:
         next(iter(loader))
-        wait_until(lambda: not any(thread.name.startswith("batchwire") for thread in threading.enumerate()))
+        wait_until(lambda: not any(thread.name.startswith("batchwire") for thread in reader_threads()))
 
 
 @pytest.mark.parametrize("urls", [[], ["http://127.0.0.1:1", "http://127.0.0.1:1/"], ["http://127.0.0.1:1", None]])

@@ -18,7 +18,7 @@ from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.resolve import Resolved
 from batchwire_server.sessions.planning.progress import with_progress
 from batchwire_server.sessions.service import Chunk, Service
-from batchwire_server.sessions.session import Session
+from batchwire_server.sessions.session import EpochRead, Session
 from batchwire_server.variants.catalog import Catalog
 
 
@@ -68,6 +68,7 @@ async def open_session(body: SessionRequest, request: Request, catalog: CatalogD
             return _response(dataset.name, _frames(catalog, service.variant, reading, options), options)
         session.begin(await service.layout(dataset, settings, cursor), cursor.step)
     catalog.commons.keep(session)
+    catalog.commons.note_read(session, EpochRead(dataset, service.variant, settings, session.cursor))
     return SessionInfo.of(session)
 
 
@@ -90,7 +91,7 @@ async def switch_palette(id: str, palette: bool, catalog: CatalogDep) -> None:
 @router.delete("/{id}", status_code=204)
 async def close_session(id: str, catalog: CatalogDep) -> None:
     """Forgets the session. A stream that is open goes on until its reader closes it."""
-    del catalog.commons.sessions[catalog.commons.session(id).id]
+    catalog.commons.close_session(id)
 
 
 @router.get("/{id}/epochs/{epoch}", response_class=Response, responses=MSGPACK_TOO)

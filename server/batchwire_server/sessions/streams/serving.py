@@ -1,7 +1,7 @@
 """The service's side of streamed datasets: the streamer of each kind, and a flow as frames or as one batch."""
 
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -67,7 +67,12 @@ def _check_start(flow: Flow, step: int) -> None:
 
 
 async def frames(
-    flow: Flow, session: Session, start: int, stop: int, encodings: Encodings
+    flow: Flow,
+    session: Session,
+    start: int,
+    stop: int,
+    encodings: Encodings,
+    note_skip: Callable[[int | None, str], None],
 ) -> AsyncGenerator[bytes | Payload]:
     """All that follows the `start` frame."""
     name, step, has_warned = session.dataset.name, start, False
@@ -77,12 +82,15 @@ async def frames(
             if isinstance(item, Sent):
                 session.step = step = item.places.step + item.result.count
                 session.sending(item.result, len(item.payload))
+                for draw, reason in item.result.skipped:
+                    note_skip(draw, reason)
                 yield item.places.pack()
                 yield item.payload
                 session.wait_for("workers")
             elif isinstance(item, Skip):
                 if not session.settings.rank:  # Every rank meets it.
                     session.count_skip(item.reason)
+                    note_skip(None, item.reason)
                     logger.warning("%s: skipped: %s", name, item.reason)
                 if not has_warned:
                     has_warned = True

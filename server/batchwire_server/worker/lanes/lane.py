@@ -10,11 +10,11 @@ from typing import Any
 from batchwire.errors import BatchwireError, DataError
 from batchwire.wire.codec.encode import Piece, encode_batch
 from batchwire.wire.codec.palettes import Palettes
-from batchwire_server.faults import CollationError
+from batchwire_server.faults import CollationError, Reason
 from batchwire_server.ipc.jobs import MAX_BAD_RUN
 from batchwire_server.ipc.lane_jobs import LaneResult, Made, PassSpec, ReadLane, Replay
 from batchwire_server.pipeline.definition import Pipeline
-from batchwire_server.pipeline.fetcher import USER_FAILURES
+from batchwire_server.pipeline.fetcher import USER_FAILURES, user_traceback
 from batchwire_server.pipeline.generators import set_global_states
 from batchwire_server.sampling.keys import derive_key
 from batchwire_server.worker.batches import Write
@@ -167,7 +167,7 @@ class Lane:
             except USER_FAILURES as error:
                 if not user.skips:
                     raise user.failure(f"Sample {first + at:,} in lane {self._lane}", error) from None
-                sample, fault = None, f"raised {type(error).__name__}: {error!s:.300}"
+                sample, fault = None, Reason.of(f"raised {type(error).__name__}: {error!s:.300}", user_traceback(error))
             if sample is not None or not user.skips:
                 samples.append(sample)
                 self._bad_run = 0

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from batchwire.errors import BatchwireError, DataError
+from batchwire_server.faults import Reason
 from batchwire_server.ipc.shard_jobs import PrepareGroup, Read, ReadChunks
 from batchwire_server.pipeline.fetcher import USER_FAILURES, Fetcher
 from batchwire_server.pipeline.streams.sharded import BadRecord, DamagedShard, Sharded
@@ -81,7 +82,8 @@ def _skipped(fetcher: Fetcher, message: str) -> str:
     if not fetcher.skips:
         first, gap, rest = message.partition("\n")
         raise DataError(f"{first} {_TO_SKIP}{gap}{rest}") from None
-    return message.partition("\n")[0][:500]
+    first, _, rest = message.partition("\n")
+    return Reason.of(first[:500], rest.strip())
 
 
 def _sizes(rows: Sequence[bytes]) -> Indices:

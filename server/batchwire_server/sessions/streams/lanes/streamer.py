@@ -10,6 +10,7 @@ from batchwire.errors import DataError, SettingsError, StateError
 from batchwire.wire.messages import Notice
 from batchwire.wire.settings import MAX_COUNT, Cursor
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.faults import Reason
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.ipc.lane_jobs import PassSpec
 from batchwire_server.pool.scheduler import Pool
@@ -110,7 +111,12 @@ class LaneStreamer:
                     if hub.has(seat.at):
                         entry, mark = hub[seat.at], [spec.epoch, str(place)]
                         entry.is_sent, seat.at, place = True, seat.at + 1, entry.place
-                        skips = [Skip(f"sample {draw} of {spec.name!r}, which {why}") for draw, why in entry.skipped]
+                        skips = [
+                            Skip(
+                                Reason.of(f"sample {draw} of {spec.name!r}, which {why}", getattr(why, "traceback", ""))
+                            )
+                            for draw, why in entry.skipped
+                        ]
                         yield Group(mark, Rows.of(pickle.loads(entry.data)), skips)
 
     def _checked(self, name: str, facts: object) -> LaneFacts:

@@ -1,0 +1,103 @@
+"""A training job: the loaders of all its processes, with its state and its recent history."""
+
+import secrets
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from batchwire_server.sessions.jobs.problems import Problems
+from batchwire_server.sessions.jobs.rank import Rank, State
+
+HISTORY_POINTS = 60
+_WORST_FIRST: tuple[State, ...] = ("failed", "lost", "training", "idle", "finished")
+_STEPS_APART = 2  # Ranks in lock step are a step apart, and each report is of another moment.
+
+Slowness = Literal["failed", "lost", "behind", "waits"]
+
+
+class Point(NamedTuple):
+    """A moment in a job's history."""
+
+    time: float
+    samples_per_second: float
+    wait_share: float  # Of the rank that waited most.
+
+
+@dataclass(eq=False)
+class Job:
+    """Its ranks are in the order in which they came."""
+
+    name: str
+    launch: Hashable  # What its processes have in common. `None` where there is only one.
+    is_reported: bool
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    created: float = field(default_factory=time.time)
+    ranks: dict[str, Rank] = field(default_factory=dict)  # By session.
+    members: set[int] = field(default_factory=set)
+    problems: Problems = field(default_factory=Problems)
+    history: deque[Point] = field(default_factory=lambda: deque(maxlen=HISTORY_POINTS))
+    past_skipped: int = 0  # By ranks that have been dropped.
+
+    @property
+    def heard(self) -> float:
+        return max(rank.heard for rank in self.ranks.values())
+
+    @property
+    def skipped(self) -> int:
+        return self.past_skipped + sum(rank.skipped for rank in self.ranks.values())
+
+    def has_ended(self, now: float) -> bool:
+        return all(rank.has_ended(now) for rank in self.ranks.values())
+
+    def state(self, now: float) -> State:
+        """That of its worst process, since the others cannot go on without it."""
+        processes = defaultdict[str, list[Rank]](list)
+        for rank in self.ranks.values():
+            processes[rank.figures.process].append(rank)
+        return min((_process_state(ranks, now) for ranks in processes.values()), key=_WORST_FIRST.index)
+
+    def loaders(self) -> list[list[Rank]]:
+        """The ranks of each loader. Processes that each read a whole dataset have a loader each."""
+        seen, loaders = Counter[Hashable](), defaultdict[Hashable, list[Rank]](list)
+        for rank in self.ranks.values():
+            loader = rank.figures.dataset, rank.figures.world_size, rank.figures.number
+            seen[loader, rank.figures.rank] += 1
+            loaders[loader, seen[loader, rank.figures.rank]].append(rank)
+        return [sorted(ranks, key=lambda rank: rank.figures.rank) for ranks in loaders.values()]
+
+    def mark(self, now: float, every: float) -> None:
+        """Adds a point to the history, if one is due."""
+        if not self.history or time.time() - self.history[-1].time >= 0.9 * every:
+            rates = [rank.rates(2) for rank in self.ranks.values() if rank.state(now) == "training"]
+            if rates:
+                samples, waited = sum(one.samples for one in rates), max(one.waited for one in rates)
+                self.history.append(Point(time.time(), samples, waited))
+
+
+def _process_state(ranks: list[Rank], now: float) -> State:
+    """A process that goes on with another loader has survived a failure."""
+    states = [rank.state(now) for rank in ranks]
+    if len(states) == 1 or "training" in states:
+        return "training" if "training" in states else states[0]
+    latest = max(rank.began for rank in ranks)
+    if any(state == "failed" and rank.heard >= latest for rank, state in zip(ranks, states, strict=True)):
+        return "failed"
+    return "lost" if "lost" in states else "finished"
+
+
+def slowest(ranks: list[Rank], now: float) -> tuple[Rank, Slowness]:
+    """The rank that holds up the others. In lock step none falls behind, so it is the one that waits most for data."""
+    ending: Slowness
+    for ending in ("failed", "lost"):
+        if stopped := [rank for rank in ranks if rank.state(now) == ending]:
+            return min(stopped, key=lambda rank: rank.heard), ending
+    rates = {rank: rank.rates() for rank in ranks if rank.state(now) == "training"}
+    reached = {
+        rank: rank.figures.batches + (rank in rates and rates[rank].batches * (now - rank.heard)) for rank in ranks
+    }
+    last = min(ranks, key=reached.__getitem__)
+    if max(reached.values()) - reached[last] > _STEPS_APART + (last in rates and rates[last].batches / 2):
+        return last, "behind"
+    return max(ranks, key=lambda rank: rates[rank].waited if rank in rates else rank.wait_share * (not rates)), "waits"
