@@ -90,7 +90,7 @@ def _open_as(folder: str, config: SourceOptions, cache_dir: Path) -> Opened:
     if others := {name: value for name, value in others.items() if (name, value) != ("stream", False)}:
         advice = " Files that are served with --stream take --shuffle-mb." if "shuffle_mb" in others else ""
         if "cache_samples" in others:
-            advice = " Only an image folder's samples can be cached."
+            advice = " Only image files can be cached: those of a folder, or that a table names."
         raise SettingsError(
             f"{shown(config.source)} is read as {kind}, which has no use for {as_flags(others)}.{advice}"
         )

@@ -93,6 +93,26 @@ def test_parquet_with_named_text_serves_images_only_when_an_option_asks_for_them
         assert list(streamed(load(tmp_path, "a.parquet", stream=True, text="caption", **options))[0]) == keys
 
 
+def test_image_column_chooses_among_a_streams_images(tmp_path):
+    pairs = [{"a": PICTURES[0], "b": {"bytes": PICTURES[1], "path": "b.png"}, "text": "a cat", "label": 0}]
+    write(tmp_path, "a.parquet", parquet(pairs))
+    for column, width in [("a", 40), ("b", 49)]:
+        [sample] = streamed(load(tmp_path, "a.parquet", stream=True, image_column=column, text="text", label="label"))
+        assert sample["pixel_values"].shape == (3, 36, width)
+    with pytest.raises(SettingsError, match="no image bytes in 'text'"):
+        load(tmp_path, "a.parquet", stream=True, image_column="text")
+
+
+@pytest.mark.parametrize("options", [{}, {"resize": 8}])
+@pytest.mark.parametrize(("column", "names"), [("kind", ["y", "z"]), ("sort", ["x", "y", "z"])])
+def test_labels_from_a_table_reads_the_served_column_or_else_its_label(tmp_path, options, column, names):
+    training = [{"image": PICTURES[0], "label": "xyz"[at % 3], "kind": "yz"[at % 2]} for at in range(6)]
+    table = str(write(tmp_path, "train.parquet", parquet(training)))
+    write(tmp_path, "a.parquet", parquet([{"image": PICTURES[0], column: "z"}]))
+    pipeline = load(tmp_path, "a.parquet", stream=True, label=column, labels_from=table, **options)
+    assert (pipeline.label_names, streamed(pipeline)[0]["labels"]) == (names, names.index("z"))
+
+
 def test_bad_samples_are_named(tmp_path):
     image = PICTURES[0]
     members = [("1.jpg", image), ("1.cls", "0"), ("2.jpg", image), ("3.cls", "0"), ("4.jpg", image), ("4.png", image)]

@@ -82,16 +82,16 @@ def load(options: ImageSourceOptions, cache_dir: Path) -> Pipeline:
     )
 
 
-def shared_names(source: str, cache_dir: Path) -> list[str]:
-    """The classes of a folder of images, of a table of them, or in a list."""
+def shared_names(source: str, cache_dir: Path, served: ImageColumnOptions | None = None) -> list[str]:
+    """The classes of a folder of images, of a table of them, or in a list. `served` may name a table's columns."""
     if (local := local_path(source)) is None:
         if holds_images(source):
             return remote_classes(source)
     elif (path := Path(local).expanduser()).is_dir() and mostly_images(path):
         found = find_table(path, ImageColumnOptions.model_construct())
-        return labelled.class_names(str(found[0]), cache_dir) if found else list_images(path).class_names
+        return labelled.class_names(str(found[0]), cache_dir, served) if found else list_images(path).class_names
     if named_format(Path(shown(source))) in ("csv", "tsv", "jsonl", "parquet", "arrow"):
-        return labelled.class_names(source, cache_dir)
+        return labelled.class_names(source, cache_dir, served)
     try:
         return class_names_in(source, composed, cache_dir)
     except NotAList as error:

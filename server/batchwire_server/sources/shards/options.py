@@ -2,11 +2,10 @@
 
 from pydantic import Field
 
-from batchwire_server.sources.images.options import ImageOptions
-from batchwire_server.sources.tables.options import TableOptions
+from batchwire_server.sources.images.options import ImageColumnOptions, ImageOptions
 
 
-class ShardOptions(ImageOptions, TableOptions):
+class ShardOptions(ImageOptions, ImageColumnOptions):
     """The options of tables and of images, and those of a stream."""
 
     stream: bool | None = Field(

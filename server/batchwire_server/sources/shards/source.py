@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from batchwire_server.sources.files import level_of, named_format
 from batchwire_server.sources.images import source as image_folders
 from batchwire_server.sources.images.dataset import ImageCollate, collate_images
 from batchwire_server.sources.images.decoder import ImageDecoder, with_cut
+from batchwire_server.sources.images.labelled.columns import HoldsImages
 from batchwire_server.sources.images.options import later_options, wants_images
 from batchwire_server.sources.registry import Opened
 from batchwire_server.sources.shards.dataset import ImageShards, TableShards
@@ -138,11 +140,12 @@ def _known_labels(
 ) -> tuple[ShardOptions, list[str] | None]:
     if options.labels_from is None:
         return options, None
-    has_images = wants_images(options) or TAR_ENDING.search(files[0].name)
-    if has_images or image_folders.recognizes(options.labels_from):
-        return options, list(map(class_name, image_folders.shared_names(options.labels_from, cache_dir)))
-    as_table, names = shared_labels(_as_table(options), encoder, cache_dir)
-    return options.model_copy(update={"label_kind": as_table.label_kind}), names
+    has_images = wants_images(options) or options.image_column or TAR_ENDING.search(files[0].name)
+    if not has_images and not image_folders.recognizes(options.labels_from):
+        with suppress(HoldsImages):
+            as_table, names = shared_labels(_as_table(options), encoder, cache_dir)
+            return options.model_copy(update={"label_kind": as_table.label_kind}), names
+    return options, list(map(class_name, image_folders.shared_names(options.labels_from, cache_dir, options)))
 
 
 def _as_table(options: ShardOptions) -> TableOptions:

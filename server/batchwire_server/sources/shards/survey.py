@@ -104,7 +104,8 @@ def _telling_columns(table: Table, options: ShardOptions) -> list[int] | None:
     """Those that the options name, where they leave nothing to choose and each other column would cost a fetch."""
     # Packed tokens may have a mask of the loss in any column.
     leaves_choice = not options.text if options.own_labels_flag else not (names_inputs(options) and options.label)
-    if leaves_choice or options.tuning_columns or wants_images(options) or not isinstance(table, RowGroups):
+    has_images = wants_images(options) or options.image_column is not None
+    if leaves_choice or options.tuning_columns or has_images or not isinstance(table, RowGroups):
         return None
     names = {loose(name) for name in named_columns(options) if name}
     if not names <= set(map(loose, table.columns)):

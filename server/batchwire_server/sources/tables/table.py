@@ -17,6 +17,10 @@ SAMPLE_ROWS = 1000
 SAMPLE_SIZE = 4 * 2**20
 
 
+class NoSuchColumn(SettingsError):
+    """The finding that a table lacks a column that was asked for."""
+
+
 class BadRow(Exception):
     """A row that cannot be used. The message gives the cause, and whoever catches it adds the place."""
 
@@ -107,7 +111,7 @@ class Table(ABC):
             return matches[0]
         if name.isdecimal() and int(name) < len(self.columns):
             return int(name)
-        raise SettingsError(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
+        raise NoSuchColumn(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
 
     @cached_property
     def _by_loose_name(self) -> dict[str, list[int]]:

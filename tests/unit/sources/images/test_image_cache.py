@@ -162,7 +162,7 @@ def test_a_remote_folder_is_cached_until_it_changes(tmp_path, decoded):
 @pytest.mark.parametrize(("name", "stream"), [("a.csv", None), ("a.csv", True), ("a.tar", None)])
 def test_other_files_refuse_it(tmp_path, name, stream):
     content = tar([("0.bmp", flat(0))]) if name == "a.tar" else "text\na\n"
-    with pytest.raises(SettingsError, match=r"no use for --cache-samples\. Only an image folder"):
+    with pytest.raises(SettingsError, match=r"no use for --cache-samples\. Only image files"):
         load(tmp_path, name, content, stream=stream, cache_samples=True)
 
 

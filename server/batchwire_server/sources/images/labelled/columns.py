@@ -46,7 +46,8 @@ def roles_unless_images(table: Table, sample: list[list[Any]], options: TableOpt
         )
     roles = assign_roles(table, sample, options, note)
     if unserved := [name for name in found if name not in roles.columns]:
-        advice = f"To serve them, set --image-column {unserved[0]!r}, and leave out any --stream."
+        advice = f"To serve them, set --image-column {unserved[0]!r}"
+        advice += "." if with_image_bytes(table, sample) else ", and leave out any --stream."
         message = f"The images in {listed(unserved)} are not served. {advice}"
         note(message if names_inputs(options) else Caution(message))
     return roles

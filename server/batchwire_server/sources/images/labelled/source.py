@@ -22,6 +22,7 @@ from batchwire_server.sources.storage.listing import list_files
 from batchwire_server.sources.storage.urls import local_path, shown
 from batchwire_server.sources.tables.roles import check_options
 from batchwire_server.sources.tables.source import converted, pipeline_of
+from batchwire_server.sources.tables.table import NoSuchColumn
 
 
 def load(options: ImageSourceOptions, cache_dir: Path, names: list[str] | None, listing: Listing | None) -> Pipeline:
@@ -68,10 +69,19 @@ def load(options: ImageSourceOptions, cache_dir: Path, names: list[str] | None, 
     )
 
 
-def class_names(table: str, cache_dir: Path) -> list[str]:
-    """Those of a table of images, in the order of their ids."""
-    options = ImageColumnOptions.model_construct(source=table)
-    found = converted(options, load_encoder(None, None), cache_dir, ImageConversion)
+def class_names(table: str, cache_dir: Path, served: ImageColumnOptions | None) -> list[str]:
+    """Those of a table of images, in the order of their ids. It is read by the columns that `served` names."""
+    label = served.model_dump(include={"label", "label_kind"}) if served and any(served.label) else {}
+    image = {"image_column": served.image_column} if served and served.image_column else {}
+    # The table may have other names for them, as it has beside a tar's `json.label`.
+    for named in [*filter(None, [label | image, label, image]), {}]:
+        options = ImageColumnOptions.model_construct(source=table, **named)
+        try:
+            found = converted(options, load_encoder(None, None), cache_dir, ImageConversion)
+            break
+        except NoSuchColumn:
+            if not named:
+                raise
     if found.facts.label_names is None:
         raise SettingsError(f"--labels-from needs classes, and {shown(table)} has none in its label column.")
     return found.facts.label_names
