@@ -9,6 +9,7 @@ from tests.support.web import in_a_thread
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 TOKEN = "inspector-token"
+OTHER_HOST = "cpu-box.test"  # Leads to loopback, but the browser takes it for another machine.
 FLAGS = ("--token", TOKEN, "--root-path", "/data")
 POLLS_FASTER = "{ const wait = setTimeout; setTimeout = (call, time, ...more) => wait(call, time / 20, ...more) }"
 
@@ -82,6 +83,6 @@ def chromium():
 
     sync_api.expect.set_options(timeout=30_000)
     with sync_api.sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        only_loopback = f"--host-resolver-rules=MAP {OTHER_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         with playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback]) as browser:
             yield browser

@@ -43,8 +43,16 @@ class Connection:
     def __deepcopy__(self, memo: object) -> "Connection":
         return self
 
-    def json(self, method: str, path: str, params: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
-        with self._request(method, path, "application/json", timeout or self.timeout, params=params) as response:
+    def json(
+        self,
+        method: str,
+        path: str,
+        params: dict[str, Any] | None = None,
+        timeout: float | None = None,
+        body: Any = None,
+    ) -> Any:
+        options: dict[str, Any] = {"params": params} | ({} if body is None else {"content": json.dumps(body)})
+        with self._request(method, path, "application/json", timeout or self.timeout, **options) as response:
             data = _read(response, _MAX_JSON_BYTES)
         try:
             return json.loads(data or b"null")

@@ -5,7 +5,17 @@ from fastapi import FastAPI
 from batchwire_server.api.auth import Guard
 from batchwire_server.api.departures import Departures
 from batchwire_server.api.errors import PROBLEMS, install_handlers
-from batchwire_server.api.routes import attributes, datasets, health, inspector, jobs, metrics, sessions, variants
+from batchwire_server.api.routes import (
+    attributes,
+    datasets,
+    health,
+    inspector,
+    jobs,
+    metrics,
+    samples,
+    sessions,
+    variants,
+)
 from batchwire_server.variants.catalog import Catalog
 
 
@@ -22,6 +32,6 @@ def create_app(catalog: Catalog) -> FastAPI:
     install_handlers(app)
     app.add_middleware(Guard, settings=catalog.settings)
     app.add_middleware(Departures)
-    for module in (datasets, attributes, variants, sessions, jobs, health, metrics, inspector):
+    for module in (datasets, samples, attributes, variants, sessions, jobs, health, metrics, inspector):
         app.include_router(module.router)
     return app

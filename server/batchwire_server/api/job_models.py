@@ -92,7 +92,7 @@ class LoaderSummary(_Figures):
     slowest: SlowestRank | None
 
     @classmethod
-    def of(cls, ranks: list[Rank], now: float, **more: Any) -> Self:
+    def of(cls, ranks: list[Rank], now: float, /, **more: Any) -> Self:
         states = [rank.state(now) for rank in ranks]
         is_live = "training" in states  # Then a rank that has ended adds nothing to the throughput.
         rates = [_rates(rank, one) for rank, one in zip(ranks, states, strict=True) if one == "training" or not is_live]

@@ -13,7 +13,7 @@ from batchwire.wire.params import Variant, from_text, to_text
 from batchwire.wire.settings import MAX_COUNT, Cursor, SamplerSpec, Sampling
 from batchwire_server.api.bodies import restored
 from batchwire_server.config.sampling import sampling_model
-from batchwire_server.ipc.jobs import Description
+from batchwire_server.ipc.jobs import Description, Preview
 from batchwire_server.sampling.streams.facts import MixFacts
 from batchwire_server.sessions.session import Session
 
@@ -86,12 +86,23 @@ class PreviewQuery(_Strict, VariantQuery):
     limit: int = Field(4096, ge=1, le=2**22, description="The most values shown of each field, in JSON.")
     rich: bool = Field(False, description="Adds decoded tokens and thumbnails, in JSON.")
 
+    def preview(self) -> Preview:
+        return Preview(self.limit, self.rich)
 
-class BatchQuery(sampling_model("SamplingQuery", _Strict, sampler_by_name=True), PreviewQuery):  # type: ignore[misc]
-    """The settings that choose one batch."""
+
+class EpochChoice(BaseModel):
+    """The choice of an epoch, perhaps of a session's."""
 
     epoch: Count | None = Field(None, description="Default: the session's, or 0.")
-    session: str | None = Field(None, description="Takes the sampling settings of this session.")
+    session: str | None = Field(None, description="Takes this session's variant and settings. Only `rank` may differ.")
+
+
+class SettingsQuery(EpochChoice, sampling_model("SamplingQuery", _Strict, sampler_by_name=True), VariantQuery):  # type: ignore[misc]
+    """The settings that choose an epoch's batches."""
+
+
+class BatchQuery(SettingsQuery, PreviewQuery):
+    """The settings that choose one batch, and the options of its preview."""
 
 
 class FieldOutline(BaseModel):

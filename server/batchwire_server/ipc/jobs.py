@@ -114,6 +114,7 @@ class ShowSample:
     dataset: str
     index: int
     preview: Preview
+    epoch: int = 0
 
 
 @dataclass(frozen=True)

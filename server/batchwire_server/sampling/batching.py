@@ -39,6 +39,12 @@ class Batches:
         starts: Indices = self.tail[np.maximum(past, 0)] + np.minimum(past, 0) * self.size
         return starts
 
+    def holding(self, position: int) -> int:
+        """The number of the batch with this draw. It is `len(self)` for a draw after the last."""
+        if position < self.tail[0]:
+            return self.regular + (position - int(self.tail[0])) // self.size
+        return self.regular + int(np.searchsorted(self.tail, position, "right")) - 1
+
 
 def fixed_batches(first: int, draws: int, cut: Batching) -> Batches:
     steps, tail = fixed_cut(draws - first, cut)

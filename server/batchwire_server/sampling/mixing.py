@@ -9,17 +9,18 @@ Checkpoints rest on this arithmetic, down to the rounding and the ties, so none 
 
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 
 from batchwire.errors import SettingsError
 from batchwire_server.sampling.keys import Indices, derive_key
-from batchwire_server.sampling.permutation import read_laps
+from batchwire_server.sampling.permutation import find_in_laps, read_laps
 from batchwire_server.sampling.streams.facts import Schedule
 
 # Weights become integers with about this sum at most, so that int64 holds a weight times an offset of `_SPAN`.
@@ -53,6 +54,7 @@ class MixOrder:
         self._first_draw = int(epoch) * self._epoch_size
         self._seed = seed
         self._shuffle = shuffle
+        self._schedule: Schedule = ((0, tuple(weights)),)
         self._tree = _huffman_tree(_whole_weights(weights))
 
     def __len__(self) -> int:
@@ -64,6 +66,15 @@ class MixOrder:
             for part, before, places, offsets in _dealt(self._tree, self._first_draw + first, positions[near] - first):
                 drawn[near[places]] = self._starts[part] + self._read_part(part, before, offsets)
         return drawn
+
+    def find(self, index: int, start: int) -> Iterator[int]:
+        if (part := bisect_right(self._starts, index) - 1) >= len(self._sizes):
+            return
+        first, stop = (count_draws(self._schedule, self._first_draw + at)[part] for at in (start, self._epoch_size))
+        key = partial(self._key, part, 0) if self._shuffle else None
+        own = find_in_laps(self._sizes[part], key, index - self._starts[part], first)
+        for count in takewhile(lambda count: count < stop, own):
+            yield find_draw(self._schedule, part, count) - self._first_draw
 
     def take(self, start: int, stop: int) -> Indices:
         """The draws at positions `start` to `stop`, or to the end of the epoch."""
@@ -121,6 +132,30 @@ def count_draws(schedule: Schedule, stop: int) -> list[int]:
                 left = (draws * node.left_weight + node.weight // 2) // node.weight
                 pending += [(node.left, left), (node.right, draws - left)]
     return counts
+
+
+def find_draw(schedule: Schedule, part: int, count: int) -> int:
+    """The inverse of `locate`: the run's draw that goes to a part which has had `count`. There must be one."""
+    origin, weights = next(entry for entry in reversed(schedule) if count_draws(schedule, entry[0])[part] <= count)
+    draw = count - count_draws(schedule, origin)[part]
+    for fork, is_left in reversed(_path(_tree_of(tuple(weights)), part)):
+        scaled, half = draw * fork.weight, fork.weight // 2
+        if is_left:
+            draw = (scaled + fork.weight - half - 1) // fork.left_weight
+        else:
+            draw = (scaled + half) // (fork.weight - fork.left_weight)
+    return origin + draw
+
+
+def _path(tree: _Fork | int, part: int) -> tuple[tuple[_Fork, bool], ...]:
+    """The forks from the root down to a part, each with whether the way goes left."""
+    pending: list[tuple[_Fork | int, tuple[tuple[_Fork, bool], ...]]] = [(tree, ())]
+    while True:
+        node, path = pending.pop()
+        if isinstance(node, _Fork):
+            pending += [(node.left, (*path, (node, True))), (node.right, (*path, (node, False)))]
+        elif node == part:
+            return path
 
 
 def _spans(schedule: Schedule, start: int, stop: int) -> Iterator[tuple[_Fork | int, int, int, int]]:

@@ -1,13 +1,15 @@
 """An epoch's flat order of draws, for each built-in sampler. All but `Listed` are computed where they are read."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import takewhile
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.sampling.keys import Indices, derive_key, digest, hash_words, uniform
-from batchwire_server.sampling.permutation import Permutation, read_laps
+from batchwire_server.sampling.permutation import Permutation, find_in_laps, read_laps
 from batchwire_server.sampling.pieces import pieces
 
 
@@ -18,6 +20,15 @@ class Order(Protocol):
 
     def at(self, positions: Indices) -> Indices:
         """The sample drawn at each position."""
+        ...
+
+
+@runtime_checkable
+class Invertible(Protocol):
+    """An order that finds a sample without computing the other draws. One that draws with replacement cannot."""
+
+    def find(self, index: int, start: int) -> Iterator[int]:
+        """The positions that draw this sample, from `start` on, in rising order."""
         ...
 
 
@@ -41,6 +52,11 @@ class Listed:
     def at(self, positions: Indices) -> Indices:
         return self.indices[positions]
 
+    def find(self, index: int, start: int) -> Iterator[int]:
+        rest = self.indices[start:]
+        for piece in pieces(len(rest)):
+            yield from (start + piece.start + np.flatnonzero(rest[piece] == index)).tolist()
+
 
 @dataclass
 class _Computed:
@@ -60,6 +76,10 @@ class Sequential(_Computed):
     def at(self, positions: Indices) -> Indices:
         return positions
 
+    def find(self, index: int, start: int) -> Iterator[int]:
+        if start <= index < self.draws:
+            yield index
+
 
 class Ranged:
     """The samples of a range, which is never listed. A negative index counts from the end of `size` samples."""
@@ -73,12 +93,23 @@ class Ranged:
     def at(self, positions: Indices) -> Indices:
         return (self._indices.start + positions * self._indices.step) % self._size
 
+    def find(self, index: int, start: int) -> Iterator[int]:
+        found = sorted(self._indices.index(one) for one in (index, index - self._size) if one in self._indices)
+        return (position for position in found if position >= start)
+
 
 class Shuffled(_Computed):
     """Uniform draws without replacement. Those past `size` come from further shuffles, as in torch."""
 
     def at(self, positions: Indices) -> Indices:
-        return read_laps(self.size, lambda lap: derive_key("lap", self.key, lap), positions)
+        return read_laps(self.size, self._key_of, positions)
+
+    def find(self, index: int, start: int) -> Iterator[int]:
+        laps = find_in_laps(self.size, self._key_of, index, start) if self.size else ()
+        return takewhile(lambda position: position < self.draws, laps)
+
+    def _key_of(self, lap: int) -> int:
+        return derive_key("lap", self.key, lap)
 
 
 class Replaced(_Computed):
@@ -97,6 +128,10 @@ class Subset(_Computed):
 
     def at(self, positions: Indices) -> Indices:
         return self._indices[self._shuffle.at(positions)]
+
+    def find(self, index: int, start: int) -> Iterator[int]:
+        positions = self._shuffle.positions_of(np.fromiter(Listed(self._indices).find(index, 0), np.int64))
+        return map(int, np.sort(positions[positions >= start]))
 
 
 class Totals:

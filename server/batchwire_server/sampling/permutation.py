@@ -1,7 +1,8 @@
 """A keyed shuffle of range(size) that can be read at any position, with no index array for large sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -30,16 +31,25 @@ class Permutation:
         """The values at `positions`, each of which must be in range(size)."""
         if self._table is not None:
             return self._table[positions]
+        return self._walk(_encrypt, positions)
+
+    def positions_of(self, values: Indices) -> Indices:
+        """The inverse of `at`."""
+        if self._table is not None:
+            return np.argsort(self._table)[values]
+        return self._walk(_decrypt, values)
+
+    def _walk(self, network: Callable[[Words, Sequence[_Round], int], Words], given: Indices) -> Indices:
         bits = (self._size - 1).bit_length()
         widths = bits // 2, bits - bits // 2  # Of the left half and the right, which change places in each round.
         rounds: list[_Round] = [partial(_mix, key, widths[at % 2]) for at, key in enumerate(self._round_keys)]
-        if len(positions) >= 1 << widths[1]:  # Then it costs less to work each round out for all its inputs.
+        if len(given) >= 1 << widths[1]:  # Then it costs less to work each round out for all its inputs.
             rounds = [mix(np.arange(1 << widths[1])).take for mix in rounds]
-        values = _encrypt(positions.astype(np.uint64), rounds, widths[1])
+        values = network(given.astype(np.uint64), rounds, widths[1])
         # Cycle walking: the network permutes the next power of two, and a value past the end goes round again.
         outside = np.flatnonzero(values >= self._size)
         while outside.size:
-            values[outside] = again = _encrypt(values[outside], rounds, widths[1])
+            values[outside] = again = network(values[outside], rounds, widths[1])
             outside = outside[again >= self._size]
         return values.astype(np.int64)
 
@@ -54,6 +64,22 @@ def _encrypt(values: Words, rounds: Sequence[_Round], right_bits: int) -> Words:
         left, right = right, left ^ mix(right.view(np.int64))
     joined: Words = (left << np.uint64(right_bits)) | right
     return joined
+
+
+def _decrypt(values: Words, rounds: Sequence[_Round], right_bits: int) -> Words:
+    left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
+    for mix in reversed(rounds):
+        left, right = right ^ mix(left.view(np.int64)), left
+    joined: Words = (left << np.uint64(right_bits)) | right
+    return joined
+
+
+def find_in_laps(size: int, key_of_lap: Callable[[int], int] | None, value: int, start: int) -> Iterator[int]:
+    """The inverse of `read_laps`: each position of a value from `start` on, without end. No key means no shuffle."""
+    for lap in count(start // size) if value < size else ():
+        offset = value if key_of_lap is None else Permutation(size, key_of_lap(lap)).positions_of(np.array([value]))[0]
+        if (position := lap * size + int(offset)) >= start:
+            yield position
 
 
 def read_laps(size: int, key_of_lap: Callable[[int], int], positions: Indices) -> Indices:

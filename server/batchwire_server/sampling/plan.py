@@ -35,6 +35,13 @@ class Draws(NamedTuple):
     repeated: int = 0
 
 
+class Holder(NamedTuple):
+    """The batch that holds a draw."""
+
+    first: int  # The position of its first draw.
+    takers: list[tuple[int, int]]  # Its step and rank, and then those of each rank that repeats it.
+
+
 class _Packed(array):  # type: ignore[type-arg]
     """Indices that read as a list does, take a fifth of its memory and no time to pickle, and unpickle as one."""
 
@@ -215,6 +222,20 @@ class Plan:
                     own = drawn[offset : offset + size]
                     yield Draws(step, position, consumed, _packed(own) if packed else own.tolist(), repeated)
                     offset += size
+
+    def holder(self, position: int) -> Holder | None:
+        """For a draw from the cursor's `cut_draw` on, on whichever rank. `None` where `drop_last` leaves it out."""
+        number, count = self._batches.holding(position), len(self._batches)
+        if number >= count:
+            return None
+        stop = (self.steps - self._cut_step) * self._ranks if self.settings.even_batches else count
+        takers = [(self._cut_step + one // self._ranks, one % self._ranks) for one in range(number, stop, count)]
+        return Holder(int(self._batches.starts(np.array([number]))[0]), takers)
+
+    @property
+    def batched_draws(self) -> int:
+        """The position after the last batch."""
+        return int(self._batches.tail[-1])
 
     def following(self, draws: Draws, count: int) -> list[int]:
         """The samples drawn after a batch, going round at the end of the epoch."""

@@ -18,7 +18,7 @@ from batchwire.errors import StateError
 from batchwire.wire.settings import MAX_COUNT
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sampling.laps import UNMIXED, Source
-from batchwire_server.sampling.mixing import count_draws, locate, near_runs
+from batchwire_server.sampling.mixing import count_draws, find_draw, locate, near_runs
 from batchwire_server.sampling.recipes import Recipe, can_draw, read_recipe
 from batchwire_server.sampling.streams.facts import Schedule
 
@@ -118,6 +118,20 @@ class RunOrder:
                 )
                 indices[places] = start + samples
         return indices
+
+    def find(self, index: int, start: int) -> Iterator[int]:
+        run, history = self._run, self._run.history
+        source, offset = next(one for one in reversed(self._starts.items()) if one[1] <= index)
+        for first, (length, schedule, sources) in run.stretches(len(self)):
+            begin, stop = max(first - history.draw, start), first - history.draw + length
+            if source not in sources or begin >= stop:
+                continue
+            part, taken, last = sources.index(source), run.taken(begin)[source], run.taken(stop)[source]
+            dealt = count_draws(schedule, history.draw + begin)[part]
+            for draw in history.sources[source].find(index - offset, taken, self._seed, run.recipe.shuffle):
+                if draw >= last:
+                    break
+                yield find_draw(schedule, part, dealt + draw - taken) - history.draw
 
     def _locate(self, least: int, positions: Indices) -> Indices:
         """For these positions: the source of each, and the count of its draws before."""

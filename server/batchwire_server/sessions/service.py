@@ -116,7 +116,7 @@ class Service:
 
     async def layout(self, dataset: Description, settings: Resolved, cursor: Cursor) -> EpochLayout:
         if dataset.stream is None:
-            return self._layout(dataset, await self._plan(dataset, settings, cursor))
+            return self._layout(dataset, await self.plan(dataset, settings, cursor))
         return self._layout(dataset, await self.streamers.open(dataset, settings, cursor))
 
     async def one_batch(
@@ -128,14 +128,14 @@ class Service:
             with self.commons.streaming(self._batcher.owner(dataset, settings)):
                 flow = await self.streamers.open(dataset, settings, cursor)
                 return await serving.one_batch(flow, step, preview), None
-        plan = await self._plan(dataset, settings, cursor)
+        plan = await self.plan(dataset, settings, cursor)
         plan.check_step(step)
         self.commons.check_room_for_stream()
         ahead = self._read_ahead(dataset, plan, step, step + 1, Encodings((), never), preview)
         async with aclosing(ahead.results()) as results:
             return bytes((await anext(results))[1]), plan.rank_steps
 
-    async def _plan(self, dataset: Description, settings: Resolved, cursor: Cursor) -> Plan:
+    async def plan(self, dataset: Description, settings: Resolved, cursor: Cursor) -> Plan:
         self._check_indexed(dataset, cursor)
         return await self.planner.plan(dataset, settings, cursor)
 
@@ -199,7 +199,7 @@ class Service:
         try:
             session.wait_for("workers")
             if dataset.stream is None:
-                plan = await self._plan(dataset, settings, cursor)
+                plan = await self.plan(dataset, settings, cursor)
                 layout = self._layout(dataset, plan)
                 read = EpochRead(dataset, self.variant, settings, layout.cursor)
                 chunks = self._planned(session, read, self._read_ahead(dataset, plan, start, stop, agreed, None), start)

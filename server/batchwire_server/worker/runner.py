@@ -130,6 +130,6 @@ class Runner:
             case jobs.ReadLengths():
                 return read_lengths(fetcher, job.indices)
             case jobs.ShowSample():
-                fetcher.begin(0)
+                fetcher.begin(job.epoch)
                 place = {"dataset": job.dataset, "index": job.index}
                 return write([preview_json(place, fetcher.sample(job.index), fetcher.pipeline, job.preview)])

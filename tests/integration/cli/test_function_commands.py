@@ -69,7 +69,7 @@ def test_a_session_is_not_shown_under_other_parameters(server):
     with http(server.url) as client:
         client.post("/v1/sessions", json={"id": "moved", "dataset": "needy", "params": {"count": 3}}).raise_for_status()
     assert "needy #1" in invoke("peek", server.url, "needy", "--session", "moved", "--param", "count=3")
-    with pytest.raises(SettingsError, match=r'now reads with params=\{"count":3\}'):
+    with pytest.raises(SettingsError, match=r'reads with params=\{"count":3\} in epoch'):
         invoke("peek", server.url, "needy", "--session", "moved", "--param", "count=4")
 
 

@@ -77,7 +77,7 @@ def test_a_failure_is_one_safe_message_and_an_exit_code(server):
     assert "BATCHWIRE_TOKEN" in run("status", server.url, "--token", "wrong").stderr
     assert run("status", f"http://127.0.0.1:{free_port()}").stderr.startswith("error: Cannot reach")
     with pytest.raises(SettingsError, match="Leave out"):
-        invoke("peek", server.url, "words", "--sample", 1, "--epoch", 2)
+        invoke("peek", server.url, "words", "--sample", 1, "--step", 2)
 
 
 def test_status_lists_sessions_with_their_errors_and_skips(server):

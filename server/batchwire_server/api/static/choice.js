@@ -9,9 +9,14 @@ export function targetOf(targets, name = "") {
   return targets.find(gives) ?? targets.filter(mayGive).sort((one, other) => other.name.length - one.name.length)[0];
 }
 
+/** How a link's session read its step. A sample is looked for as the epoch ended. */
+export const settingsOfSession = ({ session, epoch, step, sample }, signal) =>
+  get(`v1/sessions/${encodeURIComponent(session)}/settings`, { epoch, step: sample ? "" : step || 0 }, signal);
+
 /** The link's `params` and `code`. One that names only a session stands for that session's. */
-export async function variantOf({ params = "", code = "", session }) {
-  const found = session && !params && (await get(`v1/sessions/${encodeURIComponent(session)}`).catch(() => null));
+export async function variantOf(here) {
+  const { params = "", code = "", session } = here;
+  const found = session && !params && (await settingsOfSession(here).catch(() => null));
   return found ? { params: found.params_text || "{}", code: code || found.code } : { params, code };
 }
 

@@ -3,7 +3,7 @@
 // Only a person's action builds a variant or keeps it alive. What is polled are lists, which touch none.
 
 import { get, link, place } from "./api.js";
-import { showBatch } from "./batch.js";
+import { clearBatch, showBatch } from "./batch.js";
 import { build, isDefault, listing, targetOf, variantOf } from "./choice.js";
 import { showDataset, showTabs } from "./datasets.js";
 import { $, fill, visible } from "./dom.js";
@@ -34,6 +34,7 @@ async function render() {
   // Stepping through one variant's batches asks for nothing else.
   const key = JSON.stringify([target.name, asked]);
   if (shown?.key !== key || !shown.built) {
+    clearBatch();
     shown = { key, target: target.name, asked, built: null, dataset: here.dataset };
     showParameters(target, asked.params === "{}" ? "" : asked.params);
     const built = await find(target, asked, signal);
@@ -68,6 +69,7 @@ async function find(target, asked, signal) {
 function present(target, dataset) {
   shown.dataset = dataset?.name ?? shown.dataset;
   $("contents").hidden = !dataset;
+  if (!dataset) clearBatch();
   document.title = `${dataset?.name ?? target.name} · batchwire`;
   showTabs(served, target, shown.built?.datasets, shown.asked, dataset?.name ?? target.name);
   showLists();

@@ -75,7 +75,8 @@ form.onsubmit = (event) => {
   event.preventDefault();
   try {
     // A session and a version of the code belong to the parameters that are being left.
-    const { dataset = shown.target.name, session, code, ...others } = place();
+    const { dataset = shown.target.name, session, job, code, row, mark, ...others } = place();
+    if (session) delete others.rank;
     const values = entered();
     const params = values.size || !shown.target.datasets.length ? toText(values) : "";
     const target = link({ dataset, ...others, params });

@@ -1,4 +1,4 @@
-// The batch on show, as a trainer's Python and as a curl line.
+// The batch or sample on show, as a trainer's Python and as a curl line.
 
 import { hasToken } from "./api.js";
 import { $, fill } from "./dom.js";
@@ -8,33 +8,60 @@ const text = (value) => python(JSON.stringify(value));
 const word = (value) => `'${value.replaceAll("'", "'\\''")}'`;
 const address = (path) => new URL(path, location.href).href;
 
-/** Call it once the server has taken these values. `query` is that of the batch's request. */
-export function showSnippets(dataset, step, path, query) {
+const literal = (value) => python(typed("A value", JSON.stringify(value)));
+
+/**
+ * Call it once the server has taken these values. `query` is that of the batch's request, and `read` has the settings
+ * of its session, if any.
+ */
+export function showBatchSnippets(dataset, batch, path, query, read) {
+  show(program(dataset, batch, query, read), path, query);
+}
+
+/** A trainer gets only batches, so there is no Python for a sample. */
+export const showSampleSnippets = (path, query) => show("", path, query);
+
+function show(code, path, query) {
   const token = hasToken() ? ['-H "Authorization: Bearer $BATCHWIRE_TOKEN"'] : [];
   const values = Object.entries(query).map(([name, value]) => `--data-urlencode ${word(`${name}=${value}`)}`);
   fill($("curl"), ["curl -G", ...token, word(address(path)), ...values].join(" "));
-  fill($("python"), program(dataset, step, query));
+  fill($("python"), code).parentElement.hidden = !code;
+  fill($("snippets").querySelector("summary"), code ? "Python and curl" : "curl");
+  $("snippets").hidden = false;
 }
 
-function program(dataset, step, { params, code, session, epoch, ...settings }) {
-  const entries = argumentsOf(fromText(params));
+function program(dataset, batch, { params, code, session, epoch, ...settings }, read) {
+  const entries = argumentsOf(fromText(read?.params_text ?? params));
+  const { sampler, ...others } = read ? { ...read.arguments, rank: batch.rank } : settings;
+  const drawn = typeof sampler === "string" ? text(sampler) : sampler === null ? "sampler" : sampler && samplerOf(sampler);
   const given = [
     text(address(".").replace(/\/$/, "")),
     text(dataset),
     ...(entries ? [`params={${entries}}`] : []),
-    ...Object.entries(settings).map(([name, value]) => `${name}=${name === "sampler" ? text(value) : setting(value)}`),
+    ...(drawn ? [`sampler=${drawn}`] : []),
+    ...Object.entries(others).map(([name, value]) => `${name}=${setting(String(value))}`),
   ];
-  const batch = [Number(epoch) > 0 && `loader.set_epoch(${setting(epoch)})`, `batch = loader.peek(${step})`];
+  const kind = sampler?.kind && /^\w+Sampler/.exec(drawn)?.[0];
   return [
     entries.includes("Namespace(") && "from argparse import Namespace",
     entries.includes("Path(") && "from pathlib import Path",
+    kind && `from torch.utils.data import ${kind}`,
     "from batchwire import RemoteLoader",
-    code && !session && "# A new loader takes the newest code.",
+    code && "# A new loader takes the newest code.",
+    sampler === null && `# sampler must be the trainer's own: ${read.sampler}`,
     `loader = RemoteLoader(${given.join(", ")})`,
-    ...(session ? ["# Add the trainer's sampling settings to get its batches."] : batch),
+    read?.state_text ? `loader.load_state_dict(${python(typed("The state", read.state_text))})` : batch.epoch > 0 && `loader.set_epoch(${batch.epoch})`,
+    `batch = loader.peek(${batch.step})`,
   ]
     .filter(Boolean)
     .join("\n");
+}
+
+function samplerOf({ kind, size, num_samples: draws, replacement, indices, weights, index_list: list, index_range: range }) {
+  if (kind === "weighted") return `WeightedRandomSampler(${literal(weights.map(Number))}, ${draws}, replacement=${literal(replacement)})`;
+  if (kind === "random") return `RandomSampler(range(${size}), replacement=${literal(replacement)}, num_samples=${draws})`;
+  if (kind === "subset") return `SubsetRandomSampler(${literal(indices)})`;
+  return list ? literal(list) : range ? `range(${range.join(", ")})` : `SequentialSampler(range(${size}))`;
 }
 
 const setting = (value) => python(typed("A setting", value));
