@@ -11,6 +11,7 @@ from batchwire_server.sessions.jobs.job import Job, Slowness, slowest
 from batchwire_server.sessions.jobs.problems import MOST_SKIPS, Error, Skip
 from batchwire_server.sessions.jobs.rank import Rank, Rates, State
 
+LISTED_JOBS = 50
 LISTED_LOADERS = 8
 
 

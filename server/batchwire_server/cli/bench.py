@@ -37,7 +37,9 @@ def bench(
 
     urls = [one.strip() for one in url.split(",")]
     settings = {"params": read_params(param), "rank": 0, "world_size": 1, **given(SamplingFlags, options)}
-    with RemoteLoader(urls, dataset, device=device, token=token, ca=ca, retry_for=_RETRY_SECONDS, **settings) as loader:
+    with RemoteLoader(
+        urls, dataset, name="batchwire bench", device=device, token=token, ca=ca, retry_for=_RETRY_SECONDS, **settings
+    ) as loader:
         started = time.perf_counter()
         try:
             loader.peek()  # What is done only once, such as building a variant, stays out of the rates.

@@ -1,13 +1,16 @@
-"""The `status` command, which prints a server's workers, variants and sessions."""
+"""The `status` command, which prints a server's workers, variants and jobs."""
 
 import json
+from functools import partial
 from typing import Any
 
 from rich.text import Text
 
+from batchwire.errors import NotFoundError
 from batchwire.wire.params import from_text
 from batchwire_server.cli.flags import AsJson, Authority, Token, Url
 from batchwire_server.cli.parameters import listed, signature
+from batchwire_server.cli.status_jobs import print_jobs
 from batchwire_server.cli.terminal import byte_size, counted, say, table, text
 
 _RECENT = 3  # Errors, and skipped samples, printed per session. The JSON has all that the server keeps.
@@ -16,14 +19,18 @@ _HEADINGS = "session,client,dataset,rank,>epoch,>sent,>batches/s,>bytes/s,waitin
 
 
 def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority = None) -> None:
-    """Print a server's workers, variants and sessions, and whether its code is out of date."""
+    """Print a server's workers, variants and jobs, and whether its code is out of date."""
     from batchwire.transport.connection import Connection
 
     connection = Connection(url, token=token, ca=ca)
     server, sessions = (connection.json("GET", path) for path in ("/v1/server", "/v1/sessions"))
     targets = connection.json("GET", "/v1/variants") if "variants" in server else []  # Earlier releases have none.
+    try:
+        listing = connection.json("GET", "/v1/jobs")
+    except NotFoundError:  # Nor have they jobs.
+        listing = {"jobs": []}
     if as_json:
-        print(json.dumps({"server": server, "sessions": sessions, "targets": targets}))
+        print(json.dumps({"server": server, "sessions": sessions, "targets": targets, "jobs": listing["jobs"]}))
         return
     say(text(connection.url, "bold"), f"  batchwire {server['version']}")
     say(
@@ -35,9 +42,16 @@ def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority
         if target["open"] or target["variants"]:
             _print_target(target, server["code"])
     say()
-    if not sessions:
+    if listing["jobs"]:
+        print_jobs(listing, server["code"], partial(connection.json, "GET"))
+    elif sessions:
+        _print_sessions(sessions, server)
+    else:
         say("No trainer is connected.")
-        return
+
+
+def _print_sessions(sessions: list[dict[str, Any]], server: dict[str, Any]) -> None:
+    """For a server of an earlier release, which knows only what it has sent."""
     table(_HEADINGS.split(","), map(_row, sessions))
     for session in sessions:
         params, is_earlier = (

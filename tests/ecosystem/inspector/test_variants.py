@@ -132,7 +132,7 @@ def test_an_edit_shows_its_traceback_or_its_data_and_a_session_keeps_its_own(ser
         script.write_text(source.replace('"first"', '"second"'))
         shows(page, f"second {TOLD} #0")
         expect(page.locator("#code")).to_be_hidden()
-        row = page.locator("#session-list tbody tr")
+        row = page.locator(".job", has_text="training").locator(".loader")
         expect(row).to_contain_text(re.compile(r"earlier code.*rate=2\.0, size=3"))
         row.get_by_role("link").click()
         shows(page, f"first {TOLD} #5")
@@ -144,7 +144,7 @@ def test_an_edit_shows_its_traceback_or_its_data_and_a_session_keeps_its_own(ser
 def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, proxy, api):
     def polls():
         since = len(proxy.paths)
-        wait_until(lambda: page.wait_for_timeout(20) or proxy.paths[since:].count("/data/v1/sessions") >= 3)
+        wait_until(lambda: page.wait_for_timeout(20) or proxy.paths[since:].count("/data/v1/jobs") >= 3)
 
     (server.cwd / "open").touch()
     enter(page, **PARAMS)
@@ -152,7 +152,7 @@ def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, 
     expect(page.locator("#lengths")).not_to_contain_text("Counting")
     since, before = len(proxy.paths), variants(api)[-1]["idle_seconds"]
     polls()
-    assert {path.removeprefix("/data/v1/") for path in proxy.paths[since:]} == {"server", "variants", "sessions"}
+    assert {path.removeprefix("/data/v1/") for path in proxy.paths[since:]} == {"server", "variants", "jobs"}
     assert variants(api)[-1]["idle_seconds"] > before
     # Another variant, whose build never ends, takes the only room.
     other = {"name": "pair", "params": {"size": 1, "gate": "shut"}}

@@ -59,7 +59,7 @@ def test_peek_bench_and_status_follow_a_trainers_parameters(server):
     shown = re.escape(r"extra=('a\x1b', {1: None}), rate=2.0, size=3")
     assert "pair  trainers can set size (required), rate=1.0, extra=None" in output
     assert re.search(rf"^  (idle \d+ s|in use) +{shown}$", output, re.MULTILINE)
-    assert re.search(rf"^{session}\n  params +{shown}$", output, re.MULTILINE)
+    assert re.search(rf" {session} *\n(.*\n)*  params +pair.train: {shown}$", output, re.MULTILINE)
     assert has_no_controls(output)
     assert SECRET not in output + invoke("status", server.url, "--json")
     assert len(get_json(server.url, "/v1/variants")[0]["variants"]) == 1

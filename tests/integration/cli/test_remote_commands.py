@@ -80,7 +80,7 @@ def test_a_failure_is_one_safe_message_and_an_exit_code(server):
         invoke("peek", server.url, "words", "--sample", 1, "--step", 2)
 
 
-def test_status_lists_sessions_with_their_errors_and_skips(server):
+def test_status_lists_jobs_with_their_errors_and_skips(server):
     assert "No trainer is connected." in invoke("status", server.url)
     with (
         http(server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client,
@@ -95,8 +95,8 @@ def test_status_lists_sessions_with_their_errors_and_skips(server):
             if step == 20:
                 output, document = invoke("status", server.url), json.loads(invoke("status", server.url, "--json"))
                 break
-    assert re.search(r"^dirty +127.0.0.1 +skipping +0/1 +5 +2/2 .* 0 +1 +0$", output, re.MULTILINE)
-    assert re.search(r" slow .*/100,000 .* workers \d+%", output)
+    assert re.search(r"^dirty +\w+ +127.0.0.1 +skipping +1 +5 +2/2 sent .* 0 +1 +dirty *$", output, re.MULTILINE)
+    assert re.search(r" slow .*/100,000 .* \d+% +workers", output)
     assert f"skipped  sample 3 raised ValueError: unreadable {MARKUP}\\x1b" in output
     assert "error    Sample 3 of 'failing'" in output
     assert has_no_controls(output)

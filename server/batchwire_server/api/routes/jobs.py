@@ -6,13 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from batchwire_server.api.job_models import JobError, JobInfo, JobList, JobSkip, JobSkips
+from batchwire_server.api.job_models import LISTED_JOBS, JobError, JobInfo, JobList, JobSkip, JobSkips
 from batchwire_server.api.routes import CatalogDep
 from batchwire_server.sessions.jobs.reports import LoaderReport
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-
-LISTED_JOBS = 50
 
 
 class Reports(BaseModel):
@@ -48,7 +46,7 @@ async def get_job(id: str, catalog: CatalogDep) -> JobInfo:
 
 @router.get("/{id}/errors")
 async def get_errors(id: str, catalog: CatalogDep) -> list[JobError]:
-    """A job's latest errors, the oldest first."""
+    """A job's first and latest errors, in order."""
     return list(map(JobError.of, catalog.commons.board.job(id).problems.errors.values()))
 
 

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
+from batchwire_server.api.job_metrics import job_metrics
 from batchwire_server.api.models import printable
 from batchwire_server.api.routes import CatalogDep
 from batchwire_server.variants.catalog import Catalog
@@ -23,7 +24,7 @@ _PER_DATASET = {  # By the field of `Totals`.
     "samples": ("samples", "Samples in those batches."),
     "bytes": ("sent_bytes", "Bytes of those batches on the wire."),
     "shared": ("shared_batches", "Batches sent that had been computed for another job."),
-    "skipped": ("skipped_samples", "Bad samples left out of batches."),
+    "skipped": ("skipped_samples", "Bad samples left out of batches that were sent."),
     "errors": ("stream_errors", "Streams that ended in an error."),
 }
 _NOT_NUMBERS = {"version", "code", "reloads", "changed_files", "reload_error"}
@@ -108,6 +109,7 @@ class _Counters(Collector):
             waits.add_metric([dataset, "workers"], counts.workers_seconds)
             waits.add_metric([dataset, "trainer"], counts.trainer_seconds)
         yield waits
+        yield from job_metrics(commons.board)
 
 
 @router.get("/v1/server")

@@ -23,16 +23,54 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Like fill, but leaves alone what has not changed, so that a refresh loses no click, focus or selection. */
+/** Names an element among its siblings, so that `refresh` finds it again wherever it has moved. */
+export const keyed = (key, element) => ((element.dataset.key = key), element);
+
+/**
+ * Like fill, but changes what is there, so that a refresh loses no click, focus, selection, typed text or open item.
+ * Children are matched by their keys, and those that have none by tag and order.
+ */
 export function refresh(element, ...children) {
-  const fresh = [...h("div", children).childNodes];
-  if (fresh.length !== element.childNodes.length) return fill(element, fresh);
-  [...element.childNodes].forEach((old, place) => {
-    const node = fresh[place];
-    if (old.isEqualNode(node)) return;
-    if (old.cloneNode().isEqualNode(node.cloneNode())) refresh(old, [...node.childNodes]);
-    else old.replaceWith(node);
+  const known = new Map(named(element.childNodes));
+  const wanted = named(h("div", children).childNodes).map(([name, node]) => (known.has(name) ? patch(known.get(name), node) : node));
+  const kept = new Set(wanted);
+  for (const node of known.values()) if (!kept.has(node)) node.remove();
+  // Moving a node takes its focus and selection, so the one that is in use stays and the others go round it.
+  const holding = (inner) => wanted.find((node) => node.parentNode === element && node.contains(inner));
+  const fixed = holding(document.activeElement) ?? holding(getSelection().anchorNode);
+  let next = element.firstChild;
+  for (const node of wanted) {
+    if (node === next || node === fixed) next = node.nextSibling;
+    else element.insertBefore(node, next);
+  }
+  return element;
+}
+
+function named(siblings) {
+  const counts = new Map();
+  return [...siblings].map((node) => {
+    const name = `${node.nodeName} ${node.dataset?.key ?? ""}`;
+    counts.set(name, (counts.get(name) ?? 0) + 1);
+    return [`${name} ${counts.get(name)}`, node];
   });
+}
+
+const HANDLERS = ["onclick", "onsubmit", "ontoggle", "oninput", "onchange"];
+
+function patch(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else if (name === "style") old.style.cssText = fresh.style.cssText; // The security policy refuses the attribute.
+    else old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];
+  return refresh(old, [...fresh.childNodes]);
 }
 
 export const bar = (share, kind = "plain") => h(`span.bar.${kind}`, h("span", { style: { width: `${100 * share}%` } }));

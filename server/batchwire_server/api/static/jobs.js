@@ -1,115 +1,95 @@
-// The live parts: the server's state, and each trainer's.
+// The list of jobs. A job's errors, skips and single ranks are asked for apart, and only while they are on show.
 
-import { get, link } from "./api.js";
-import { $, bar, bytes, counted, fact, fill, h, percent, plural, problem, rate, refresh, visible, whole } from "./dom.js";
-import { listed } from "./literals.js";
+import { get } from "./api.js";
+import { $, counted, h, keyed, refresh, visible, whole } from "./dom.js";
+import { chart } from "./job_chart.js";
+import { loaderRow, rankTable, statePill } from "./job_loaders.js";
+import { errorList, skipList } from "./job_problems.js";
 
-const MOST_SESSIONS = 64;
-const MOST_PROBLEMS = 8;
-const IDLE_SECONDS = 10; // Small batches are sent far ahead, so a busy trainer may have no stream open for a while.
-const idle = (session) => session.idle_seconds > IDLE_SECONDS || !(session.waiting_for || session.totals.batches);
-let shownProblems = "";
+const opened = new Set(); // "ID skips" and "ID ranks".
+const parts = new Map(); // By the same names and "ID errors": { version, answer }.
+let latest = null; // { listing, newest }
 
 /** `signal` ends the requests of a poll that has taken too long. */
 export async function showJobs(newest, signal) {
-  const sessions = await get("v1/sessions", {}, signal);
-  const ordered = sessions.toSorted((one, other) => idle(one) - idle(other) || one.created - other.created);
-  const headings = ["trainer", "dataset", "sent", "throughput", "waiting for", "shared", "skipped", "errors"];
+  const listing = await get("v1/jobs", {}, signal);
+  await Promise.all(listing.jobs.map((job) => fetchParts(job, signal)));
+  const ids = new Set(listing.jobs.map((job) => job.id));
+  for (const names of [opened, parts]) for (const name of names.keys()) if (!ids.has(name.split(" ")[0])) names.delete(name);
+  latest = { listing, newest };
+  draw();
+}
+
+function fetchParts(job, signal) {
+  async function fetchPart(kind, path, version) {
+    const name = `${job.id} ${kind}`;
+    if (parts.get(name)?.version === version) return;
+    try {
+      parts.set(name, { version, answer: await get(`v1/jobs/${job.id}${path}`, {}, signal) });
+    } catch (error) {
+      if (signal?.aborted || error.mayPass) throw error; // Otherwise the job has gone since it was listed.
+    }
+  }
+  const isOpen = (kind) => opened.has(`${job.id} ${kind}`);
+  return Promise.all([
+    job.errors && fetchPart("errors", "/errors", job.errors),
+    // The last of a job's skips may be reported after their count.
+    isOpen("skips") && fetchPart("skips", "/skips", parts.get(`${job.id} skips`)?.answer.unlisted ? NaN : job.skipped),
+    isOpen("ranks") && fetchPart("ranks", "", NaN),
+  ]);
+}
+
+function draw() {
+  const { listing, newest } = latest;
+  const more = Object.values(listing.states).reduce((sum, count) => sum + count, 0) - listing.jobs.length;
   refresh(
     $("job-list"),
-    sessions.length
-      ? h(
-          "table",
-          h("thead", h("tr", headings.map((name, place) => h(place > 4 ? "th.number" : "th", name)))),
-          h("tbody", ordered.slice(0, MOST_SESSIONS).map((session) => row(session, newest))),
-        )
-      : h("p.muted", "No trainer is connected. Each RemoteLoader appears here once its loop begins."),
-    sessions.length > MOST_SESSIONS && h("p.muted", `and ${whole(sessions.length - MOST_SESSIONS)} more`),
+    listing.jobs.map((job) => keyed(job.id, card(job, newest))),
+    !listing.jobs.length && h("p.muted", "No trainer has connected. Each job appears here once its first loop begins."),
+    more > 0 && h("p.muted", `and ${counted(more, "more job")}`),
   );
-  showProblems(sessions);
 }
 
-function row(session, newest) {
-  const { settings, rates, totals, steps } = session;
-  const step = Math.max(0, session.step - 1);
-  // The variant is named even where it is the default, since the session may go on to another.
-  const variant = { params: session.params_text || "{}", code: session.code };
-  const params = visible(listed(session.params_text));
-  const last = link({ dataset: session.dataset, ...variant, session: session.id, epoch: session.epoch, step });
-  const count = (number, kind) => h(`td.number.${number ? kind : "muted"}`, whole(number));
+function card(job, newest) {
+  const part = (kind) => parts.get(`${job.id} ${kind}`)?.answer;
+  const unlisted = job.loader_count - job.loaders.length;
+  const skipped = `${whole(job.skipped)} skipped${job.reported ? "" : " in what was sent"}`;
+  const hasRanks = unlisted > 0 || job.loaders.some((loader) => loader.world_size > 1);
   return h(
-    "tr",
-    h("td", h("code", session.id), h("span.muted", ` ${visible(session.client)}`)),
+    "article.job",
     h(
-      "td",
-      session.dataset,
-      settings.world_size > 1 && h("span.muted", ` rank ${settings.rank}/${settings.world_size}`),
-      session.code !== newest && [" ", h("span.pill.warn", "earlier code")],
-      params && h("code.params.muted.clip", { title: params }, params),
+      "div.job-head",
+      h(
+        "div.line",
+        statePill(job.state),
+        h("b.job-name", visible(job.name)),
+        h("span.muted", visible(job.host), job.hosts > 1 && ` and ${counted(job.hosts - 1, "other host")}`),
+        h("span.muted", timing(job)),
+        !job.reported && keyed("sent", h("span.warn", "Has not reported: figures are of what was sent, ahead of the loop")),
+      ),
+      chart(job),
     ),
-    h(
-      "td",
-      bar(steps ? session.step / steps : 0),
-      h("a", { href: last, title: "Show the last batch sent" }, `epoch ${session.epoch}`),
-      h("span.muted", ` · ${whole(session.step)} / ${steps === null ? "?" : whole(steps)}`),
-    ),
-    h("td", fact(rate(rates.batches), "batches/s"), h("span.muted", ` · ${bytes(rates.bytes)}/s`)),
-    h("td", waiting(session)),
-    h(
-      `td.number.${totals.shared ? "good" : "muted"}`,
-      { title: "Batches that were computed for another job" },
-      whole(totals.shared),
-    ),
-    count(totals.skipped, "warn"),
-    count(totals.errors, "bad"),
+    job.loaders.map((loader) => keyed(loader.key, loaderRow(job, loader, newest))),
+    job.errors > 0 && errorList(job, part("errors") ?? []),
+    job.skipped > 0 && folded(job, "skips", h("span.pill.warn", skipped), () => skipList(job, part("skips"))),
+    hasRanks && folded(job, "ranks", h("span.muted", unlisted ? `All ${job.loader_count} loaders` : "Each rank"), () => rankTable(part("ranks"))),
   );
 }
 
-/** Over the last seconds, since the side that is waited for changes with every batch. */
-function waiting(session) {
-  if (idle(session)) return h("span.pill.muted", `idle for ${whole(session.idle_seconds)} s`);
-  const share = Math.min(1, session.rates.workers_seconds);
-  return share < 0.5
-    ? h("span.pill.good", { title: "Batches are ready, and wait for the trainer or the network." }, `the trainer · ${percent(1 - share)}`)
-    : h("span.pill.warn", { title: "More workers, or cheaper loading, would help." }, `the workers · ${percent(share)}`);
+function folded(job, kind, title, contents) {
+  const name = `${job.id} ${kind}`;
+  async function ontoggle(event) {
+    if (!event.target.open) return opened.delete(name);
+    opened.add(name);
+    await fetchParts(job).catch(() => {}); // The next poll tries again, and says what is wrong.
+    draw();
+  }
+  const body = parts.has(name) ? contents() : h("p.muted", "Loading");
+  return keyed(kind, h(`details.job-${kind}`, { ontoggle }, h("summary", title), body));
 }
 
-function showProblems(sessions) {
-  const errors = sessions
-    .flatMap((session) => session.errors.map((error) => ({ ...error, id: session.id })))
-    .sort((one, other) => other.time - one.time)
-    .slice(0, MOST_PROBLEMS);
-  // Every epoch skips the same samples again, so each is listed once.
-  const skips = new Map(
-    sessions.flatMap(({ dataset, skipped }) => skipped.map((one) => [`${dataset} ${one.index}`, { ...one, dataset }])),
-  );
-  const skipped = [...skips.values()].slice(-MOST_PROBLEMS);
-  const signature = JSON.stringify([errors, skipped]);
-  if (signature === shownProblems) return; // Drawing again would close an error that is being read.
-  shownProblems = signature;
-  fill(
-    $("job-problems"),
-    errors.map(({ time, id, message }) =>
-      h(
-        "details",
-        h(
-          "summary",
-          h("span.pill.bad", "error"),
-          h("span.muted", `${new Date(1000 * time).toLocaleTimeString()} ${id} `),
-          visible(message.split("\n")[0]),
-        ),
-        problem(message),
-      ),
-    ),
-    skipped.map(({ dataset, index, reason }) =>
-      h(
-        "p",
-        { title: reason },
-        h("span.pill.warn", "skipped"),
-        h("span.muted", `${dataset} `),
-        index < 0 ? visible(reason) : `sample ${index} ${visible(reason)}`,
-      ),
-    ),
-    skips.size > skipped.length && h("p.muted", `and ${counted(skips.size - skipped.length, "more recent skip")}`),
-  );
+function timing({ state, created, silent_seconds: silent }) {
+  if (state === "training") return `since ${new Date(1000 * created).toLocaleTimeString()}`;
+  const span = silent < 120 ? `${whole(silent)} s` : silent < 7200 ? `${whole(silent / 60)} min` : `${whole(silent / 3600)} h`;
+  return `last heard ${span} ago`;
 }

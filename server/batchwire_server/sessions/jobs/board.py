@@ -23,7 +23,7 @@ _MOST_SKIPS = 20_000  # Listed, of all jobs together.
 
 
 class Board:
-    """The list of jobs. It holds twice `max_sessions` ranks at most, and ended ones make room first."""
+    """The list of jobs. Past twice `max_sessions` ranks, ended ones make room, and only sessions add to it."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.jobs: dict[str, Job] = {}
@@ -151,6 +151,7 @@ class Board:
             launch = (report.name, report.launch) if report.launch else None
             job = self._job_for(report.name, launch, report.member, is_reported=True)
             self._by_process[report.process, report.name] = job
+            job.processes.add(report.process)
         if (earlier := self._by_session.get(report.session)) is not None:
             problems, own = earlier.problems, rank.figures.rank
             for message in [message for message, error in problems.errors.items() if error.rank == own]:
@@ -189,8 +190,8 @@ class Board:
         self._listed_skips -= len(job.problems.skips)
         for session_id in job.ranks:
             del self._by_session[session_id]
-        if job.is_reported:
-            self._by_process = {key: one for key, one in self._by_process.items() if one is not job}
+        for process in job.processes:
+            del self._by_process[process, job.name]
 
     def _drop_loaders(self, job: Job, now: float) -> None:
         counts: dict[str, int] = {}
@@ -201,8 +202,9 @@ class Board:
                     self._remove(session_id)
 
     def _ended(self, now: float) -> list[Job]:
-        """In the order of their going: the oldest first, and those with errors last."""
-        ended = [job for job in self.jobs.values() if job.has_ended(now)]
+        """In the order of their going: the oldest first, and those with errors last. A listed session may come back."""
+        unused = (job for job in self.jobs.values() if not any(rank.session for rank in job.ranks.values()))
+        ended = [job for job in unused if job.has_ended(now)]
         return sorted(ended, key=lambda job: (bool(job.problems.errors), job.heard))
 
     def _make_room(self) -> bool:

@@ -36,6 +36,7 @@ class Job:
     created: float = field(default_factory=time.time)
     ranks: dict[str, Rank] = field(default_factory=dict)  # By session.
     members: set[int] = field(default_factory=set)
+    processes: set[str] = field(default_factory=set)  # That have reported.
     problems: Problems = field(default_factory=Problems)
     history: deque[Point] = field(default_factory=lambda: deque(maxlen=HISTORY_POINTS))
     past_skipped: int = 0  # By ranks that have been dropped.

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from batchwire.wire.params import Variant
 from batchwire.wire.tracebacks import abridged
 
-MOST_ERRORS = 20  # Different ones, the latest of each job.
+MOST_ERRORS = 20  # Different ones, of each job: the first few, which tend to be the cause, and the latest.
+_FIRST_ERRORS = 5
 MOST_SKIPS = 1000  # Different samples, the first of each job.
 ERROR_CHARACTERS = 8000
 _MOST_REASONS = 10_000  # Of the whole server. Each waits only from its batch's making until a loop takes that.
@@ -57,7 +58,7 @@ class Problems:
             return
         self.errors[message] = Error(self.error_count, message, dataset, rank, time.time())
         if len(self.errors) > MOST_ERRORS:
-            del self.errors[next(iter(self.errors))]
+            del self.errors[list(self.errors)[_FIRST_ERRORS]]
 
     def add_failure(self, message: str, dataset: str, rank: int) -> None:
         """A trainer's own account, unless it only repeats the error that a stream of this server gave it."""

@@ -1,0 +1,34 @@
+// A job's recent throughput and waiting, as a small chart. Both start from zero, and waiting ends at all of the time.
+
+import { h, percent, rate, whole } from "./dom.js";
+
+const [WIDTH, HEIGHT] = [160, 30];
+
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+export function chart({ history, reported }) {
+  if (history.length < 2) return null;
+  const [start, end] = [history[0][0], history.at(-1)[0]];
+  const peak = Math.max(...history.map(([, samples]) => samples));
+  const points = (share) =>
+    history.map((point) => `${(WIDTH * (point[0] - start)) / (end - start || 1)},${HEIGHT - 1 - (HEIGHT - 2) * share(point)}`).join(" ");
+  const waited = Math.max(...history.map(([, , share]) => share));
+  const throughput = `up to ${rate(peak)} samples/s${reported ? "" : " sent"}`;
+  const waiting = `waiting, up to ${percent(waited)}`;
+  return h(
+    "figure.job-chart",
+    h("figcaption", h("span.throughput", throughput), reported && h("span.warn", waiting)),
+    svg(
+      "svg",
+      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, width: WIDTH, height: HEIGHT, role: "img", "aria-label": throughput },
+      ...(reported ? [svg("polygon", { points: `0,${HEIGHT} ${points(([, , share]) => share)} ${WIDTH},${HEIGHT}` })] : []),
+      svg("polyline", { points: points(([, samples]) => samples / (peak || 1)) }),
+    ),
+    h("span.muted", `${whole(end - start)} s`),
+  );
+}
