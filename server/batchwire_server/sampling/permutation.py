@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 
 from batchwire_server.sampling.keys import Indices, Words, derive_key, hash_words
+from batchwire_server.sampling.pieces import check_wanted
 
 # A Feistel network over a few bits reaches only some permutations, so small sizes sort random words instead.
 _TABLE_SIZE = 4096
@@ -77,6 +78,7 @@ def _decrypt(values: Words, rounds: Sequence[_Round], right_bits: int) -> Words:
 def find_in_laps(size: int, key_of_lap: Callable[[int], int] | None, value: int, start: int) -> Iterator[int]:
     """The inverse of `read_laps`: each position of a value from `start` on, without end. No key means no shuffle."""
     for lap in count(start // size) if value < size else ():
+        check_wanted()
         offset = value if key_of_lap is None else Permutation(size, key_of_lap(lap)).positions_of(np.array([value]))[0]
         if (position := lap * size + int(offset)) >= start:
             yield position

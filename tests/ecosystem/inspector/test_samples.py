@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
-from batchwire import RemoteLoader
+from batchwire import RemoteLoader, StateError
 from tests.support import http
 from tests.support.apps import looked_up
 from tests.support.browser import CHROMIUM, FLAGS, OTHER_HOST, TOKEN, visiting
@@ -199,6 +199,17 @@ def test_a_sessions_snippet_gives_its_batch_in_each_epochs_variant(server, proxy
     go(page, **job_link(server, "streamed", epoch=0, step=4))
     expect(page.locator("#python")).to_contain_text("peek(4)")
     assert torch.equal(run_snippet(page, server, proxy), batches[4])
+
+
+def test_a_snippet_asks_for_a_sampler_that_is_too_long_to_write_out_and_checks_it(server, proxy, visit, loader):
+    indices = [index * 7 % 24 for index in range(5000)]
+    drawn(loader("scaled", sampler=indices, name="long"), 1)
+    page = visit(link(**job_link(server, "long", epoch=0, step=9)))
+    lists(page, indices[36:40])
+    expect(page.locator("#batch h2")).to_be_in_viewport()
+    assert run_snippet(page, server, proxy, sampler=indices).tolist() == indices[36:40]
+    with pytest.raises(StateError, match="sampler"):
+        run_snippet(page, server, proxy, sampler=indices[::-1])
 
 
 def test_nothing_of_the_last_batch_is_live_while_the_next_loads(visit):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import defaultdict
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire.wire.settings import Cursor, SamplerSpec, Sampling
+from batchwire.wire.settings import Batching, Cursor, SamplerSpec, Sampling
 from batchwire_server.sampling.laps import UNMIXED, Source
 from batchwire_server.sampling.orders import Replaced
 from batchwire_server.sampling.permutation import Permutation
@@ -132,6 +133,13 @@ def test_a_search_that_is_cut_says_where_and_goes_on_from_there(sampler, monkeyp
         positions, rests = positions + found, [*rests, rest]
     assert positions == np.flatnonzero(drawn == index).tolist()
     assert len(rests) > 3
+
+
+def test_repeats_count_towards_the_bound_on_an_answer():
+    (plan,) = Case("laps", 1).plans(Cursor())
+    resolved = replace(plan.settings, cut=Batching(batch_size=1, world_size=3000))
+    found = asyncio.run(find_steps(Plan(plan.epoch, resolved, Cursor()), 0))
+    assert (len(found.rows), found.rest) == (1200, 2)  # Each of the five draws is on 600 ranks.
 
 
 def test_a_scan_runs_off_the_event_loop_and_ends_with_its_caller():

@@ -112,7 +112,8 @@ async def get_session_settings(
 ) -> SessionSettings:
     """The variant and the loader's arguments with which a session read a step. Default: its latest."""
     read = catalog.commons.epoch_read(id, epoch, step)
-    arguments, state = read_arguments(read), needed_state(read)
+    arguments = read_arguments(read)
+    state = needed_state(read, checks_sampler=arguments.get("sampler", "") is None)
     return SessionSettings(
         dataset=read.dataset.name,
         epoch=read.cursor.epoch,

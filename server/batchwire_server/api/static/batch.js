@@ -15,6 +15,7 @@ const PARTS = ["batch-samples", "batch-fields"]; // They stay, dimmed, while ano
 let loading = null;
 let current = null; // The link's values.
 let shown = null; // The dataset.
+let revealed = null;
 
 export function showBatch(dataset, variant, here) {
   const { batch_size: size, shuffle, sampler } = dataset.defaults;
@@ -32,6 +33,14 @@ export function showBatch(dataset, variant, here) {
   $("batch").inert = false;
   fillForm(dataset, values);
   load();
+  reveal(values);
+}
+
+/** A link to a sample or into a job is followed far from this card's heading. Another rank's line is already in it. */
+function reveal({ dataset, sample, session, job, epoch, step }) {
+  const [before, { top }] = [revealed, $("batch").getBoundingClientRect()];
+  revealed = (sample || session) && link({ dataset, sample, of: job ?? session, epoch, step });
+  if (revealed && revealed !== before && (top < 0 || top > innerHeight / 2)) $("batch").scrollIntoView();
 }
 
 /** For when another dataset or variant begins to load. Nothing of the last can then be read or used. */
@@ -124,7 +133,7 @@ async function loadBatch({ values, read, job, lost, worldSize, rank }, signal) {
 
 /** The link's row, unless that holds another sample than the link says. */
 function rowOf({ indices }, { row, mark }) {
-  if (row in indices && [undefined, String(indices[row])].includes(mark)) return Number(row);
+  if (/^\d+$/.test(row) && row < indices.length && [undefined, String(indices[row])].includes(mark)) return Number(row);
   const found = indices.findIndex((index) => String(index) === mark);
   return found < 0 ? undefined : found;
 }
@@ -150,7 +159,7 @@ async function loadSample({ values, job, lost, worldSize }, signal) {
   fill(
     $("batch-facts"),
     h("span", `of ${whole(shown.size)}`),
-    h("span", `a ${visible(found.type)}, before collation`),
+    h("span", h("code", visible(found.type)), " before collation"),
     h("span", "Any random augmentation is drawn anew, and is not a batch's."),
   );
   pointArrows("sample", found.index, shown.size);

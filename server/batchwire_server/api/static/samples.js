@@ -32,7 +32,7 @@ export async function showSteps(box, { epoch, hasRanks, ask, stepLink, notes }) 
   const list = (found) => folded(found.size, FIRST_STEPS, (most) => [...found.values()].slice(0, most).map(anchor));
 
   async function search(from) {
-    const answer = await ask(from).catch((error) => void box.replaceChildren(error.name === "AbortError" ? "" : problem(error.message)));
+    const answer = await ask(from).catch((error) => void fill(box, from && [...box.children], problem(error.message)));
     if (!answer) return;
     for (const one of answer.steps) steps.set(`${one.step} ${one.rank} ${one.row}`, one);
     for (const one of answer.skipped ?? []) skipped.set(`${one.step} ${one.rank}`, one);

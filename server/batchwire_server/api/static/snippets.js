@@ -30,7 +30,8 @@ function show(code, path, query) {
   $("snippets").hidden = false;
 }
 
-function program(dataset, batch, { params, code, session, epoch, ...settings }, read) {
+function program(dataset, batch, { params, code, epoch, ...query }, read) {
+  const settings = Object.fromEntries(Object.entries(query).filter(([name]) => name in $("settings").elements));
   const entries = argumentsOf(fromText(read?.params_text ?? params));
   const { sampler, ...others } = read ? { ...read.arguments, rank: batch.rank } : settings;
   const drawn = typeof sampler === "string" ? text(sampler) : sampler === null ? "sampler" : sampler && samplerOf(sampler);

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from batchwire.errors import DataError, SettingsError
+from batchwire.errors import BatchwireError, DataError, SettingsError
 from batchwire.wire.params import pack_params, to_text
 from batchwire_server.cli.flags import AsJson, Authority, Dataset, SamplingFlags, Token, Url, flags_from, given
 from batchwire_server.cli.parameters import Param, read_params
 from batchwire_server.cli.peek.asking import Asking
 from batchwire_server.cli.peek.fields import print_fields
-from batchwire_server.cli.peek.places import print_batch, print_steps
+from batchwire_server.cli.peek.places import a_type, print_batch, print_steps
 from batchwire_server.cli.peek.ranks import ask_ranks, print_ranks
 from batchwire_server.cli.peek.states import Saved, read_saved
 from batchwire_server.cli.terminal import say, text
@@ -116,15 +116,15 @@ def _sample(asking: Asking, index: int, from_draw: int | None, preview: dict[str
             print_steps(asking.steps(index, from_draw), epoch)
         raise
     if rows is not None:
-        say(text(document["dataset"], "bold"), f"  sample {index}: a {document['type']}")
+        say(text(document["dataset"], "bold"), f"  sample {index}: {a_type(document)}")
         print_fields(document, rows)
         say()
     try:
         found = asking.steps(index, from_draw)
-    except SettingsError as error:
+    except BatchwireError as error:
         if asking.query.keys() - {"params"}:
             raise
-        found = {"steps_error": str(error)}  # Only the sample was asked for, which a released server has too.
+        found = {"steps_error": str(error)}  # Only the sample was asked for, and a released server has no steps.
     if rows is None:
         print(json.dumps(document | found))
     elif "steps" in found:

@@ -13,6 +13,10 @@ def listed(indices: list[int], most: int) -> str:
     return " ".join(map(str, indices[:most])) + f" and {len(indices) - most:,} more" * (len(indices) > most)
 
 
+def a_type(document: Document) -> str:
+    return f"{'an' if document['type'][:1].lower() in 'aeio' else 'a'} {document['type']}"
+
+
 def place_of(batch: Document) -> str:
     return f"epoch {batch['epoch']}, step {batch['step']}" + (
         "" if batch["steps"] is None else f" of {batch['steps']:,}"
@@ -21,7 +25,7 @@ def place_of(batch: Document) -> str:
 
 def print_batch(batch: Document) -> None:
     rank = f", rank {batch['rank']} of {ranks:,}" if (ranks := batch.get("world_size", 1)) > 1 else ""
-    contents = f"a {batch['type']} of {counted(len(batch['indices']), 'sample')}"
+    contents = f"{a_type(batch)} of {counted(len(batch['indices']), 'sample')}"
     say(text(batch["dataset"], "bold"), f"  {place_of(batch)}{rank}: {contents}")
     if batch.get("assumed"):
         say(text(f"assumed: {ASSUMED}", "yellow"))

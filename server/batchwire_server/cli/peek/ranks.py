@@ -29,14 +29,17 @@ def ask_ranks(asking: Asking, step: int, **options: Any) -> list[Document]:
         threads.shutdown(wait=False, cancel_futures=True)
     if isinstance(found[0], Exception) and all(isinstance(one, Exception) for one in found):
         raise found[0]
-    return [{"rank": rank, "error": str(one)} if isinstance(one, Exception) else one for rank, one in enumerate(found)]
+    return [
+        {"rank": rank, "error": str(one)} if isinstance(one, Exception) else one | {"rank": rank}
+        for rank, one in enumerate(found)
+    ]
 
 
 def print_ranks(ranks: list[Document]) -> None:
     first = next(one for one in ranks if "error" not in one)
     say(text(first["dataset"], "bold"), f"  {place_of(first)}, on {counted(len(ranks), 'rank')}")
     say()
-    what = "draws" if first["streamed"] else "indices"
+    what = "draws" if first.get("streamed") else "indices"
     table([">rank", ">samples", ">padding", ">NaNs", what, "notes"], map(_row, ranks))
     say()
     if any(one.get("assumed") for one in ranks):
@@ -49,7 +52,7 @@ def _row(batch: Document) -> list[object]:
         return [batch["rank"], "", "", "", "", text(batch["error"].partition("\n")[0][:200], "red")]
     nans = sum(field.get("nans", 0) for field in batch["fields"].values())
     notes = [
-        "assumed" * batch["assumed"],
+        "assumed" * batch.get("assumed", False),
         f"skipped {listed(batch['skipped'], _MOST_INDICES)}" * bool(batch["skipped"]),
         f"{batch['repeated']:,} repeated" * bool(batch["repeated"]),
     ]

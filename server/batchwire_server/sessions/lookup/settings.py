@@ -52,11 +52,14 @@ def read_arguments(read: EpochRead) -> dict[str, Any]:
     }
 
 
-def needed_state(read: EpochRead) -> dict[str, Any] | None:
-    """A state from which a new loader gives this epoch's batches, where the arguments alone give others."""
+def needed_state(read: EpochRead, checks_sampler: bool) -> dict[str, Any] | None:
+    """A state from which a new loader gives this epoch's batches, where the arguments alone give others.
+
+    With `checks_sampler` there always is one, so that a loader with another sampler is refused.
+    """
     cursor, sampler = replace(read.cursor, fingerprint=read.dataset.fingerprint), read.settings.sampler.name
     if read.dataset.stream is None:
-        if not (cursor.cut_step or split_history(sampler)[1]):
+        if not (checks_sampler or cursor.cut_step or split_history(sampler)[1]):
             return None
         cursor = replace(cursor, sampler=sampler, step=cursor.cut_step, consumed=cursor.cut_draw)
     elif cursor.place is None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from batchwire.errors import DataError
 from batchwire_server.sampling.pieces import check_wanted
 from batchwire_server.sampling.plan import Holder, Plan
-from batchwire_server.sessions.lookup.search import find_draws
+from batchwire_server.sessions.lookup.search import MOST_FOUND, find_draws
 from batchwire_server.sessions.planning.threads import in_thread
 
 MOST_MADE = 16  # Batches that are made for one answer.
@@ -44,9 +44,11 @@ async def find_steps(plan: Plan, index: int, start: int = 0, make: MakeBatch | N
     """On all ranks, from the draw `start` on. `make` is for a dataset that skips bad samples."""
     positions, rest = await find_draws(plan.epoch.order, index, max(start, plan.cursor.cut_draw))
     holders = await in_thread(len(positions), _holders, plan, positions)
-    found = Whereabouts(dropped=holders.count(None), rest=rest)
+    found = Whereabouts(
+        dropped=holders.count(None), rest=positions[len(holders)] if positions[len(holders) :] else rest
+    )
     planned: dict[tuple[int, int], list[int]] = {}
-    for position, holder in zip(positions, holders, strict=True):
+    for position, holder in zip(positions, holders, strict=False):
         for taker in holder.takers if holder else ():
             planned.setdefault(taker, []).append(position - (holder.first if holder else 0))
     if make is None:
@@ -67,10 +69,13 @@ async def find_steps(plan: Plan, index: int, start: int = 0, make: MakeBatch | N
 
 
 def _holders(plan: Plan, positions: list[int]) -> list[Holder | None]:
-    holders = []
+    """Of the first positions. It stops at `MOST_FOUND` places, since thousands of ranks may repeat one batch."""
+    holders, places = [], 0
     for position in positions:
         check_wanted()
-        holders.append(plan.holder(position))
+        holders.append(holder := plan.holder(position))
+        if (places := places + (len(holder.takers) if holder else 0)) >= MOST_FOUND:
+            break
     return holders
 
 
