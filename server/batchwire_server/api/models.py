@@ -85,6 +85,24 @@ class PreviewQuery(_Strict, VariantQuery):
 
     limit: int = Field(4096, ge=1, le=2**22, description="The most values shown of each field, in JSON.")
     rich: bool = Field(False, description="Adds decoded tokens and thumbnails, in JSON.")
+    first_row: Count = Field(0, description="The first sample whose pictures and own fields are shown.")
+    only_row: Count | None = Field(None, description="Shows those of this sample alone, with larger pictures.")
+    first_field: Count = Field(0, description="Passes over this many fields: an earlier answer's `next_field`.")
+    field: str | None = Field(None, description="Shows only the field with this path.")
+    window: str | None = Field(
+        None,
+        pattern=r"^[0-9]{0,18}:[0-9]{0,18}(,[0-9]{0,18}:[0-9]{0,18}){0,63}$",
+        description="The part of `field` that is shown, as slices of its first dimensions, such as `25:26,0:40`.",
+    )
+    skip_nonfinite: Count = Field(0, description="The NaNs, and the infinities, whose places are not listed.")
+
+    def preview(self) -> Preview:
+        if self.window is not None and self.field is None:
+            raise SettingsError("window is a part of one field. Name it with field.")
+        slices = [part.split(":") for part in self.window.split(",")] if self.window else []
+        window = tuple((int(start or 0), int(stop) if stop else None) for start, stop in slices)
+        same = {one.name: getattr(self, one.name) for one in dataclasses.fields(Preview)}
+        return Preview(**same | {"window": window})
 
     def preview(self) -> Preview:
         return Preview(self.limit, self.rich)

@@ -1,7 +1,7 @@
 """Tokenizers, which take many rows at a time: UTF-8 bytes, or one of Hugging Face's."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Protocol
@@ -105,6 +105,10 @@ class ByteEncoder:
                 pieces += [character] + [""] * (len(character.encode()) - 1)
         return pieces
 
+    def convert_tokens_to_string(self, pieces: list[str]) -> str:
+        """Running text from what `decode` gave. The name is that of transformers' tokenizers."""
+        return "".join(pieces)
+
     def _pair(self, first: bytes, second: bytes) -> bytes:
         if self._max_length is not None:
             # The longer text gives way first, as it does in tokenizers.
@@ -191,6 +195,11 @@ class HuggingFaceEncoder:
 
     def decode(self, ids: list[int]) -> list[str]:
         return [(self._tokenizer.id_to_token(each) if 0 <= each < 2**32 else None) or f"<{each}>" for each in ids]
+
+    @property
+    def convert_tokens_to_string(self) -> Callable[[list[str]], str] | None:
+        """As `ByteEncoder`'s, if the tokenizer says how."""
+        return getattr(self._tokenizer.decoder, "decode", None)
 
     def _spaced(self, word: str) -> str:
         """The first word too, as with `add_prefix_space=True`, which word lists need in transformers."""

@@ -86,6 +86,13 @@ class Preview:
 
     limit: int  # The most values shown of each field.
     rich: bool = False  # Adds decoded tokens and thumbnails.
+    # The part that is shown, as in `api.models.PreviewQuery`.
+    first_row: int = 0
+    only_row: int | None = None
+    first_field: int = 0
+    field: str | None = None
+    window: tuple[tuple[int, int | None], ...] = ()
+    skip_nonfinite: int = 0
 
 
 @dataclass

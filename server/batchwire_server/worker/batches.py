@@ -118,9 +118,9 @@ def _collated(
         if made is None:
             result.needs_substitutes = True
             return
-        batch, indices, skipped, repeated = made
+        batch, samples, indices, skipped, repeated = made
         header = batch_entries(draws.step, draws.consumed, indices, [index for index, _ in skipped], repeated)
-        pieces = _encode(fetcher, job, draws, header, batch, max_bytes, palettes, bundler)
+        pieces = _encode(fetcher, job, draws, header, batch, samples, max_bytes, palettes, bundler)
         if skipped:
             result.skipped += skipped
             result.shortened.add(draws.step)
@@ -129,8 +129,11 @@ def _collated(
 
 def _load(
     fetcher: Fetcher, job: MakeBatches, draws: Draws, is_first: bool, reserve: Reserve | None
-) -> tuple[Any, list[int], list[tuple[int, str]], int] | None:
-    """The batch, its indices, those skipped, and how many are repeats. `None` where it needs substitutes."""
+) -> tuple[Any, Sequence[Any], list[int], list[tuple[int, str]], int] | None:
+    """The batch, its samples for a preview, its indices, those skipped, and how many are repeats.
+
+    `None` where it needs substitutes.
+    """
     with ImageRows(len(draws.indices), reserve):
         samples, indices, skipped = fetcher.fetch(draws.indices)
         repeated = min(draws.repeated, len(indices))
@@ -139,7 +142,9 @@ def _load(
                 return None
             samples, indices = _first_loadable(fetcher, job, draws, *skipped[0])
             repeated = 1
-        return fetcher.collate(samples, indices, reserve), indices, skipped, repeated
+        # A copy, since a collate function may sort its list.
+        kept = list(samples) if job.preview and isinstance(samples, list | tuple) else ()
+        return fetcher.collate(samples, indices, reserve), kept, indices, skipped, repeated
 
 
 def _unsendable(job: MakeBatches, draws: Draws, error: BatchwireError) -> BatchwireError:
@@ -153,6 +158,7 @@ def _encode(
     draws: Draws,
     header: dict[str, Any],
     batch: Any,
+    samples: Sequence[Any],
     max_bytes: int,
     palettes: Palettes | None,
     bundler: Bundler | None,
@@ -160,7 +166,7 @@ def _encode(
     try:
         if job.preview is not None:
             place = {"dataset": job.dataset, "epoch": job.epoch, "skipped": [], "repeated": 0, **header}
-            return [preview_json(place, batch, fetcher.pipeline, job.preview)]
+            return [preview_json(place, batch, fetcher.pipeline, job.preview, samples)]
         return encode_batch(batch, header, job.encodings, max_bytes, palettes, bundler)
     except BatchwireError as error:
         raise _unsendable(job, draws, error) from None

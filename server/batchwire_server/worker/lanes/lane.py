@@ -156,8 +156,9 @@ class Lane:
             samples, skipped = self._load(items, first)
             if not samples or not collates:
                 return (), skipped
-            batch = samples if spec.part is not None else self._pass.collate(samples, what)
-            return () if is_dry else self._encode(batch, len(samples), what), skipped
+            # A copy, since a collate function may sort its list.
+            batch = samples if spec.part is not None else self._pass.collate(list(samples), what)
+            return () if is_dry else self._encode(batch, samples, what), skipped
 
     def _load(self, items: list[Any], first: int) -> tuple[list[Any], list[tuple[int, str]]]:
         samples, skipped, user = [], [], self._pass.user
@@ -181,14 +182,14 @@ class Lane:
                 )
         return samples, skipped
 
-    def _encode(self, batch: Any, size: int, what: str) -> Sequence[Piece]:
+    def _encode(self, batch: Any, samples: list[Any], what: str) -> Sequence[Piece]:
         spec = self._spec
         try:
             if spec.part is not None:
                 return [pickle.dumps([pickle.dumps(sample) for sample in batch])]
             if spec.preview is not None:
-                place = {"dataset": spec.dataset, "epoch": spec.epoch, "indices": [0] * size}
-                return [preview_json(place, batch, self._pass.pipeline, spec.preview)]
+                place = {"dataset": spec.dataset, "epoch": spec.epoch, "indices": [0] * len(samples)}
+                return [preview_json(place, batch, self._pass.pipeline, spec.preview, samples)]
             return encode_batch(batch, {}, spec.encodings, self._max_bytes, self._palettes)
         except BatchwireError as error:
             kind = CollationError if isinstance(error, DataError) else type(error)

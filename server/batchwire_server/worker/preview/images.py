@@ -1,23 +1,23 @@
-"""Tensors that hold pictures, as thumbnails."""
+"""Pixels and masks as small image files."""
 
 import base64
+import colorsys
 import io
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from batchwire.wire.codec.arrays import Array
-from batchwire.wire.codec.fields import as_array
-from batchwire.wire.codec.types.registry import kind_of
 
-_SIDE = 128  # Pixels along a thumbnail's longer side.
 _SMALLEST = 8  # Pixels along a side. Anything thinner is more likely boxes or coordinates.
 _CHANNELS = (1, 3, 4)
-_MASKS = 16  # The most that are shown of one field.
+_LARGEST_PNG = 64  # Pixels along a side. A larger picture is a JPEG.
+# Hues a golden angle apart, so that classes with close numbers look different. 0 is the background, and is clear.
+_HUES = [colorsys.hsv_to_rgb(number * 0.381966 % 1, 0.85, 1) for number in range(255)]
+_PALETTE = bytes([0, 0, 0, *(round(255 * part) for colour in _HUES for part in colour)])
 
 
-def as_pictures(values: Array, stacked: bool) -> Array | None:
+def as_pictures(values: Array, stacked: bool, smallest: int = _SMALLEST) -> Array | None:
     """A view as (pictures, height, width, channels). `stacked` says that the first dimension counts samples."""
     if values.dtype.kind not in "biuf" or not values.size:
         return None
@@ -27,46 +27,55 @@ def as_pictures(values: Array, stacked: bool) -> Array | None:
         values = values[..., None]
     elif values.ndim == 4 and values.shape[1] in _CHANNELS:
         values = values.transpose(0, 2, 3, 1)
-    fits = values.ndim == 4 and values.shape[3] in _CHANNELS and min(values.shape[1:3]) >= _SMALLEST
+    fits = values.ndim == 4 and values.shape[3] in _CHANNELS and min(values.shape[1:3]) >= smallest
     return values if fits else None
 
 
-def known_pictures(leaf: Any) -> Array | None:
-    """As `as_pictures`, for a Pillow image or a torchvision `Mask`, whose class says what it is."""
-    tag = getattr(kind_of(leaf), "tag", None)
-    if tag == "PIL" and min(leaf.size):
-        is_shown_as_it_is = leaf.mode in ("L", "RGB", "I", "F") or leaf.mode.startswith("I;")
-        with suppress(ValueError):  # Pillow cannot convert every mode.
-            values = np.asarray(leaf if is_shown_as_it_is else leaf.convert("RGBA"))
-            return np.atleast_3d(values)[None]
-    if tag == "tv_tensor" and type(leaf).__name__ == "Mask" and leaf.ndim > 1 and leaf.numel():
-        # As floats, which are stretched to fit: class ids would all look black as bytes.
-        mask = as_array(leaf)
-        return None if mask is None else mask.reshape(-1, *mask.shape[-2:], 1)[:_MASKS].astype(np.float32)
-    return None
-
-
-def thumbnails(pictures: Array) -> list[str]:
-    """As data URLs. Bytes and floats from 0 to 1 are shown as they are, and other ranges are stretched to fit."""
+def thumbnails(pictures: list[Array], side: int) -> tuple[list[str], bool]:
+    """Data URLs, and whether the values were stretched to fit: all but bytes and floats from 0 to 1 are."""
     from PIL import Image
 
-    stride = max(1, max(pictures.shape[1:3]) // (2 * _SIDE))
-    pixels = pictures[:, ::stride, ::stride, :3]
+    stride = max(1, max(pictures[0].shape[:2]) // (2 * side))
+    pixels, is_stretched = _as_bytes(np.stack([picture[::stride, ::stride, :3] for picture in pictures]))
     urls = []
-    for picture in pixels if pixels.dtype == np.uint8 else _as_bytes(pixels):
+    for picture in pixels:
         image = Image.fromarray(np.ascontiguousarray(picture[..., 0] if picture.shape[2] == 1 else picture))
-        image.thumbnail((_SIDE, _SIDE))
-        kind, file = "png" if max(image.size) <= _SIDE // 2 else "jpeg", io.BytesIO()
-        image.save(file, kind, quality=85)
-        urls.append(f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")
-    return urls
+        image.thumbnail((side, side))
+        urls.append(_url(image, "png" if max(image.size) <= _LARGEST_PNG else "jpeg", quality=85))
+    return urls, is_stretched
 
 
-def _as_bytes(pixels: Array) -> Array:
+def mask_thumbnail(planes: Array, side: int) -> str:
+    """One plane is a map of classes, and several are one object each. Each class or object gets a colour."""
+    from PIL import Image
+
+    height, width = planes.shape[1:]
+    scale = min(1, side / max(height, width))
+    rows, columns = (_centres(extent, max(1, round(extent * scale))) for extent in (height, width))
+    small = np.nan_to_num(planes[:, rows[:, None], columns], posinf=0, neginf=0).astype(np.int64)
+    numbers = small[0] if len(small) == 1 else ((small != 0) * np.arange(1, len(small) + 1)[:, None, None]).max(0)
+    image = Image.fromarray(np.where(numbers == 0, 0, (numbers - 1) % 255 + 1).astype(np.uint8))
+    image.putpalette(_PALETTE)
+    return _url(image, "png", transparency=0)
+
+
+def _centres(extent: int, count: int) -> Array:
+    return ((np.arange(count) + 0.5) * extent / count).astype(np.int64)
+
+
+def _url(image: Any, kind: str, **options: int) -> str:
+    image.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _as_bytes(pixels: Array) -> tuple[Array, bool]:
+    if pixels.dtype == np.uint8 and pixels.max() > 1:  # Bytes of only 0 and 1 would all look black.
+        return pixels, False
     values = pixels.astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
     if low >= 0 and high <= 1:
         low, high = 0, 1
     with np.errstate(all="ignore"):
-        return np.nan_to_num((values - low) / (high - low or 1) * 255).clip(0, 255).round().astype(np.uint8)
+        scaled = np.nan_to_num((values - low) / (high - low or 1) * 255).clip(0, 255).round().astype(np.uint8)
+    return scaled, (low, high) != (0, 1)
