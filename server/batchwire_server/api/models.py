@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from batchwire.errors import SettingsError
 from batchwire.wire import fingerprints
 from batchwire.wire.frames import BUNDLES, ENCODINGS, PALETTE, PALETTE_STANDBY, RAGGED
 from batchwire.wire.params import Variant, from_text, to_text

@@ -175,6 +175,22 @@ class CountLabels:
 
 
 @dataclass(frozen=True)
+class NameLength:
+    """The job that gives what `ReadLengths` would measure, by the first of these samples that loads."""
+
+    dataset: str
+    indices: range
+
+
+class Measured(NamedTuple):
+    """The result of `NameLength`."""
+
+    field: str | None = None  # None where the pipeline has a function for it.
+    guess: bool = False  # Whether it is only the first sequence of numbers.
+    dimensions: int = 1
+
+
+@dataclass(frozen=True)
 class ReadLengths:
     """The job that gives the lengths of the samples in a range, or of as many of the first as it has time for."""
 
@@ -246,6 +262,7 @@ Job = (
     | RunSampler
     | ReadLabels
     | CountLabels
+    | NameLength
     | ReadLengths
     | NameEarlier
     | ReadChunks
@@ -272,7 +289,7 @@ def name_job(job: Job) -> str:
         return f"sample {job.index} of {job.dataset!r}"
     if isinstance(job, ReadLengths):
         return f"the lengths of samples {job.indices.start} to {job.indices[-1]} of {job.dataset!r}"
-    if isinstance(job, Describe | NameEarlier):
+    if isinstance(job, Describe | NameEarlier | NameLength):
         return f"the first samples of {job.dataset!r}"
     subject = "labels" if isinstance(job, ReadLabels | CountLabels) else "sampler"
     return f"the {subject} of {job.dataset!r}"

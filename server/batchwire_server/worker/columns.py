@@ -9,6 +9,8 @@ import numpy as np
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.fields import flatten
 from batchwire_server.collate.conventions import is_token_ids
+from batchwire_server.collate.padding import PadCollate, pad_collate
+from batchwire_server.ipc.jobs import Measured
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.keys import Indices
 
@@ -58,14 +60,41 @@ def _token_count(ids: Any) -> int:
 
 
 def _length(dataset: str, sample: Any) -> int:
-    """That of the longest `input_ids` field, or else of the first sequence."""
+    fields, are_ids = _measured(dataset, sample)
+    return max(map(_token_count if are_ids else len, fields.values()))
+
+
+def _measured(dataset: str, sample: Any) -> tuple[dict[str, Any], bool]:
+    """The `input_ids` fields, of which the longest counts, or else the first sequence, and which of the two."""
     leaves = list(flatten(sample))
-    if isinstance(sample, Mapping) and (ids := [leaf for path, leaf in leaves if is_token_ids(path)]):
-        return max(map(_token_count, ids))
-    for _, leaf in leaves:
+    if isinstance(sample, Mapping) and (ids := {path: leaf for path, leaf in leaves if is_token_ids(path)}):
+        return ids, True
+    for path, leaf in leaves:
         if getattr(leaf, "ndim", 0) or (isinstance(leaf, list | tuple) and not any(isinstance(x, str) for x in leaf)):
-            return len(leaf)
+            return {path: leaf}, False
     raise SettingsError(
         f"The samples of {dataset!r} hold no sequence of numbers to take a length from. "
         "Serve Pipeline(..., lengths=...) with their lengths, or with a function that measures one."
     )
+
+
+def name_length(fetcher: Fetcher, indices: range) -> Measured:
+    """Refuses samples whose first sequence says nothing of a length, such as a picture's channels."""
+    if fetcher.pipeline.lengths is not None:
+        return Measured()
+    fetcher.begin(0)
+    fetched = (fetcher.seeded(0, 0, index, fetcher.fetch, [index]) for index in indices)
+    if (one := next((one for one in fetched if not one.skipped), None)) is None:
+        return Measured(guess=True)
+    sample, collate = one.samples[0], fetcher.pipeline.collate_fn
+    leaves = dict(flatten(sample, details=False))
+    is_image = any(getattr(leaf, "ndim", 0) > 2 or hasattr(leaf, "getbands") for leaf in leaves.values())
+    if is_image and not (isinstance(sample, Mapping) and any(map(is_token_ids, leaves))):
+        raise SettingsError("The samples are images, which have no length.")
+    fields, are_ids = _measured(fetcher.name, sample)
+    if are_ids:
+        return Measured(" or ".join(fields))
+    ((path, leaf),) = fields.items()
+    if leaf is sample and isinstance(sample, tuple):
+        raise SettingsError("The samples are tuples of single numbers, which have no length.")
+    return Measured(path, collate is not pad_collate and not isinstance(collate, PadCollate), getattr(leaf, "ndim", 1))

@@ -20,7 +20,7 @@ from batchwire_server.pipeline.torch_internals import Reserve, stack_in_plain_me
 from batchwire_server.sources.python.offer import Offer
 from batchwire_server.sources.python.pinning import imported
 from batchwire_server.worker.batches import Write, flat_batches, make_batches
-from batchwire_server.worker.columns import read_labels, read_lengths
+from batchwire_server.worker.columns import name_length, read_labels, read_lengths
 from batchwire_server.worker.comparison.batches import compare_batch, repeat_batch
 from batchwire_server.worker.comparison.order import compare_order
 from batchwire_server.worker.label_counts import count_labels
@@ -127,6 +127,8 @@ class Runner:
                 return read_labels(fetcher)
             case jobs.CountLabels():
                 return json.dumps(count_labels(fetcher, job))
+            case jobs.NameLength():
+                return name_length(fetcher, job.indices)
             case jobs.ReadLengths():
                 return read_lengths(fetcher, job.indices)
             case jobs.ShowSample():

@@ -25,8 +25,8 @@ def server(tmp_path_factory):
         yield server
 
 
-def shows_indices(page, indices):
-    expect(page.locator(".grid .index")).to_have_text([f"#{index}" for index in indices])
+def shows_indices(page, indices, mark="#"):
+    expect(page.locator(".grid .index")).to_have_text([f"{mark}{index}" for index in indices])
 
 
 def test_it_asks_for_the_token_until_it_is_right_and_then_remembers_it(visit):
@@ -57,9 +57,9 @@ def test_a_stream_shows_its_batches_and_no_size(visit):
     page = visit()
     page.get_by_role("link", name="streamed").click()
     expect(page.locator("#outline")).to_contain_text("streamed samples")
-    shows_indices(page, range(32))
+    shows_indices(page, range(32), "draw ")
     page.get_by_label("Next step").click()
-    shows_indices(page, range(32, 64))
+    shows_indices(page, range(32, 64), "draw ")
     expect(page.locator("#batch-facts span").first).to_have_text("step 1")
 
 

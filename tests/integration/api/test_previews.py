@@ -131,6 +131,8 @@ def test_stats_of_a_small_dataset_are_exact(get):
         "max": 7,
         "mean": 4.5,
         "bins": [{"low": length, "high": length, "count": 10} for length in range(2, 8)],
+        "field": "0",
+        "guess": False,
     }
 
 

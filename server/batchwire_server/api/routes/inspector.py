@@ -1,7 +1,9 @@
 """The inspector's files. They hold no data and need no token: the page gets everything from the public routes."""
 
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from fastapi import APIRouter, HTTPException, Response
 
@@ -21,8 +23,15 @@ _HEADERS = {
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
     """A request picks from this table, and never names a path."""
-    kinds = {file: file.name.rpartition(".")[2] for file in files("batchwire_server.api").joinpath("static").iterdir()}
-    return {file.name: (file.read_bytes(), _TYPES[kind]) for file, kind in kinds.items() if kind in _TYPES}
+    return dict(_read(files("batchwire_server.api").joinpath("static"), ""))
+
+
+def _read(folder: Traversable, prefix: str) -> Iterator[tuple[str, tuple[bytes, str]]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _read(entry, f"{prefix}{entry.name}/")
+        elif (kind := entry.name.rpartition(".")[2]) in _TYPES:
+            yield prefix + entry.name, (entry.read_bytes(), _TYPES[kind])
 
 
 @router.get("/")
@@ -30,7 +39,7 @@ async def page() -> Response:
     return await static("index.html")
 
 
-@router.get("/static/{name}")
+@router.get("/static/{name:path}")
 async def static(name: str) -> Response:
     if name not in _files():
         raise HTTPException(404)

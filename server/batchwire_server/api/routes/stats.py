@@ -12,11 +12,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.api.models import printable
-from batchwire_server.ipc.jobs import CountLabels, Description
+from batchwire_server.ipc.jobs import CountLabels, Description, NameLength
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sessions.planning.planner import Planner
 
 _MOST_GIVEN = 1_000_000  # Samples whose label or length is read, where these are given.
+_MOST_TRIED = 16  # Samples that are tried, for one that shows what a length is.
 _MOST_LOADED = 2_000  # Samples that are loaded to be measured.
 # They are loaded in rounds of (start, stride), each spread over the data and no larger than all those before it.
 _ROUNDS = [(0, 81), (27, 81), (54, 81), (9, 27), (18, 27), (3, 9), (6, 9), (1, 3), (2, 3)]
@@ -79,6 +80,8 @@ class LengthStats(BaseModel):
     max: int
     mean: float
     bins: list[Bin]
+    field: str | None = Field(default=None, description="What was measured, unless the pipeline has `lengths`.")
+    guess: bool = Field(default=False, description="Whether that is only the first sequence in a sample.")
 
 
 class DatasetStats(BaseModel):
@@ -131,15 +134,18 @@ async def _labels(planner: Planner, dataset: Description) -> LabelStats | ValueS
 async def _lengths(planner: Planner, dataset: Description) -> LengthStats:
     if dataset.has_lengths:
         lengths = await planner.lengths.some(dataset, _spread(dataset.defaults.size, _MOST_GIVEN))
-    else:
-        lengths = await _measure(planner, dataset)
-    return await asyncio.to_thread(_histogram, lengths)
+        return await asyncio.to_thread(_histogram, lengths)
+    measured = await planner.name_length(NameLength(dataset.name, _spread(dataset.defaults.size, _MOST_TRIED)))
+    stats = await asyncio.to_thread(_histogram, await _measure(planner, dataset))
+    if measured.dimensions > 1 and stats.min == stats.max:
+        raise SettingsError(
+            f"The first dimension of field {measured.field} is always {stats.min:,}, so it is hardly a length. "
+            "Give Pipeline(..., lengths=...) a function that measures one."
+        )
+    return stats.model_copy(update={"field": measured.field and printable(measured.field), "guess": measured.guess})
 
 
 async def _measure(planner: Planner, dataset: Description) -> Indices:
-    dimensions = {len(field["shape"]) for field in dataset.fields.values()}
-    if 4 in dimensions and 2 not in dimensions:
-        raise SettingsError("The samples are images, which have no length.")
     indices, deadline = _spread(dataset.defaults.size, _MOST_LOADED), time.monotonic() + _MEASURING_SECONDS
     parts = []
     for start, stride in _ROUNDS:

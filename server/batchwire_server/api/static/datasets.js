@@ -40,7 +40,7 @@ async function showStats(dataset, variant) {
       const part = (id === "labels" && stats.values) || stats[id];
       if (!part) return [null, h("p.muted.reason", visible(stats.missing[id], "\n"))];
       const isSampled = part.counted < dataset.size;
-      const source = [part.field && `field ${visible(part.field)}`, isSampled && `from ${whole(part.counted)} samples`];
+      const source = [part.field && `field ${visible(part.field)}`, part.guess && "a guess", isSampled && `from ${whole(part.counted)} samples`];
       return [h("span.muted.end", source.filter(Boolean).join(", ")), views[id](part, isSampled)];
     });
   } catch (error) {

@@ -1,114 +1,110 @@
-// One batch's fields: token grids, thumbnails, texts, and a table of everything.
+// The fields of a batch or a sample: pictures by sample, token grids, texts, and a table of everything.
 
-import { bar, fill, h, percent, problem, shape, visible, whole } from "./dom.js";
+import { fill, h, visible, whole } from "./dom.js";
+import { PAGE, pictureView, sampleView } from "./fields/gallery.js";
+import { exact } from "./fields/numbers.js";
+import { heading, loader, marking, pager, placeHead, reading, redraw, reveal, rowAt, sampleHead } from "./fields/parts.js";
+import { summary } from "./fields/summary.js";
+import { tokenView } from "./fields/tokens.js";
 
-const MOST_VALUES = 512; // In a row of the table that has been opened.
-let mode = "tokens"; // Stays the same from step to step.
+const FIELDS = 256; // In one answer.
 
 /**
  * The views of a batch's or a sample's document. `more()` fetches more values, where there is any point. `fetch(query)`
  * repeats the document's request with more keys. `sampleLink(index)` is a sample's address. `markedRow` is scrolled to.
  */
-export function fieldViews(batch, { more, fetch, sampleLink, markedRow }) {
-  batch = { indices: [], ...batch };
-  const fields = Object.entries(batch.fields);
-  const views = fields.map(([path, field]) => {
-    const texts = field.dtype === "str" && field.shape.length === 1;
-    const view = field.tokens ? tokens : field.thumbnails ? pictures : texts ? strings : null;
-    if (!view) return null;
-    const heading = h("div.line", h("h3", /^\d+$/.test(path) ? `field ${path}` : visible(path)), h("span.muted", `${field.dtype} · ${shape(field.shape)}`));
-    const body = view(field, batch, heading);
-    const cut = field.truncated && !field.thumbnails;
-    const notice = cut && h("p.line.muted.cut", "Only a part is shown.", more && h("button", { onclick: more }, "Show more"));
-    return h("section.field", heading, body, notice);
-  });
-  return [views, summary(fields)];
-}
+export function fieldViews(first, options) {
+  const root = h("div");
+  const markedRow = (options.markedRow ?? "") === "" ? undefined : Number(options.markedRow);
+  const load = loader(options, root, draw);
+  const turn = (page) => load(page, page);
 
-/** The cells that say which sample a row is, where rows are samples. */
-function rowHead(field, batch, row) {
-  if (field.shape[0] !== batch.indices.length) return [];
-  const label = batch.labels?.[row];
-  return [h("span.index", `#${batch.indices[row]}`), label && h("span.label", { title: label }, visible(label))];
-}
-
-function tokens(field, batch, heading) {
-  const { real, pieces, text, tags, error } = field.tokens;
-  const ids = field.shape.length === 1 ? [field.values] : field.values;
-  const modes = pieces ? ["tokens", "ids", "text"] : ["ids"];
-  const cell = (row, place, decoded) => {
-    const id = ids[row][place];
-    if (!real[row][place]) return h("td.pad", { title: `padding, id ${id}` }, decoded ? "" : id);
-    const piece = pieces && visible(pieces[row][place]);
-    return h("td", { title: decoded ? `id ${id}` : (piece ?? "") }, decoded ? piece : id, tags && h("small", visible(tags[row][place] ?? "")));
-  };
-  const [grid, buttons] = [h("div.grid", { tabIndex: 0 }), h("span.modes.end")];
-  const draw = () => {
-    const now = modes.includes(mode) ? mode : "ids";
-    const rows = real.map((flags, row) => {
-      const length = flags.reduce((sum, flag) => sum + flag, 0);
-      const complete = flags.length === field.shape.at(-1);
-      const meter = complete && [bar(length / flags.length, "fill"), h("span.length", whole(length))];
-      const cells = now === "text" ? h("td.text", visible(text[row])) : flags.map((_, place) => cell(row, place, now === "tokens"));
-      return h("tr", h("th", h("div", rowHead(field, batch, row), meter)), cells);
-    });
-    fill(grid, h(`table.${now}`, h("tbody", rows)));
-    const button = (name) => h("button", { ariaPressed: String(name === now), onclick: () => ((mode = name), draw()) }, name);
-    fill(buttons, modes.length > 1 && modes.map(button));
-  };
-  draw();
-  if (field.padding) {
-    heading.append(h("span.muted", h("span.swatch"), `${percent(field.padding.share)} padding, going by ${visible(field.padding.source)}`));
+  function draw(doc, page) {
+    const view = { ...options, markedRow, doc: { indices: [doc.index], ...doc } };
+    redraw(root, views(view, page, turn));
+    // By then the caller has put it on the page.
+    requestAnimationFrame(() => reveal(root.querySelector(".marked")));
   }
-  heading.append(buttons);
-  return [error && problem(error), grid];
+
+  draw(first, {});
+  const [start, stop] = samplesShown(first);
+  const isPaged = first.groups || Object.values(first.fields).some((field) => field.thumbnails);
+  if (isPaged && markedRow >= stop && markedRow < first.indices?.length) turn({ first_row: markedRow - (stop - start === PAGE ? markedRow % PAGE : 0) });
+  return root;
 }
 
-function pictures(field, batch) {
-  const stacked = field.shape[0] === batch.indices.length && field.shape.length >= 3 && (field.shape.length === 4 || field.thumbnails.length > 1);
-  const left = stacked ? field.shape[0] - field.thumbnails.length : 0;
-  const figures = field.thumbnails.map((src, row) =>
-    h("figure", h("img", { src, alt: `picture ${row}` }), stacked && h("figcaption", rowHead(field, batch, row))),
-  );
-  return [h("div.pictures", figures), left > 0 && h("p.muted.cut", `and ${whole(left)} more`)];
+const samplesShown = ({ rows: [start, stop] }) => [start, Math.min(stop, start + PAGE)];
+
+function views(view, page, turn) {
+  const { doc } = view;
+  const shared = Object.entries(doc.fields).filter(([, field]) => !field.sample);
+  const [start, stop] = samplesShown(doc);
+  const panel = h("section.field.opened");
+  const load = loader(view, panel, (one, row) => {
+    fill(panel, opened({ ...view, doc: one }, row, () => fill(panel)));
+    reveal(panel);
+  });
+  const open = (row) => load({ only_row: row, first_field: page.first_field }, row);
+  const samples = sampleView(view, start, stop, open);
+  const turnSamples = (row) => turn({ ...page, first_row: row });
+  return [
+    classSource(view),
+    samples,
+    samples && stop - start < doc.indices.length && h("p.cut", pager("samples", start, stop, doc.indices.length, Math.max(stop - start, 1), turnSamples)),
+    panel,
+    pictureView(view),
+    sequences(view, shared),
+    summary(view, shared, doc.groups, open),
+    morePages(doc, page, turn),
+  ];
 }
 
-function strings(field, batch) {
-  const rows = field.values.map((text, row) => h("tr", h("th", h("div", rowHead(field, batch, row))), h("td.text", visible(text))));
+function classSource(view) {
+  const { labels, labels_source: source, labels_guess: guess } = view.doc;
+  if (!labels || !(guess || "index" in view.doc)) return null;
+  const words = "index" in view.doc ? ["class ", h("span.label", visible(labels[0])), ", going by "] : "Classes go by ";
+  return h("p.field.classes", reading([words, visible(source)], guess, "Give the pipeline its labels to be sure."));
+}
+
+/** All of one sample's own fields, and its pictures at a larger size. */
+function opened(view, row, close) {
+  const own = Object.entries(view.doc.fields).filter(([, field]) => field.sample);
+  const head = h("div.line", h("h3", `row ${row}`), sampleHead(view, row), h("button.end", { onclick: close }, "Close"));
+  const tokens = own.map(([path, field]) => field.tokens && tokenView(view, path, field));
+  return [head, pictureView(view, row), tokens, own.length > 0 && summary(view, own)];
+}
+
+function morePages({ next_field: next, field_count: count }, page, turn) {
+  const at = page.first_field ?? 0;
+  const button = (name, target) => h("button", { ariaLabel: name, onclick: () => turn({ ...page, first_field: target }) }, name);
+  const words = count === null ? "There are more fields than can be read." : `Only some of the ${whole(count)} fields are shown.`;
+  return (at > 0 || next !== null) && h("p.line.cut", h("span.warn", words), at > 0 && button("Earlier fields", at - FIELDS), next !== null && button("Later fields", next));
+}
+
+/** Tokens, strings, and the lists that default collation turned into one field for each of their items. */
+function sequences(view, fields) {
+  const lists = Map.groupBy(fields, ([, field]) => field.shape.length === 1 && field.samples?.list);
+  return fields.map(([path, field]) => {
+    const items = field.shape.length === 1 && field.samples?.list && lists.get(field.samples.list);
+    if (items) return items[0][0] === path && listView(view, field.samples.list, items);
+    if (field.tokens) return tokenView(view, path, field);
+    if (field.dtype !== "str" || field.shape.length !== 1) return null;
+    const lines = field.values.map((text) => visible(text));
+    return h("section.field", heading(path, field), textRows(view, field, lines), field.truncated && cutNotice(view));
+  });
+}
+
+function listView(view, path, items) {
+  const first = items[0][1];
+  const lines = first.values.map((_, place) => items.map(([, field]) => [h("span.item", exact(field.values[place], field.dtype)), " "]));
+  const words = reading(`each sample's list, which the batch holds as the fields ${visible(items[0][0])} to ${visible(items.at(-1)[0])}`);
+  const isCut = items.some(([, field]) => field.truncated);
+  return h("section.field", h("div.line", h("h3", visible(path)), words), textRows(view, first, lines), isCut && cutNotice(view));
+}
+
+function textRows(view, field, lines) {
+  const rows = lines.map((line, place) => h(marking("tr", view, rowAt(field, place)), h("th", h("div", placeHead(view, field, place))), h("td.text", line)));
   return h("div.grid", { tabIndex: 0 }, h("table.text", h("tbody", rows)));
 }
 
-function value(item) {
-  if (typeof item !== "number" || Number.isInteger(item)) return visible(item);
-  return String(Number(item.toPrecision(4)));
-}
-
-function values(field) {
-  const rows = field.shape.length > 1 ? field.values.flat(field.shape.length - 2) : [field.shape.length ? field.values : [field.values]];
-  let [room, cut] = [MOST_VALUES, field.truncated];
-  const lines = [];
-  for (const row of rows) {
-    cut ||= row.length > room;
-    if (room > 0) lines.push(row.slice(0, room).map(value).join(" "));
-    room -= row.length;
-  }
-  return h("details", h("summary", lines.join(" | ").slice(0, 200)), h("pre", lines.join("\n"), cut && "\n… (cut)"));
-}
-
-function summary(fields) {
-  const headings = ["field", "dtype", "shape", "min", "max", "NaNs", "padding", "values"];
-  const rows = fields.map(([path, field]) =>
-    h(
-      "tr",
-      h("td", h("code", visible(path))),
-      h("td", field.dtype),
-      h("td", shape(field.shape)),
-      [field.min, field.max].map((end) => h("td.number", value(end ?? ""))),
-      h(field.nans ? "td.number.bad" : "td.number.muted", field.nans === undefined ? "" : whole(field.nans)),
-      h("td.number", field.padding && percent(field.padding.share)),
-      h("td.values", values(field)),
-    ),
-  );
-  const head = h("tr", headings.map((name, place) => h(place > 2 && place < 7 ? "th.number" : "th", name)));
-  return h("div.scroll.field", h("table.summary", h("thead", head), h("tbody", rows)));
-}
+const cutNotice = ({ more }) => h("p.line.muted.cut", "Only a part is shown.", more && h("button", { onclick: more }, "Show more"));

@@ -76,6 +76,10 @@ class Planner:
         document: str = await self._asked(job)
         return document
 
+    async def name_length(self, job: jobs.NameLength) -> jobs.Measured:
+        measured: jobs.Measured = await self._asked(job)
+        return measured
+
     async def name_earlier(self, job: jobs.NameEarlier) -> list[str]:
         names: list[str] = await self._asked(job)
         return names
@@ -89,10 +93,10 @@ class Planner:
 
         return (await self.kept.get(Key(_FACTS, dataset, which), make)).value
 
-    async def _asked(self, job: jobs.CountLabels | jobs.NameEarlier) -> Any:
+    async def _asked(self, job: jobs.CountLabels | jobs.NameEarlier | jobs.NameLength) -> Any:
         return await self.fact(job.dataset, job, partial(self._run, job))
 
-    async def _run(self, job: jobs.ReadLabels | jobs.CountLabels | jobs.NameEarlier) -> Any:
+    async def _run(self, job: jobs.ReadLabels | jobs.CountLabels | jobs.NameEarlier | jobs.NameLength) -> Any:
         return (await self._pool.run(job, owner=("facts", job.dataset)))[0]
 
     async def _arrange(self, dataset: jobs.Description, settings: Resolved, number: int, origin: Batching) -> Epoch:
