@@ -90,7 +90,10 @@ def name_length(fetcher: Fetcher, indices: range) -> Measured:
     leaves = dict(flatten(sample, details=False))
     is_image = any(getattr(leaf, "ndim", 0) > 2 or hasattr(leaf, "getbands") for leaf in leaves.values())
     if is_image and not (isinstance(sample, Mapping) and any(map(is_token_ids, leaves))):
-        raise SettingsError("The samples are images, which have no length.")
+        raise SettingsError(
+            "The samples are images, or other arrays of three or more dimensions, which have no one length. "
+            "Pipeline(..., lengths=...) can give them one."
+        )
     fields, are_ids = _measured(fetcher.name, sample)
     if are_ids:
         return Measured(" or ".join(fields))

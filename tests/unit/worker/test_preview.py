@@ -17,7 +17,7 @@ from batchwire_server import PadCollate, Pipeline, SimpleDataset, packed, pad_co
 from batchwire_server.collate.tokenize import ByteEncoder
 from batchwire_server.ipc.jobs import Preview
 from batchwire_server.worker.preview.document import preview_json
-from batchwire_server.worker.preview.text import join_pieces
+from batchwire_server.worker.preview.text import guess_join
 
 IDS = torch.tensor([[5, 6, 7, 8], [5, 0, 0, 0], [9, 9, 0, 0]])
 REAL = (IDS != 0).long()
@@ -39,13 +39,13 @@ def preview(value, rows=3, limit=4096, rich=True, **pipeline):
         ({"input_ids": IDS, "special_tokens_mask": torch.eye(3, 4).long()}, "0s at row ends"),
         ((IDS, REAL, torch.tensor([4, 1, 2])), "field 1"),
         ((IDS[..., None] * torch.ones(20), torch.tensor([0, 1, 1]), torch.tensor([4, 1, 2])), "field 2"),
-        ((IDS, torch.tensor([0, 1, 0])), "0s at row ends"),
     ],
 )
 def test_padding_is_found(batch, source):
     document = preview(batch)
     assert document["padding_share"] == 5 / 12
     assert [field["padding"]["source"] for field in document["fields"].values() if "padding" in field] == [source]
+    assert document["padding_guess"] is not source.endswith("attention_mask")
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,7 @@ def test_padding_is_found(batch, source):
         (torch.tensor([[0, 3, 0, 0], [1, 0, 2, 0], [1, 1, 1, 1]]), torch.tensor([0, 1, 2])),
         {"image": torch.rand(3, 16, 16), "mask": torch.rand(3, 16, 16) > 0.5},
         torch.zeros(3, 0),
+        (IDS, torch.tensor([0, 1, 0])),  # Categories, of which the last are often 0.
     ],
 )
 def test_zeros_alone_are_not_padding(batch):
@@ -88,7 +89,8 @@ def test_a_collators_tokenizer_decodes_and_token_labels_are_named():
 def test_tags_beside_tokens_are_shaded_and_not_decoded():
     batch = PadCollate(pad_value={1: -100})([([5, 6], [1, 2]), ([7], [2])])
     tokens, _, tags = preview(batch, 2, decode=lambda ids: ["word"] * len(ids))["fields"].values()
-    assert (tokens["tokens"]["text"], tags["tokens"]) == (["word word", "word"], {"real": [[1, 1], [1, 0]]})
+    assert (tokens["tokens"]["text"], tags["tokens"]["real"]) == (["word word", "word"], [[1, 1], [1, 0]])
+    assert "pieces" not in tags["tokens"]
 
 
 @pytest.mark.parametrize(("decode", "told"), [(lambda ids: {}[ids[0]], "KeyError"), (lambda ids: "all", "one string")])
@@ -104,11 +106,14 @@ def test_a_broken_decoder_leaves_the_batch_to_see(decode, told):
         ["caf", "##é", "au", "lait"],
         ["caf", "Ã©", "Ġau", "Ġla", "it"],
         ["▁caf", "é", "▁au", "▁lait"],
+        ["▁caf", "<0xC3>", "<0xA9>", "▁au", "▁lait"],
+        ["café", " au", " lait"],
+        list("café au lait"),
         ByteEncoder(None).decode(list("café au lait".encode())),
     ],
 )
 def test_pieces_become_running_text(pieces):
-    assert join_pieces([pieces]) == ["café au lait"]
+    assert guess_join([pieces])(pieces) == "café au lait"
 
 
 def thumbnails(value, rows):

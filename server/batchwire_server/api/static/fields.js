@@ -39,12 +39,13 @@ function views(view, page, turn) {
   const { doc } = view;
   const shared = Object.entries(doc.fields).filter(([, field]) => !field.sample);
   const [start, stop] = samplesShown(doc);
-  const panel = h("section.field.opened");
-  const load = loader(view, panel, (one, row) => {
-    fill(panel, opened({ ...view, doc: one }, row, () => fill(panel)));
+  const panel = h("section.field.opened", { tabIndex: -1 });
+  const load = loader(view, panel, (one, row, opener) => {
+    fill(panel, opened({ ...view, doc: one }, row, () => (fill(panel), opener?.focus())));
+    panel.focus({ preventScroll: true });
     reveal(panel);
   });
-  const open = (row) => load({ only_row: row, first_field: page.first_field }, row);
+  const open = (row) => load({ only_row: row, first_field: page.first_field }, row, document.activeElement);
   const samples = sampleView(view, start, stop, open);
   const turnSamples = (row) => turn({ ...page, first_row: row });
   return [

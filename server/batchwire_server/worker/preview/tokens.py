@@ -41,7 +41,8 @@ def add_tokens(
         part = part_of(leaf.array.shape, window, limit)
         part = (slice(1), *part) if len(part) == 1 else part[::-1] if leaf.axis == 1 else part
         tokens = leaf.shown["tokens"] = {"real": _flags(real[part]), "lengths": real[part[0]].sum(1).tolist()}
-        if not chosen:
+        is_decoded = vocabulary is not None and is_text
+        if not chosen or (is_decoded and path != chosen[0] and not path.endswith(PREVIEWED_TOKENS)):
             tokens["guess"] = True
         if leaf.axis == 1:
             tokens["ids"] = ids[part].tolist()

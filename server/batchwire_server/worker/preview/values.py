@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
@@ -40,6 +41,8 @@ def describe(leaf: Leaf, limit: int, window: Window = (), skip: int = 0) -> Json
         shown = plain.nested(leaf.value[part[0]], 1)
     elif values is not None:
         shown = plain.nested(values[(*part, ...)].tolist(), values.ndim)
+    elif isinstance(leaf.value, torch.Tensor) and (leaf.value.is_nested or leaf.value.layout is not torch.strided):
+        shown = f"{'nested' if leaf.value.is_nested else leaf.value.layout}: its parts follow"  # Its repr would round.
     else:
         shown = plain.one(leaf.value)
     if values is not None:

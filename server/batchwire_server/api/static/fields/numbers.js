@@ -30,7 +30,8 @@ export function exact(value, dtype) {
 
 /** A field's first values on one line, which ends in … unless that is all of them. */
 export function firstValues({ values, shape, dtype, truncated }, most = 200) {
-  const rows = shape.length > 1 ? values.flat(shape.length - 2) : [shape.length && Array.isArray(values) ? values : [values]];
+  const depth = Array.isArray(values) ? shape.length : 0; // A sparse tensor has a shape, and is only described.
+  const rows = depth > 1 ? values.flat(depth - 2) : [depth ? values : [values]];
   const between = dtype === "str" ? " · " : " ";
   let line = "";
   for (const [number, row] of rows.entries()) {

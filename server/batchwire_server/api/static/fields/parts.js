@@ -67,6 +67,7 @@ export function loader(view, element, show) {
     } catch (error) {
       if (mine !== latest || error.name === "AbortError") return;
       element.prepend(fill(fault, problem(error.message)));
+      reveal(fault);
     }
     element.ariaBusy = "false";
   };

@@ -49,7 +49,7 @@ export function tokenView(view, path, first) {
 
 function legend({ padding, tokens }, now) {
   return [
-    tokens.guess && reading("read as tokens", true, "It is the first table of whole numbers, and the pipeline has a way to decode."),
+    tokens.guess && reading("read as tokens", true, "It holds whole numbers and the pipeline can decode, but it is not named as tokens."),
     padding && reading([h("span.swatch"), `${percent(padding.share)} padding, going by ${visible(padding.source)}`], padding.guess, "Neither the samples nor an attention mask say so."),
     tokens.learnt && reading([h("span.swatch.learnt"), `in the loss, going by ${titled(tokens.learnt_source)}`]),
     tokens.starts && reading([h("span.swatch.starts"), "a document starts"]),
