@@ -18,6 +18,7 @@ from batchwire_server.ipc.jobs import Preview
 from batchwire_server.pipeline.torch_internals import collate_into, set_worker_info, stack_in_plain_memory
 from batchwire_server.worker.preview.document import preview_json
 from tests.support import assert_same
+from tests.support.chats import byte_level
 from tests.support.codec import built, frame_bytes, round_trip, sent, with_types
 
 with warnings.catch_warnings():
@@ -357,3 +358,15 @@ def test_an_attribute_that_cannot_be_sent_is_left_out_of_a_tv_tensor():
     boxes.source = object()
     with pytest.warns(UserWarning, match="BoundingBoxes in the batch arrives without source"):
         assert with_types(boxes).canvas_size == (10, 100)
+
+
+def test_a_preview_of_a_batch_encoding_goes_by_its_collators_tokenizer():
+    transformers = pytest.importorskip("transformers")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level(), pad_token="<pad>")
+    collator, texts = transformers.DataCollatorWithPadding(tokenizer), ["日本語", "文"]
+    samples = [tokenizer(text) for text in texts]
+    pipeline = Pipeline(samples, collate_fn=collator)
+    document = preview_json({"indices": [0, 1]}, collator(samples), pipeline, Preview(64, True), samples)
+    field = json.loads(document)["fields"]["input_ids"]
+    assert (field["tokens"]["text"], field["tokens"]["text_guess"]) == ([f"<s>{text}" for text in texts], False)
+    assert (field["samples"]["guess"], field["padding"]["share"], field["padding"]["guess"]) == (False, 6 / 20, False)

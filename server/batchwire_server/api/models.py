@@ -102,11 +102,8 @@ class PreviewQuery(_Strict, VariantQuery):
             raise SettingsError("window is a part of one field. Name it with field.")
         slices = [part.split(":") for part in self.window.split(",")] if self.window else []
         window = tuple((int(start or 0), int(stop) if stop else None) for start, stop in slices)
-        same = {one.name: getattr(self, one.name) for one in dataclasses.fields(Preview)}
-        return Preview(**same | {"window": window})
-
-    def preview(self) -> Preview:
-        return Preview(self.limit, self.rich)
+        same = {one.name: getattr(self, one.name) for one in dataclasses.fields(Preview) if one.name != "window"}
+        return Preview(**same, window=window)
 
 
 class EpochChoice(BaseModel):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from batchwire_server.cli.peek.fields import exact
 from tests.support.apps.previewed import JAPANESE, TIMESTAMPS
-from tests.support.browser import CHROMIUM, FLAGS, chromium, visiting
+from tests.support.browser import CHROMIUM, FLAGS, visiting
 from tests.support.loading import Server
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -33,7 +33,9 @@ def server():
 @pytest.fixture(scope="module")
 def tab(browser, proxy):
     with visiting(browser, proxy) as visit:
-        yield visit()
+        page = visit()
+        expect(page.locator(".summary")).to_be_visible()
+        yield page
 
 
 @pytest.fixture
@@ -42,8 +44,9 @@ def show(tab):
 
     def show(name, **more):
         link = "&".join(f"{key}={value}" for key, value in {"dataset": name, **more}.items())
-        tab.evaluate("link => { document.querySelector('.summary')?.remove(); location.hash = link }", link)
-        expect(tab.locator(".summary:visible").first).to_be_visible()
+        tab.locator(".summary").evaluate_all("tables => tables.forEach((one) => one.remove())")
+        tab.evaluate("link => { location.hash = link }", link)
+        expect(tab.locator(".summary")).to_be_visible()
         return tab
 
     return show
@@ -111,7 +114,7 @@ def test_torchvisions_types_need_no_guess(show):
 
 
 def test_numbers_are_exact(show):
-    page = show("numbers")
+    page = show("numbers", batch_size=12)
     expect(field_row(page.locator("main"), "loss").locator("td.number")).to_contain_text(["0.99996", "12345.678"])
     page.get_by_label("Values of time").click()
     expect(page.locator(".explorer td")).to_have_text(list(map(str, TIMESTAMPS)))
@@ -210,3 +213,20 @@ def test_a_registered_class_with_nested_and_sparse_tensors(show):
     page = show("registered")
     expect(page.locator(".grid tr").first).to_contain_text("parts.ragged.* 1 2 3")
     expect(field_row(page.locator("main"), "parts.sparse.indices")).to_contain_text("0 1 2 | 0 1 2")
+
+
+def test_one_sample_has_the_same_views(show):
+    page = show("photos", sample=1)
+    expect(page.locator(".classes")).to_have_text("class night, going by the pipeline's labels")
+    assert corners(page.locator("figure.large polygon")) == [[50, 16], [50, 48], [90, 16], [90, 48]]
+    inside, outside = colours(page.locator(".tile"), (28, 32), (70, 32))
+    assert inside[0] > 100 > 20 > outside[0]
+    show("features", sample=25).get_by_label("Find the first NaN in value").click()
+    expect(page.locator(".explorer")).to_contain_text("NaN 1 of 1, at [7]")
+
+
+@pytest.mark.parametrize(("name", "size", "row"), [("long_rows", 32, 21), ("detection", 80, 77)])
+def test_a_linked_row_is_marked_although_it_is_not_among_the_first(show, name, size, row):
+    marked = show(name, batch_size=size, row=row).locator("#batch-fields .marked")
+    expect(marked.get_by_role("link")).to_have_text(f"#{row}")
+    expect(marked).to_be_in_viewport()

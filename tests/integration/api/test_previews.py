@@ -97,6 +97,17 @@ def test_nan_and_infinity_are_valid_json(get):
     assert integers["values"] == [2**63 - 1, -(2**63)]
 
 
+def test_a_window_of_a_field_is_given_for_a_batch_and_for_a_sample(get):
+    (field,) = get("pictures/batches/0", field="pixel_values", window="61:62,:,223:,220:222")["fields"].values()
+    assert field["window"] == [[61, 62], [0, 3], [223, 224], [220, 222]]
+    assert field["values"] == [[[[0, 0]], [[255, 255]], [[0, 0]]]]
+    assert get("words/samples/5", field="0", window="5:")["fields"]["0"]["values"] == [6, 7]
+    assert "Name it with field" in get("words/samples/5", 422, window="5:")["message"]
+    assert "window" in get("words/batches/0", 422, field="0", window="5")["message"]
+    for route in ("words/samples/5", "words/batches/0"):
+        assert "no field 'other'" in get(route, 404, field="other")["message"]
+
+
 def test_rich_adds_text_padding_and_classes(get):
     document = get("words/batches/0", rich=True)
     tokens = document["fields"]["0"]["tokens"]

@@ -122,13 +122,15 @@ registered = loader(2, _sequence, collate_fn=Wrapped)
 
 
 def typed():
-    """The scenes as torchvision's types: boxes by their centres, boxes turned by a right angle, and a map of classes."""
+    """The scenes as torchvision's types: boxes by their centres, the same turned, and a map of classes."""
     from torchvision import tv_tensors
 
     def make(index):
         image, target = scene(index)
         boxes = {"CXCYWH": [28.0 + index, 32, 40, 32], "CXCYWHR": [28.0 + index, 32, 32, 40, 90]}
-        drawn = {name: tv_tensors.BoundingBoxes([box], format=name, canvas_size=(64, 96)) for name, box in boxes.items()}
+        drawn = {
+            name: tv_tensors.BoundingBoxes([box], format=name, canvas_size=(64, 96)) for name, box in boxes.items()
+        }
         return tv_tensors.Image(image), {**drawn, "parts": tv_tensors.Mask(target["masks"][0] * 3)}
 
     return loader(2, make, collate_fn=by_sample)

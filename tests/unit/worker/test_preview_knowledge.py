@@ -95,7 +95,11 @@ def test_classes_follow_their_samples_through_a_sort():
 
 @pytest.mark.parametrize(
     ("pipeline", "labels", "guess"),
-    [({"labels": torch.tensor([4, 2])}, ["4", "2"], False), ({"label_names": "abcde"}, ["e", "c"], True), ({}, None, None)],
+    [
+        ({"labels": torch.tensor([4, 2])}, ["4", "2"], False),
+        ({"label_names": "abcde"}, ["e", "c"], True),
+        ({}, None, None),
+    ],
 )
 def test_an_id_is_not_taken_for_the_class(pipeline, labels, guess):
     document = shown([(900, torch.rand(2), 4), (901, torch.rand(2), 2)], pipeline=pipeline)
@@ -158,7 +162,9 @@ def test_each_object_and_each_class_has_its_own_colour():
 
 
 @settings(derandomize=True, max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, 7), st.none() | st.integers(0, 7)), min_size=1, max_size=3), st.integers(1, 99))
+@given(
+    st.lists(st.tuples(st.integers(0, 7), st.none() | st.integers(0, 7)), min_size=1, max_size=3), st.integers(1, 99)
+)
 def test_a_window_holds_the_values_that_it_says(window, limit):
     values = torch.arange(120).reshape(4, 5, 6)
     field = shown(list(values), field="value", window=tuple(window), limit=limit)["fields"]["value"]

@@ -5,6 +5,7 @@ import { settingsOfSession } from "./choice.js";
 import { copies } from "./clipboard.js";
 import { $, fact, fill, h, percent, plural, problem, visible, whole } from "./dom.js";
 import { fieldViews } from "./fields.js";
+import { guessMark } from "./fields/parts.js";
 import { ASSUMED, clearRanks, jobOf, onRank, showRanks } from "./ranks.js";
 import { sampleList, showSteps } from "./samples.js";
 import { chosen, fillForm, linkFrom, settingsOf, valuesOf } from "./settings.js";
@@ -166,13 +167,13 @@ async function loadSample({ values, job, lost, worldSize }, signal) {
   showSampleSnippets(path, filled(query));
 }
 
-function showFacts({ step, steps, rank, world_size: ranks, indices, skipped, repeated, padding_share: share }, allRanks) {
+function showFacts({ step, steps, rank, world_size: ranks, indices, skipped, repeated, padding_share: share, padding_guess: isGuess }, allRanks) {
   fill(
     $("batch-facts"),
     h("span", "step ", h("b", whole(step)), steps !== null && ` of ${whole(steps)}`),
     ranks > 1 && h("span", "rank ", h("b", rank), ` of ${whole(ranks)}`, allRanks && [" · ", h("a", { href: allRanks }, "all ranks")]),
     fact(whole(indices.length), plural(indices.length, "sample")),
-    share !== null && h(share > 0.3 ? "span.warn" : "span", fact(percent(share), "lost to padding")),
+    share !== null && h(share > 0.3 ? "span.warn" : "span", fact(percent(share), "lost to padding"), isGuess && [" ", guessMark()]),
     skipped.length > 0 && h("span.warn", fact(whole(skipped.length), "skipped")),
     repeated > 0 && h("span.warn", fact(whole(repeated), "repeated")),
   );

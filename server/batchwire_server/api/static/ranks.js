@@ -2,6 +2,7 @@
 
 import { datasetPath, get, link } from "./api.js";
 import { $, counted, fill, h, percent, visible, whole } from "./dom.js";
+import { guessMark } from "./fields/parts.js";
 import { sampleLinks } from "./samples.js";
 import { linkFrom, settingsOf } from "./settings.js";
 
@@ -82,13 +83,12 @@ function line(values, rank) {
     try {
       const path = `${datasetPath(values.dataset)}/batches/${encodeURIComponent(values.step ?? 0)}`;
       const batch = await get(path, { ...settingsOf(values), limit: 1 }, signal);
-      const { indices, skipped, repeated, assumed, padding_share: share } = batch;
-      const nans = Object.values(batch.fields).reduce((sum, field) => sum + (field.nans ?? 0), 0);
+      const { indices, skipped, repeated, assumed, nans, padding_share: share } = batch;
       const sampleLink = batch.streamed ? null : (sample) => linkFrom(values, { sample });
       Object.assign(self, { isDone: true, hasNans: nans > 0, hasSkips: skipped.length > 0 });
       after(
         h("td.number", whole(indices.length)),
-        h("td.number", share !== null && percent(share)),
+        h("td.number", share !== null && percent(share), batch.padding_guess && [" ", guessMark()]),
         h(nans ? "td.number.bad" : "td.number.muted", whole(nans)),
         h(
           "td.wide",

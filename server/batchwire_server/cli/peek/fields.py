@@ -16,7 +16,7 @@ _MOST_PLACES = 4  # Of NaNs, and of infinities, in each field.
 
 
 def print_fields(document: Json, rows: int) -> None:
-    """A table of the fields, and then the first `rows` rows of each. Fields that each sample has one of are one line."""
+    """A table of the fields, and then the first `rows` rows of each. A field of every sample is one line."""
     groups = document.get("groups", {})
     shared = {path: field for path, field in document["fields"].items() if not (groups and "sample" in field)}
     say()
@@ -101,7 +101,9 @@ def _print_field(path: str, field: Json, rows: int) -> None:
     _print_rows(_rows(field), rows, math.prod(field["shape"][:-1]) if len(field["shape"]) > 1 else None)
     tokens = field.get("tokens", {})
     if "text" in tokens:
-        guessed = "that these are tokens" if tokens.get("guess") else "how the pieces join" * tokens.get("text_guess", 0)
+        guessed = (
+            "that these are tokens" if tokens.get("guess") else "how the pieces join" * tokens.get("text_guess", 0)
+        )
         marks = f", with « » around what is in the loss by {tokens['learnt_source']}" if "learnt" in tokens else ""
         say(text(f"{path}, decoded", "cyan"), text(marks, "dim"), text(guessed and f" (a guess: {guessed})", "yellow"))
         _print_rows(_texts(tokens), rows)

@@ -50,7 +50,7 @@ def print_ranks(ranks: list[Document]) -> None:
 def _row(batch: Document) -> list[object]:
     if "error" in batch:
         return [batch["rank"], "", "", "", "", text(batch["error"].partition("\n")[0][:200], "red")]
-    nans = sum(field.get("nans", 0) for field in batch["fields"].values())
+    nans = batch["nans"]
     notes = [
         "assumed" * batch.get("assumed", False),
         f"skipped {listed(batch['skipped'], _MOST_INDICES)}" * bool(batch["skipped"]),
@@ -59,7 +59,7 @@ def _row(batch: Document) -> list[object]:
     return [
         batch["rank"],
         f"{len(batch['indices']):,}",
-        "" if (share := batch["padding_share"]) is None else f"{share:.1%}",
+        "" if (share := batch["padding_share"]) is None else f"{share:.1%}" + " (a guess)" * batch["padding_guess"],
         text(f"{nans:,}", "bold red" if nans else ""),
         listed(batch["indices"], _MOST_INDICES),
         text(", ".join(filter(None, notes)), "yellow"),

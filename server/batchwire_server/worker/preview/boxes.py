@@ -103,8 +103,9 @@ def _corners(values: Array, form: Any) -> Array:
 
 def _labels(leaf: Leaf, every: Mapping[str, Leaf], shape: tuple[int, ...]) -> Array | None:
     for name in _CLASS_NAMES:
-        other = every.get(f"{leaf.parent}.{name}".lstrip("."))
-        values = other and (np.array(other.value) if type(other.value) is int else other.array)
+        if (other := every.get(f"{leaf.parent}.{name}".lstrip("."))) is None:
+            continue
+        values = np.array(other.value) if type(other.value) is int else other.array
         if values is not None and values.dtype.kind in "iu" and values.size == shape[0] * shape[1]:
             return values.reshape(shape)
     return None

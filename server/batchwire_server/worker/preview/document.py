@@ -17,7 +17,7 @@ from batchwire_server.worker.preview.padding import find_padding, padded_share
 from batchwire_server.worker.preview.pictures import MAX_PICTURES, add_pictures, is_geometry, is_typed_picture
 from batchwire_server.worker.preview.placement import place_leaves
 from batchwire_server.worker.preview.tokens import add_tokens
-from batchwire_server.worker.preview.values import describe, describe_group
+from batchwire_server.worker.preview.values import count_nans, describe, describe_group
 
 _MAX_FIELDS = 256  # In one answer: of the batch as a whole, and of each sample.
 _MAX_SAMPLE_FIELDS = 2048  # In one answer: of all its samples together. It ends after a whole sample.
@@ -52,8 +52,10 @@ def preview_json(place: Json, value: Any, pipeline: Pipeline, preview: Preview, 
         "rows": [rows.start, rows.stop],
         "fields": {leaf.path: leaf.shown for leaf in shown},
     }
-    if preview.field is None and preview.only_row is None and (groups := _groups(leaves)):
-        document["groups"] = groups
+    if preview.field is None and preview.only_row is None:
+        document["nans"] = count_nans(leaves)
+        if groups := _groups(leaves):
+            document["groups"] = groups
     if preview.rich:
         add_tokens(leaves, tables, paddings, pipeline, preview.window, limit)
         if preview.field is None:
@@ -101,7 +103,7 @@ def _samples_of(leaf: Leaf) -> Json:
 
 def _tables(leaves: dict[str, Leaf], is_batch: bool) -> dict[str, Array]:
     """The fields that could be sequences, or tell of them, with rows first. One sample's sequence is one row."""
-    tables = {}
+    tables: dict[str, Array] = {}
     for path, leaf in leaves.items():
         if (values := leaf.by_sample) is None or is_typed_picture(leaf) or is_geometry(leaf):
             continue

@@ -32,7 +32,8 @@ class Samples:
     What a collate function has changed in them matches nothing, or matches as it is now: neither is a false claim.
     """
 
-    def __init__(self, samples: Sequence[Any]) -> None:
+    def __init__(self, samples: Sequence[Any], pads_left: bool) -> None:
+        self._sides = (pads_left, not pads_left)  # Whether padding is on the left: the likelier first.
         self._leaves: list[dict[str, Any]] = []
         with suppress(Exception):  # A sample is never sent, so it need not be readable.
             self._leaves = [dict(islice(walk(sample), _MAX_SAMPLE_LEAVES)) for sample in samples]
@@ -44,7 +45,8 @@ class Samples:
         if not self._leaves:
             return None
         digests = [{_digest(leaf.value) for leaf in part} for part in parts]
-        return _assign(list(range(len(parts))), lambda part, row: digests[part] <= self._digests[row], search=True)
+        rows = list(range(len(parts)))
+        return _assign(rows, lambda part, row: digests[part] <= self._digests[row], rows)
 
     def match(self, leaf: Leaf, likely: list[int]) -> Match | None:
         """`likely` is the order that is tried first."""
@@ -54,7 +56,7 @@ class Samples:
         axes = [axis for axis, extent in enumerate(values.shape[:2]) if extent == len(likely)]
         for origin, column in self._candidates(leaf) if axes else ():
             for axis in axes:
-                if found := _match(values.swapaxes(0, axis), column, likely):
+                if found := _match(values.swapaxes(0, axis), column, likely, self._sides):
                     return Match(axis, found[0], origin, found[1])
         return None
 
@@ -106,13 +108,16 @@ def _digest(value: Any) -> Hashable:
     return values.shape, hash(repr(spread.tolist()) if content is None else content.tobytes())
 
 
-def _assign(likely: list[int], fits: Callable[[int, int], bool], search: bool) -> list[int] | None:
-    """For each place, a sample of its own that fits there. Many collate functions sort by length."""
+def _assign(likely: list[int], fits: Callable[[int, int], bool], searched: list[int]) -> list[int] | None:
+    """For each place, a sample of its own that fits there: the likely ones, or else the first of `searched` that does.
+
+    Many collate functions sort by length.
+    """
     if all(fits(place, row) for place, row in enumerate(likely)):
         return likely
-    if not search or len(likely) > _MAX_REORDERED:
+    if len(searched) > _MAX_REORDERED:
         return None
-    free, order = sorted(likely), []
+    free, order = list(searched), []
     for place in range(len(likely)):
         if (row := next((row for row in free if fits(place, row)), None)) is None:
             return None
@@ -121,17 +126,21 @@ def _assign(likely: list[int], fits: Callable[[int, int], bool], search: bool) -
     return order
 
 
-def _match(rows: Array, column: list[Array], likely: list[int]) -> tuple[list[int], Array | None] | None:
+def _match(
+    rows: Array, column: list[Array], likely: list[int], sides: tuple[bool, ...]
+) -> tuple[list[int], Array | None] | None:
     """The order of the samples in these rows, and where their data lies."""
     if all(one.ndim == rows.ndim and len(one) == 1 for one in column):  # Joined, as a tokenizer's (1, length) are.
         column = [one[0, ...] for one in column]
-    for left in (False, True)[: rows.ndim]:
+    # Single numbers repeat, and fit other orders by chance. And the longest first, since one may begin another.
+    searched = sorted(range(len(column)), key=lambda row: -column[row].size)
+    searched = searched if rows.ndim > 1 or rows.dtype == object else []
+    for left in sides[: rows.ndim]:
 
         def fits(place: int, row: int, left: bool = left) -> bool:
             return _holds(rows[place, ...], column[row], left)
 
-        # Single numbers repeat, and fit other orders by chance.
-        if order := _assign(likely, fits, search=rows.ndim > 1 or rows.dtype == object):
+        if order := _assign(likely, fits, searched):
             return order, _real(rows, [column[row] for row in order], left)
     return None
 
@@ -143,9 +152,10 @@ def _holds(row: Array, sample: Array, left: bool) -> bool:
     is_numeric = row.dtype.kind in "biufc"
     if row.ndim != sample.ndim or is_numeric != (sample.dtype.kind in "biufc"):
         return False
-    sample = sample[(*map(slice, row.shape), ...)]
+    kept: Any = (*map(slice, row.shape), ...)
+    sample = sample[kept]
     ends = zip(row.shape, sample.shape, strict=True)
-    part = (*(slice(extent - size, None) if left else slice(size) for extent, size in ends), ...)
+    part: Any = (*(slice(extent - size, None) if left else slice(size) for extent, size in ends), ...)
     is_float = row.dtype.kind == sample.dtype.kind == "f"
     with np.errstate(all="ignore"):
         if not np.array_equal(row[part], sample.astype(row.dtype, copy=False) if is_float else sample, is_float):

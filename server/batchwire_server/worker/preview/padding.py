@@ -52,10 +52,10 @@ def find_padding(leaves: Mapping[str, Leaf], tables: Mapping[str, Array], collat
 def _known(leaf: Leaf, values: Array, siblings: Mapping[str, Array], leaves: Mapping[str, Leaf]) -> Padding | None:
     real, name = leaf.real, companion(leaf.path, "attention_mask")
     mask = siblings.get(name)
-    if mask is not None and mask.shape == values.shape[:2] and is_binary(mask):
-        # It comes first, since it also tells of padding that the samples brought with them. A few mean the opposite.
-        if real is None or not np.array_equal(mask == 0, real):
-            return Padding(mask != 0, name, parts=(name,))
+    # It comes first, since it also tells of padding that the samples brought with them. A few mean the opposite.
+    is_opposite = mask is not None and real is not None and np.array_equal(mask == 0, real)
+    if mask is not None and mask.shape == values.shape[:2] and is_binary(mask) and not is_opposite:
+        return Padding(mask != 0, name, parts=(name,))
     if real is None or (real.shape == values.shape[:2] and not is_one_value(values[~real])):
         return None
     made = {other: array for other, array in siblings.items() if leaves[other].origin is None}

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +47,8 @@ class Pictures:
         found = [one for one in self._by_row[None] if (one.leaf.axis == 0) == is_of_samples(leaf)]
         found = [*(self._by_row[leaf.row] if leaf.row is not None else ()), *found]
         found = [one for one in found if one.leaf is not leaf and size in (None, one.size)]
-        return max(found, key=lambda one: len(commonprefix([one.leaf.path, leaf.path])), default=None)
+        keys = leaf.path.split(".")
+        return max(found, key=lambda one: sum(map(str.__eq__, keys, one.leaf.path.split("."))), default=None)
 
 
 def is_of_samples(leaf: Leaf) -> bool:
@@ -79,14 +79,15 @@ def places(leaf: Leaf, rows: range) -> list[int]:
 
 def add_pictures(leaves: list[Leaf], rows: range, is_batch: bool, is_alone: bool) -> Pictures:
     """Gives `thumbnails` to pictures and masks, for these samples. `is_alone` asks for large ones."""
-    # In a batch, a field of two dimensions is a table.
-    leaves = [one for one in leaves if one.array is not None and one.array.ndim >= 2 + (is_batch and one.row is None)]
+    # In a batch, a plain field of two dimensions is a table.
+    fewest = {one: 2 + (is_batch and one.row is None and not is_typed_picture(one)) for one in leaves}
+    leaves = [one for one in leaves if one.array is not None and one.array.ndim >= fewest[one]]
     planes = {leaf: found for leaf in leaves if (found := _planes(leaf)) is not None}
     pictures = {leaf: Picture(leaf, found) for leaf in leaves if (found := _pixels(leaf)) is not None}
     grounds = Pictures(one for leaf, one in pictures.items() if leaf not in planes or _is_named_picture(leaf))
     side = _LARGE if is_alone else _SMALL
     room = _ROOM[side]
-    # Whole samples come first, so that room runs out in the fields that are last in every sample.
+    # Pictures come before masks, where room runs out.
     for leaf in sorted(leaves, key=lambda leaf: leaf not in pictures or leaf in planes):
         ground = grounds.under(leaf, planes[leaf].shape[2:]) if leaf in planes else None
         is_mask = leaf in planes and (ground is not None or _is_named_mask(leaf))

@@ -16,7 +16,8 @@ _MAX_MATCHED = 512  # Fields that are compared with the samples. Any others go b
 
 def place_leaves(leaves: list[Leaf], count: int, samples: Sequence[Any], collate: Callable[[Any], Any]) -> None:
     """Sets where each leaf's samples are. `samples` is empty where they are not at hand."""
-    known, order = Samples(samples if len(samples) == count else ()), list(range(count))
+    sides = getattr(collate, "side", None), getattr(getattr(collate, "tokenizer", None), "padding_side", None)
+    known, order = Samples(samples if len(samples) == count else (), "left" in sides), list(range(count))
     if collate is default_collate and known.first:
         for leaf in leaves:
             if _shape(leaf)[:1] == (count,):

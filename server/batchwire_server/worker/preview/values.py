@@ -1,6 +1,7 @@
 """A field's values as JSON: a bounded part of them, and figures over them all."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +41,13 @@ def describe(leaf: Leaf, limit: int, window: Window = (), skip: int = 0) -> Json
     if is_list:
         shown = plain.nested(leaf.value[part[0]], 1)
     elif values is not None:
-        shown = plain.nested(values[(*part, ...)].tolist(), values.ndim)
+        shown = plain.nested((values[part] if part else values).tolist(), values.ndim)
     elif isinstance(leaf.value, torch.Tensor) and (leaf.value.is_nested or leaf.value.layout is not torch.strided):
         shown = f"{'nested' if leaf.value.is_nested else leaf.value.layout}: its parts follow"  # Its repr would round.
     else:
         shown = plain.one(leaf.value)
+    if isinstance(leaf.value, float):
+        values = np.array(leaf.value)
     if values is not None:
         field.update(shape=list(shape), **summary(values))
         for key, count, test in (("nans_at", "nans", np.isnan), ("infinities_at", "infinities", np.isinf)):
@@ -70,9 +73,23 @@ def summary(values: Array) -> Json:
     return {"min": low, "max": high, **found}
 
 
+def count_nans(leaves: Mapping[str, Leaf]) -> int:
+    """In every field, shown or not. A jagged tensor's `values` are its rows over again."""
+    total = 0
+    for leaf in leaves.values():
+        values = np.array(leaf.value) if isinstance(leaf.value, float) else leaf.array
+        holder = leaves.get(leaf.parent or "value")
+        is_twice = holder is not None and getattr(holder.value, "is_nested", False) and leaf.path.endswith("values")
+        if values is not None and values.dtype.kind in "fc" and not is_twice:
+            total += int(np.count_nonzero(np.isnan(values)))
+    return total
+
+
 def describe_group(leaves: list[Leaf]) -> Json:
     """One field of every sample, taken together. An extent that differs between them is null."""
-    outlines = [outline(leaf.value) | ({} if leaf.array is None else {"shape": leaf.array.shape}) for leaf in leaves]
+    outlines: list[Json] = [
+        outline(leaf.value) | ({} if leaf.array is None else {"shape": leaf.array.shape}) for leaf in leaves
+    ]
     shapes = [one["shape"] for one in outlines]
     extents = zip(*shapes, strict=True) if len(set(map(len, shapes))) == 1 else [(0, 1)]
     group = {
