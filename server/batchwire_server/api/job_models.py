@@ -99,7 +99,7 @@ class LoaderSummary(_Figures):
         rates = [_rates(rank, one) for rank, one in zip(ranks, states, strict=True) if one == "training" or not is_live]
         last = min(ranks, key=lambda rank: (rank.figures.epoch, rank.figures.step))
         sums = Rates(*map(sum, zip(*rates, strict=True)))
-        own = RankInfo.of(last, now).model_dump(include=set(_Figures.model_fields)) | {
+        own: dict[str, Any] = RankInfo.of(last, now).model_dump(include=set(_Figures.model_fields)) | {
             "looping": any(rank.figures.looping and one == "training" for rank, one in zip(ranks, states, strict=True)),
             "batches_per_second": sums.batches,
             "samples_per_second": sums.samples,
@@ -222,7 +222,8 @@ class JobError(BaseModel):
 
     @classmethod
     def of(cls, error: Error) -> Self:
-        return cls(**vars(error) | {"message": printable(error.message), "dataset": printable(error.dataset)})
+        texts = {"message": printable(error.message), "dataset": printable(error.dataset)}
+        return cls.model_validate(vars(error) | texts)
 
 
 class JobSkip(BaseModel):

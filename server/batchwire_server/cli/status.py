@@ -42,12 +42,12 @@ def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority
         if target["open"] or target["variants"]:
             _print_target(target, server["code"])
     say()
+    if not sessions and all(job["state"] != "training" for job in listing["jobs"]):
+        say("No trainer is connected.")
     if listing["jobs"]:
         print_jobs(listing, server["code"], partial(connection.json, "GET"))
     elif sessions:
         _print_sessions(sessions, server)
-    else:
-        say("No trainer is connected.")
 
 
 def _print_sessions(sessions: list[dict[str, Any]], server: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ class Board:
 
     def rank(self, session_id: str) -> Rank | None:
         job = self._by_session.get(session_id)
-        return job and job.ranks[session_id]
+        return None if job is None else job.ranks[session_id]
 
     def attach(self, session: Session) -> None:
         """Lists a session. Until its trainer reports, it is grouped by the settings that a job's ranks share."""
