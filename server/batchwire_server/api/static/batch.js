@@ -1,15 +1,15 @@
 // The card below a dataset's facts: one batch, or one sample with the steps that hold it.
 
 import { datasetPath, filled, get, link, place } from "./api.js";
+import { ASSUMED, clearRanks, jobOf, onRank, showRanks } from "./batch/ranks.js";
+import { sampleList, showSteps } from "./batch/samples.js";
+import { chosen, fillForm, linkFrom, settingsOf, valuesOf } from "./batch/settings.js";
+import { showBatchSnippets, showSampleSnippets } from "./batch/snippets.js";
 import { settingsOfSession } from "./choice.js";
 import { copies } from "./clipboard.js";
 import { $, fact, fill, h, percent, plural, problem, visible, whole } from "./dom.js";
 import { fieldViews } from "./fields.js";
 import { guessMark } from "./fields/parts.js";
-import { ASSUMED, clearRanks, jobOf, onRank, showRanks } from "./ranks.js";
-import { sampleList, showSteps } from "./samples.js";
-import { chosen, fillForm, linkFrom, settingsOf, valuesOf } from "./settings.js";
-import { showBatchSnippets, showSampleSnippets } from "./snippets.js";
 
 const LIMITS = [2 ** 13, 2 ** 15, 2 ** 17]; // Values of each field: at first, and after each "Show more".
 const PARTS = ["batch-samples", "batch-fields"]; // They stay, dimmed, while another batch of the same data loads.
@@ -41,6 +41,7 @@ export function showBatch(dataset, variant, here) {
 function reveal({ dataset, sample, session, job, epoch, step }) {
   const [before, { top }] = [revealed, $("batch").getBoundingClientRect()];
   revealed = (sample || session) && link({ dataset, sample, of: job ?? session, epoch, step });
+  $("contents").classList.toggle("revealed", Boolean(revealed));
   if (revealed && revealed !== before && (top < 0 || top > innerHeight / 2)) $("batch").scrollIntoView();
 }
 

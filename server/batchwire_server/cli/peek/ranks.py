@@ -50,7 +50,8 @@ def print_ranks(ranks: list[Document]) -> None:
 def _row(batch: Document) -> list[object]:
     if "error" in batch:
         return [batch["rank"], "", "", "", "", text(batch["error"].partition("\n")[0][:200], "red")]
-    nans = batch["nans"]
+    # A released server has no sum, and does not say whether its padding is a guess.
+    nans = batch.get("nans", sum(field.get("nans", 0) for field in batch["fields"].values()))
     notes = [
         "assumed" * batch.get("assumed", False),
         f"skipped {listed(batch['skipped'], _MOST_INDICES)}" * bool(batch["skipped"]),
@@ -59,7 +60,9 @@ def _row(batch: Document) -> list[object]:
     return [
         batch["rank"],
         f"{len(batch['indices']):,}",
-        "" if (share := batch["padding_share"]) is None else f"{share:.1%}" + " (a guess)" * batch["padding_guess"],
+        ""
+        if (share := batch["padding_share"]) is None
+        else f"{share:.1%}" + " (a guess)" * batch.get("padding_guess", True),
         text(f"{nans:,}", "bold red" if nans else ""),
         listed(batch["indices"], _MOST_INDICES),
         text(", ".join(filter(None, notes)), "yellow"),

@@ -1,8 +1,8 @@
 // The batch or sample on show, as a trainer's Python and as a curl line.
 
-import { hasToken } from "./api.js";
-import { $, fill } from "./dom.js";
-import { fromText, isNamespace, python, readable, typed } from "./literals.js";
+import { hasToken } from "../api.js";
+import { $, fill } from "../dom.js";
+import { fromText, isNamespace, python, readable, typed } from "../literals.js";
 
 const text = (value) => python(JSON.stringify(value));
 const word = (value) => `'${value.replaceAll("'", "'\\''")}'`;

@@ -1,8 +1,8 @@
 // One step on all its ranks: a line for each, which links to that rank's batch.
 
-import { datasetPath, get, link } from "./api.js";
-import { $, counted, fill, h, percent, visible, whole } from "./dom.js";
-import { guessMark } from "./fields/parts.js";
+import { datasetPath, get, link } from "../api.js";
+import { $, counted, fill, h, percent, visible, whole } from "../dom.js";
+import { guessMark } from "../fields/parts.js";
 import { sampleLinks } from "./samples.js";
 import { linkFrom, settingsOf } from "./settings.js";
 

@@ -1,6 +1,6 @@
 // Between batches and samples: a batch's list of its samples, and a sample's list of the steps that hold it.
 
-import { counted, fill, h, problem, whole } from "./dom.js";
+import { counted, fill, h, problem, whole } from "../dom.js";
 
 const FIRST_SAMPLES = 128;
 const FIRST_STEPS = 64;

@@ -1,11 +1,15 @@
 // The values of a link to a batch or a sample, and the form that changes them.
 
-import { filled, link } from "./api.js";
-import { $, fill, h, visible } from "./dom.js";
+import { filled, link } from "../api.js";
+import { $, fill, h, visible } from "../dom.js";
 
 // All that the server reads as true or false, in any case.
 const FLAGS = [["true", /^(true|t|yes|y|on|1)$/i], ["false", /^(false|f|no|n|off|0)$/i]];
 const INTEGER = /^\s*([+-]?\d+(?:_\d+)*)(?:\.0+)?\s*$/;
+const VIEW_KEYS = [
+  ...["dataset", "step", "sample", "job", "ranks", "row", "mark"],
+  ...["limit", "rich", "first_row", "only_row", "first_field", "field", "window", "skip_nonfinite"],
+];
 const form = $("settings");
 const controls = [...form.elements].filter((control) => control.name);
 
@@ -24,7 +28,7 @@ export function valuesOf({ dataset, params, code, page, ...others }) {
 }
 
 /** Those that choose an epoch's batches. The others say what the page shows of it. */
-export const settingsOf = ({ dataset, step, sample, job, ranks, row, mark, limit, rich, ...settings }) => settings;
+export const settingsOf = (values) => Object.fromEntries(Object.entries(values).filter(([name]) => !VIEW_KEYS.includes(name)));
 
 /** The link to something else with the same settings. A session may have read that in another variant. */
 export const linkFrom = ({ row, mark, ...values }, changes) =>
