@@ -72,7 +72,7 @@ def test_any_batch_can_be_chosen_and_its_link_shared(server, visit):
     page.get_by_role("link", name="augmented").click()
     expect(page.locator(".grid .index")).to_have_count(32)
     for name, value in {**settings, "epoch": 2, "step": 3}.items():
-        page.locator(f"[name={name}]").fill(str(value))
+        page.locator(f"#settings [name={name}]").fill(str(value))
     page.keyboard.press("Enter")
     shows_indices(page, steps[3])
     page.get_by_label("Next step").click()
