@@ -11,14 +11,14 @@ from httpx import HTTPStatusError
 
 from batchwire import RemoteLoader, UnavailableError
 from tests.support import Server, assert_same, get_json, http, is_gone, wait_until
-from tests.support.faults import APPS, FaultyServer, settled, take_until_error
+from tests.support.faults import FaultyServer, settled, take_until_error
 
 LOAD_SECONDS = 5
 
 
 class RudeServer(FaultyServer):
     def __init__(self, folder, names, *options):
-        targets = [f"{APPS.with_name('rude.py')}:{name}" for name in names.split()]
+        targets = [f"tests.support.apps.rude:{name}" for name in names.split()]
         Server.__init__(self, *targets, *options, env={"FAULTS": str(folder)})
         self.folder = folder
 

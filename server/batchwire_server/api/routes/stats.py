@@ -124,7 +124,7 @@ async def _labels(planner: Planner, dataset: Description) -> LabelStats | ValueS
     if "balanced" not in dataset.defaults.samplers:
         field = next((name for name in _LABEL_FIELDS if name in dataset.fields), None)
         if field is None:
-            raise SettingsError("No labels are known. Give them with Pipeline(..., labels=...) or --label.")
+            raise SettingsError("No class labels are served. Give them with Pipeline(..., labels=...) or --label.")
     found = json.loads(
         await planner.count_labels(CountLabels(dataset.name, _spread(dataset.defaults.size, _MOST_GIVEN), field))
     )
