@@ -153,6 +153,12 @@ def test_a_mask_is_coloured_where_it_is_set_and_clear_elsewhere(kind, collate):
     assert np.array_equal(pixels(mask["thumbnails"][-1])[..., 3] > 0, target["masks"][0])
 
 
+def test_two_equal_samples_of_two_pillow_images_are_not_taken_for_each_other():
+    fields = shown([(Image.new("RGB", (64, 48)), Image.new("P", (64, 48), 3)) for _ in range(2)], by_sample)["fields"]
+    assert [field["sample"]["row"] for field in fields.values()] == [0, 1, 0, 1]
+    assert fields["1.1"]["mask"]["on"] == "0.1"
+
+
 def test_each_object_and_each_class_has_its_own_colour():
     classes = torch.arange(64 * 96).reshape(64, 96) % 4
     objects = torch.stack([classes == number for number in (1, 2, 3)])

@@ -1,5 +1,6 @@
 """The comparison of a batch's fields with the samples that it was collated from."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -44,7 +45,7 @@ class Samples:
         """The sample that each of these parts of the batch came from, if they all came unchanged."""
         if not self._leaves:
             return None
-        digests = [{_digest(leaf.value) for leaf in part} for part in parts]
+        digests = [Counter(_digest(leaf.value) for leaf in part) for part in parts]
         rows = list(range(len(parts)))
         return _assign(rows, lambda part, row: digests[part] <= self._digests[row], rows)
 
@@ -67,8 +68,8 @@ class Samples:
         return path if is_list and leaf.path.rpartition(".")[2].isdigit() else None
 
     @cached_property
-    def _digests(self) -> list[set[Hashable]]:
-        return [set(map(_digest, leaves.values())) for leaves in self._leaves]
+    def _digests(self) -> list[Counter[Hashable]]:
+        return [Counter(map(_digest, leaves.values())) for leaves in self._leaves]
 
     def _candidates(self, leaf: Leaf) -> Iterator[tuple[Any, list[Array]]]:
         for path in dict.fromkeys([leaf.path, *islice(self.first, _MAX_COLUMNS)]):
