@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH
 
 NAMES = (
     "numbers detection typed photos indexed unlabelled transposed listed time_first longest_first categories prepadded "
-    "japanese features volumes long_rows wide chats pairs packed_chats registered"
+    "japanese features volumes long_rows wide chats pairs packed_chats registered flowing"
 )
 
 
@@ -159,6 +159,23 @@ def test_padding_is_right_or_absent_or_marked_as_a_guess(show):
     show("prepadded")
     expect(page.locator("#batch-facts")).to_contain_text("25% lost to padding guess")
     expect(page.locator(".field .line")).to_contain_text("25% padding, going by 0s at row ends guess")
+
+
+def test_a_streams_rows_are_named_as_draws_and_its_fields_open_too(show):
+    page = show("flowing", limit=24)
+    expect(page.locator(".grid span.index")).to_have_text(["draw 1", "draw 3"])
+    expect(page.locator("#batch-facts")).to_contain_text("40% lost to padding")
+    page.get_by_label("Later rows").click()
+    expect(page.locator(".grid span.index")).to_have_text(["draw 2", "draw 0"])
+
+
+def test_values_can_be_read_on_a_phone(show):
+    page = show("numbers", step=0)
+    size = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    boxes = [cell.bounding_box() for cell in page.locator(".summary td:visible").all()]
+    page.set_viewport_size(size)
+    assert len(boxes) == 14 and all(box["x"] + box["width"] <= 360 for box in boxes)
 
 
 def test_japanese_through_a_byte_level_tokenizer_is_the_text(show):

@@ -55,6 +55,11 @@ def test_peek_cuts_a_large_batch_and_says_so(server):
     assert f"and {64 * 3 * 224 - 4:,} more rows" in output
 
 
+def test_peek_shows_any_part_of_a_field(server):
+    output = invoke("peek", server.url, "pictures", "--field", "pixel_values", "--window", "61:62,1:2,223:,220:")
+    assert "pixel_values  [61:62, 1:2, 223:224, 220:224]\n  255 255 255 255\n" in output
+
+
 def test_peek_json_is_the_trainers_batch(server):
     flags = "--batch-size 4 --shuffle --seed 3 --rank 1 --world-size 2 --step 2 --json".split()  # noqa: SIM905
     document = json.loads(invoke("peek", server.url, "augmented", *flags))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import batchwire
 from batchwire_server import PadCollate, Pipeline, packed
@@ -86,6 +86,11 @@ class Wrapped:
         self.parts = Parts(torch.nested.nested_tensor(samples, layout=torch.jagged), torch.eye(3).to_sparse())
 
 
+class Sequences(IterableDataset):
+    def __iter__(self):
+        return map(_sequence, range(4))
+
+
 def loader(size, make, **options):
     return DataLoader(Made(size, make), **{"batch_size": size, **options})
 
@@ -107,6 +112,7 @@ unlabelled = loader(3, lambda index: (scene(index)[0], 7 + index))
 transposed = loader(2, _words)
 listed = loader(2, _words, collate_fn=PadCollate())
 time_first = loader(4, _sequence, collate_fn=pad_sequence)
+flowing = DataLoader(Sequences(), batch_size=4, collate_fn=_longest_first)
 longest_first = loader(4, _sequence, collate_fn=_longest_first)
 categories = loader(4, lambda index: torch.tensor([[3, 1, 0, 0], [2, 2, 1, 4], [1, 5, 2, 0], [4, 1, 1, 2]][index]))
 prepadded = loader(2, lambda index: {"input_ids": torch.tensor([[5, 6, 0, 0], [5, 6, 7, 8]][index])})

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
@@ -179,6 +180,26 @@ def test_a_window_holds_the_values_that_it_says(window, limit):
     assert field["values"] == part.tolist() and part.numel() <= limit
     assert torch.equal(part, wanted[tuple(map(slice, part.shape))])
     assert part.numel() == wanted.numel() or wanted.numel() > limit
+
+
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(
+    st.dictionaries(
+        st.sampled_from(["image", "masks", "boxes", "labels", "input_ids", "attention_mask", "position_ids", "0"]),
+        arrays(
+            st.sampled_from(["bool", "uint8", "int64", "float16", "float32", "complex64"]),
+            st.lists(st.sampled_from([0, 1, 2, 3, 4, 9]), max_size=4).map(tuple),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    st.sampled_from([default_collate, list, lambda batch: default_collate(batch)]),
+    st.integers(1, 3),
+)
+def test_any_arrays_under_the_usual_names_are_shown(sample, collate, count):
+    samples = [{name: torch.from_numpy(values) for name, values in sample.items()}] * count
+    document = shown(samples, collate, {"decode": list}, limit=50)
+    assert len(document["fields"]) == len(sample) * (count if collate is list else 1)
 
 
 def test_every_nan_is_listed_in_turn():

@@ -41,6 +41,10 @@ function views(view, page, turn) {
   const [start, stop] = samplesShown(doc);
   const panel = h("section.field.opened", { tabIndex: -1 });
   const load = loader(view, panel, (one, row, opener) => {
+    for (const [path, { boxes }] of Object.entries(one.fields)) {
+      const { format, relative } = doc.fields[path]?.boxes ?? {};
+      if (boxes?.guess && format) Object.assign(boxes, { format, relative }); // Many samples make a better guess than one.
+    }
     fill(panel, opened({ ...view, doc: one }, row, () => (fill(panel), opener?.focus())));
     panel.focus({ preventScroll: true });
     reveal(panel);

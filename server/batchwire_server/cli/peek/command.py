@@ -46,6 +46,8 @@ def peek(
     from_draw: Annotated[int | None, typer.Option(min=0, help="Go on with a search for steps that was cut.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="The most rows printed of each field.")] = 4,
     limit: Annotated[int | None, typer.Option(min=1, help="The most values fetched of each field.")] = None,
+    field: Annotated[str | None, typer.Option(help="Show only the field with this path.")] = None,
+    window: Annotated[str | None, typer.Option(help="Show this part of --field, as slices: 25:26,0:40.")] = None,
     as_json: AsJson = False,
     token: Token = None,
     ca: Authority = None,
@@ -75,7 +77,7 @@ def peek(
         asking, step = _from_state(asking, saved, step, sample is None)
         if saved.cursor.cut is None and not settings.keys() & {"batch_size", "max_tokens", "world_size"}:
             typer.echo(_UNCUT, err=True)
-    preview = {"limit": limit, "rich": not as_json}
+    preview = {"limit": limit, "rich": not as_json, "field": field, "window": window}
     if sample is not None:
         _sample(asking.settled(), sample, from_draw, preview, None if as_json else rows)
     elif all_ranks or (job is not None and "rank" not in settings):

@@ -27,7 +27,7 @@ def print_fields(document: Json, rows: int) -> None:
     for note in [note for path, field in (shared | groups).items() for note in _notes(document, path, field)]:
         say(text(note, "yellow"))
     if document.get("next_field") is not None:
-        say(text("There are more fields than these. The inspector shows them all.", "yellow"))
+        say(text("There are more fields than these. --field shows any one, and the inspector all.", "yellow"))
     if not rows:
         return
     for path, field in shared.items():
@@ -97,8 +97,12 @@ def _layout(samples: Json) -> str:
 def _print_field(path: str, field: Json, rows: int) -> None:
     say()
     cut = "  (cut; --limit fetches more)" * field["truncated"]
+    shape = field["shape"]
+    if window := field.get("window"):
+        cut = f"  [{', '.join(f'{start}:{stop}' for start, stop in window)}]"
+        shape = [stop - start for start, stop in window]
     say(text(path, "bold cyan"), text(cut + _layout(field.get("samples", {})), "dim"), clip=True)
-    _print_rows(_rows(field), rows, math.prod(field["shape"][:-1]) if len(field["shape"]) > 1 else None)
+    _print_rows(_rows(field), rows, math.prod(shape[:-1]) if len(shape) > 1 else None)
     tokens = field.get("tokens", {})
     if "text" in tokens:
         guessed = (
@@ -106,7 +110,7 @@ def _print_field(path: str, field: Json, rows: int) -> None:
         )
         marks = f", with « » around what is in the loss by {tokens['learnt_source']}" if "learnt" in tokens else ""
         say(text(f"{path}, decoded", "cyan"), text(marks, "dim"), text(guessed and f" (a guess: {guessed})", "yellow"))
-        _print_rows(_texts(tokens), rows)
+        _print_rows(_texts(tokens), rows, shape["ids" in tokens] if len(shape) > 1 else None)
     if "error" in tokens:
         say("  ", text(tokens["error"], "yellow"))
 
