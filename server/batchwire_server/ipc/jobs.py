@@ -165,6 +165,9 @@ class ReadLabels:
     dataset: str
 
 
+NO_LABELS = "No class labels are served. Give them with Pipeline(..., labels=...) or --label."
+
+
 @dataclass(frozen=True)
 class CountLabels:
     """The job that gives the statistics of the labels, as JSON."""

@@ -88,12 +88,10 @@ def name_length(fetcher: Fetcher, indices: range) -> Measured:
         return Measured(guess=True)
     sample, collate = one.samples[0], fetcher.pipeline.collate_fn
     leaves = dict(flatten(sample, details=False))
-    is_image = any(getattr(leaf, "ndim", 0) > 2 or hasattr(leaf, "getbands") for leaf in leaves.values())
-    if is_image and not (isinstance(sample, Mapping) and any(map(is_token_ids, leaves))):
-        raise SettingsError(
-            "The samples are images, or other arrays of three or more dimensions, which have no one length. "
-            "Pipeline(..., lengths=...) can give them one."
-        )
+    most = max(3 if hasattr(leaf, "getbands") else getattr(leaf, "ndim", 0) for leaf in leaves.values())
+    if most > 2 and not (isinstance(sample, Mapping) and any(map(is_token_ids, leaves))):
+        kind = "images" if most == 3 else f"arrays of {most} dimensions"
+        raise SettingsError(f"The samples are {kind}, which have no length.")
     fields, are_ids = _measured(fetcher.name, sample)
     if are_ids:
         return Measured(" or ".join(fields))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from batchwire.errors import SettingsError
 from batchwire.wire.codec.arrays import Array
 from batchwire.wire.codec.fields import as_array, flatten
 from batchwire_server.collate.conventions import IGNORED_LABEL, PREVIEWED_TOKENS
-from batchwire_server.ipc.jobs import CountLabels
+from batchwire_server.ipc.jobs import NO_LABELS, CountLabels
 from batchwire_server.pipeline.fetcher import Fetcher
 
 _SECONDS = 1.0  # Of reading one sample after another. The count is kept, so a worker spends this once.
@@ -36,6 +36,15 @@ class _Labels:
     samples: int
     widths: set[tuple[int, ...]] = field(default_factory=lambda: {()})  # The shapes that one sample's have.
     are_tags: bool = False  # There is one for each token.
+    are_tokens: bool = False  # They are the tokens themselves, as a language model learns them.
+
+
+class _Row(NamedTuple):
+    """One sample's labels."""
+
+    values: Array
+    are_tags: bool = False
+    are_tokens: bool = False
 
 
 def count_labels(fetcher: Fetcher, job: CountLabels) -> Document:
@@ -43,6 +52,8 @@ def count_labels(fetcher: Fetcher, job: CountLabels) -> Document:
     names, subject = fetcher.pipeline.label_names, "labels" if job.field is None else f"The field {job.field}"
     found = _given(fetcher, job.spread) if job.field is None else _loaded(fetcher, job.field)
     values, known = found.values, {"counted": found.samples, "field": job.field}
+    if found.are_tokens and names is None:
+        raise SettingsError(NO_LABELS)
     is_one = found.widths == {()}
     is_binary = values.dtype.kind in "biuf" and bool(np.isin(values, (0, 1)).all())
     (width,) = next(iter(found.widths)) if len(found.widths) == 1 and not is_one else (0,)
@@ -78,7 +89,7 @@ def _given(fetcher: Fetcher, spread: range) -> _Labels:
     if _values(labels[0]).ndim == 0:
         values = _values(labels[spread.start : spread.stop : spread.step])
         return _Labels(values, len(values))
-    return _joined((_values(labels[index]), False) for index in _scattered(len(labels)))
+    return _joined(_Row(_values(labels[index])) for index in _scattered(len(labels)))
 
 
 def _loaded(fetcher: Fetcher, path: str) -> _Labels:
@@ -107,15 +118,16 @@ def _scattered(size: int) -> Iterator[int]:
             return
 
 
-def _labels_of(sample: Any, path: str) -> tuple[Array, bool]:
+def _labels_of(sample: Any, path: str) -> _Row:
     leaves = dict(flatten(sample, details=False))
     # An empty or a mixed list is no leaf.
     labels = sample[path] if isinstance(sample, Mapping) and path in sample else leaves.get(path)
     if labels is None:
         raise SettingsError(f"The collate function makes the field {path}, which a sample lacks or leaves empty.")
     values = _values(labels)
-    tokens = [leaf for name, leaf in leaves.items() if name.endswith(PREVIEWED_TOKENS)]
-    return values, values.ndim == 1 and any(np.shape(one) == values.shape for one in tokens)
+    tokens = [_values(leaf) for name, leaf in leaves.items() if name.endswith(PREVIEWED_TOKENS)]
+    tokens = [one for one in tokens if values.ndim == 1 and one.shape == values.shape]
+    return _Row(values, bool(tokens), any(((values == one) | (values == IGNORED_LABEL)).all() for one in tokens))
 
 
 def _values(labels: Any) -> Array:
@@ -126,19 +138,19 @@ def _values(labels: Any) -> Array:
     return values
 
 
-def _joined(rows: Iterator[tuple[Array, bool]]) -> _Labels:
-    parts, widths, are_tags, held = [], set(), True, 0
-    for values, is_tagged in rows:
+def _joined(rows: Iterator[_Row]) -> _Labels:
+    parts, widths, are_tags, are_tokens, held = [], set(), True, True, 0
+    for values, has_tags, has_tokens in rows:
         if values.ndim > 1:
             raise SettingsError(f"One sample's labels have the shape {values.shape}, so they are not counted.")
         parts.append(values.reshape(-1))
         widths.add(values.shape)
-        are_tags &= is_tagged
+        are_tags, are_tokens = are_tags and has_tags, are_tokens and has_tokens
         if (held := held + values.nbytes) > _MOST_BYTES:
             break
     if not held:
         raise SettingsError("None of the samples that were tried has a label.")
-    return _Labels(np.concatenate([part for part in parts if part.size]), len(parts), widths, are_tags)
+    return _Labels(np.concatenate([part for part in parts if part.size]), len(parts), widths, are_tags, are_tokens)
 
 
 def _classes(counts: dict[Any, int], label_names: list[str] | None) -> Document:

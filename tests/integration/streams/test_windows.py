@@ -64,7 +64,7 @@ def test_the_routes_say_what_a_stream_lacks(url):
         assert b"Upgrade batchwire on the trainer" in answer.content
 
 
-def test_a_step_before_the_cursor_is_refused(url):
+def test_a_step_before_the_cursor_is_not_streamed_and_is_shown_from_the_start(url):
     body = {"dataset": "lines", "batch_size": 16, "encodings": ["places"]}
     cursor = from_state(CASES["JSON Lines in order"]["state"]).to_dict()
     with http(url) as client:
@@ -73,8 +73,8 @@ def test_a_step_before_the_cursor_is_refused(url):
         )
         session = client.post("/v1/sessions", json={**body, "cursor": cursor}).json()["id"]
         shown = client.get(f"/v1/datasets/lines/batches/1?session={session}")
-    for answer in (streamed, shown):
-        assert b"There is no step 1: a stream goes on from its cursor, at step 3." in answer.content
+    assert b"There is no step 1: a stream goes on from its cursor, at step 3." in streamed.content
+    assert shown.json()["fields"] == get_json(url, "/v1/datasets/lines/batches/1?batch_size=16")["fields"]
 
 
 def test_peek_and_bench_take_a_stream(url):

@@ -71,6 +71,11 @@ def test_what_has_no_classes_says_so(labels, reason):
         count(labels)
 
 
+def test_a_language_models_labels_are_no_classes():
+    with pytest.raises(SettingsError, match="No class labels"):
+        count([[-100, 8], [7, 8]], tokens=[7, 8])
+
+
 def test_both_ends_of_very_many_classes_are_listed():
     found = count([*range(3000), *range(2999), 0], given=True)
     assert (found["classes"], len(found["counts"]), len(found["rarest"])) == (3000, 1000, 1000)

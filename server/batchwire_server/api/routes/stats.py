@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from batchwire.errors import DataError, SettingsError
 from batchwire_server.api.models import printable
-from batchwire_server.ipc.jobs import CountLabels, Description, NameLength
+from batchwire_server.ipc.jobs import NO_LABELS, CountLabels, Description, NameLength
 from batchwire_server.sampling.keys import Indices
 from batchwire_server.sessions.planning.planner import Planner
 
@@ -124,7 +124,7 @@ async def _labels(planner: Planner, dataset: Description) -> LabelStats | ValueS
     if "balanced" not in dataset.defaults.samplers:
         field = next((name for name in _LABEL_FIELDS if name in dataset.fields), None)
         if field is None:
-            raise SettingsError("No class labels are served. Give them with Pipeline(..., labels=...) or --label.")
+            raise SettingsError(NO_LABELS)
     found = json.loads(
         await planner.count_labels(CountLabels(dataset.name, _spread(dataset.defaults.size, _MOST_GIVEN), field))
     )

@@ -61,8 +61,10 @@ def _known(leaf: Leaf, values: Array, siblings: Mapping[str, Array], leaves: Map
     made = {other: array for other, array in siblings.items() if leaves[other].origin is None}
     parts = [other for other, array in made.items() if any(np.array_equal(array, one) for one in (real, ~real))]
     parts += [other for other, array in made.items() if np.array_equal(array, real.sum(1))]
-    # Samples of one length may have been padded by the dataset, unless the collate function says that they are not.
-    return Padding(real, "the samples' lengths", parts=tuple(parts)) if parts or not real.all() else None
+    if parts:
+        return Padding(real, titled(parts[0]), parts=tuple(parts))
+    # Samples of one length may have been padded by the dataset.
+    return None if real.all() else Padding(real, "the samples' lengths")
 
 
 def _packed(path: str, values: Array, siblings: Mapping[str, Array], collate: Any) -> Padding | None:
