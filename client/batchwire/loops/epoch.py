@@ -15,8 +15,7 @@ from batchwire.loops.ahead import Before
 from batchwire.loops.kept import check_kept
 from batchwire.progress import Count
 from batchwire.streams.prefetch import Prefetcher
-from batchwire.streams.session import SPECULATIVE_STEPS
-from batchwire.wire.messages import UNKNOWN, Batch, EpochLayout
+from batchwire.wire.messages import SPECULATIVE_STEPS, UNKNOWN, Batch, EpochLayout
 from batchwire.wire.settings import Cursor
 
 if TYPE_CHECKING:

@@ -19,12 +19,11 @@ from batchwire.streams.stream import OPTIONAL_SECONDS, Identity, Request, Stream
 from batchwire.streams.variants import await_code, build
 from batchwire.transport.connection import Connection
 from batchwire.transport.socket import Interrupt
-from batchwire.wire.messages import Batch, Built, EpochLayout
+from batchwire.wire.messages import SPECULATIVE_STEPS, Batch, Built, EpochLayout
 from batchwire.wire.params import Variant
 from batchwire.wire.reader import Allocate
 from batchwire.wire.settings import Cursor, Sampling
 
-SPECULATIVE_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
 _PICKLED = ("content", "streamed", "params", "code", "served_seed")  # Of the identity.
 
 Answer = TypeVar("Answer")

@@ -10,6 +10,7 @@ from batchwire.wire.settings import MAX_COUNT, Cursor
 
 HEARTBEAT = pack_header({"type": "heartbeat"})
 UNKNOWN = MAX_COUNT  # The steps of a streamed dataset's epoch. On the wire it is null.
+SPECULATIVE_STEPS = 8  # Enough to cover opening the next stream, and little to waste after the last epoch.
 
 
 class EpochLayout(NamedTuple):

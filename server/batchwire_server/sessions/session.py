@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -44,7 +43,7 @@ class EpochRead(NamedTuple):
     cursor: Cursor
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Session:
     """One trainer, as the server knows it."""
 
@@ -65,10 +64,10 @@ class Session:
     has_failed: bool = False  # Its latest stream ended in an error.
     unfit: int = 0  # Batches whose floats did not fit a palette.
     totals: Totals = field(default_factory=Totals)
-    errors: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
-    skipped: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    errors: tuple[tuple[float, str], ...] = ()
+    skipped: tuple[tuple[int, str], ...] = ()
     _waiting_since: float = 0.0
-    _marks: deque[tuple[float, Totals]] = field(default_factory=lambda: deque(maxlen=2))
+    _marks: tuple[tuple[float, Totals], ...] = ()
 
     def begin(self, layout: EpochLayout, step: int) -> None:
         self.has_failed = False
@@ -83,13 +82,14 @@ class Session:
                 totals.trainer_seconds += now - self._waiting_since
         self.waiting_for, self._waiting_since = party, now
         if not self._marks or now - self._marks[-1][0] > _RATE_SECONDS:
-            self._marks.append((now, Totals(**vars(self.totals))))
+            self._marks = (*self._marks[-1:], (now, Totals(**vars(self.totals))))
 
     def sending(self, result: BatchResult, size: int) -> None:
         """Counts batches that are about to go out, after which it is the trainer's turn."""
         self.wait_for("trainer")
         self.unfit += result.unfit
-        self.skipped.extend(result.skipped)
+        if result.skipped:
+            self.skipped = (*self.skipped, *result.skipped)[-_RECENT:]
         for index, reason in result.skipped:
             logger.warning("%s: skipped sample %d, which %s", self.dataset.name, index, reason)
         for totals in (self.totals, self.dataset_totals):
@@ -101,13 +101,13 @@ class Session:
 
     def count_skip(self, reason: str) -> None:
         """Of something that a stream left out before it had a draw number."""
-        self.skipped.append((-1, reason))
+        self.skipped = (*self.skipped, (-1, reason))[-_RECENT:]
         self.totals.skipped += 1
         self.dataset_totals.skipped += 1
 
     def count_error(self, message: str) -> None:
         self.has_failed = True
-        self.errors.append((time.time(), abridged(message, 4000)))
+        self.errors = (*self.errors, (time.time(), abridged(message, 4000)))[-_RECENT:]
         self.totals.errors += 1
         self.dataset_totals.errors += 1
 

@@ -117,6 +117,15 @@ def test_each_step_is_given_as_the_latest_reading_that_reached_it(readings):
     )
 
 
+def test_steps_that_no_stream_of_the_session_held_are_of_its_speculation_or_else_refused():
+    epochs = Epochs()
+    for code, epoch, step in ("a", 0, 0), ("b", 1, 4), ("c", 2, 50):
+        epochs.add(EpochRead(DATASET, Variant("", code), SETTINGS, Cursor(epoch=epoch, step=step)))
+    assert [epochs.find(1, step).variant.code for step in (3, 4)] == ["a", "b"]
+    with pytest.raises(NotFoundError, match="from step 50 on"):
+        epochs.find(2, 49)
+
+
 def test_whole_epochs_take_no_room_and_what_is_forgotten_is_refused():
     plain, ordered = Epochs(), Epochs()
     for epoch in range(1000):

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Hashable, Iterable
+from weakref import WeakValueDictionary
 
 from batchwire.errors import NotFoundError
 from batchwire.wire.params import Variant
 from batchwire_server.config.server import ServerSettings
+from batchwire_server.ipc.jobs import Description
+from batchwire_server.sessions.jobs.epochs import outline_of
 from batchwire_server.sessions.jobs.job import Job
 from batchwire_server.sessions.jobs.problems import Reasons, Skip
 from batchwire_server.sessions.jobs.rank import Rank
@@ -30,6 +33,7 @@ class Board:
         self._settings, self._reasons = settings, Reasons()
         self._by_session: dict[str, Job] = {}
         self._by_process: dict[tuple[str, str], Job] = {}
+        self._outlines = WeakValueDictionary[Hashable, Description]()
         self._live_processes = self._listed_skips = 0  # Both are counted anew by `tend`.
 
     @property
@@ -54,8 +58,8 @@ class Board:
             rank = None
         if rank is None:
             self._make_room()
-            names = {"name": session.id, "process": session.id, "session": session.id, "host": session.client}
-            rank = Rank(LoaderReport.model_construct(dataset=dataset, skips=[], **names))  # type: ignore[arg-type]
+            rank = Rank(LoaderReport(name=session.id, process=session.id, session=session.id, dataset=""))
+            rank.figures.dataset, rank.figures.host = dataset, session.client  # These need no checking.
             shared = dataset, session.variant, settings.seed, settings.cut, settings.sampler.name
             launch = shared if settings.cut.world_size > 1 else None
             self._place(rank, self._job_for(session.id, launch, settings.rank, is_reported=False))
@@ -89,7 +93,9 @@ class Board:
     def note_read(self, session: Session, read: EpochRead) -> bool:
         """Whether the session is listed, so that it is kept."""
         if (rank := self.rank(session.id)) is not None:
-            rank.epochs.add(read)
+            key = read.dataset.name, read.dataset.fingerprint, read.variant
+            outline = self._outlines.get(key) or self._outlines.setdefault(key, outline_of(read.dataset))
+            rank.epochs.add(read._replace(dataset=outline))
         return rank is not None
 
     def note_error(self, session: Session, message: str) -> None:
@@ -151,7 +157,7 @@ class Board:
             launch = (report.name, report.launch) if report.launch else None
             job = self._job_for(report.name, launch, report.member, is_reported=True)
             self._by_process[report.process, report.name] = job
-            job.processes.add(report.process)
+            job.processes.append(report.process)
         if (earlier := self._by_session.get(report.session)) is not None:
             problems, own = earlier.problems, rank.figures.rank
             for message in [message for message, error in problems.errors.items() if error.rank == own]:

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from batchwire.errors import NotFoundError
+from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.session import EpochRead
 
@@ -73,8 +74,16 @@ class Epochs:
                 return span.at(epoch)
         if self._has_forgotten and epoch <= self._spans[-1].last_epoch:
             raise NotFoundError(f"How epoch {epoch} was read is no longer known: the latest {_MOST_SPANS} are kept.")
-        # A step before a resume. The plan refuses it where the cut has changed since.
-        return holding[0].at(epoch) if holding else None
+        return self._before(holding[0], epoch) if holding else None
+
+    def _before(self, first: _Span, epoch: int) -> EpochRead:
+        """For a step before the first that the session asked for in this epoch."""
+        earlier = self._spans[: next(at for at, span in enumerate(self._spans) if span is first)]
+        if earlier and earlier[-1].last_epoch == epoch - 1 and first.read.cursor.step <= SPECULATIVE_STEPS:
+            return earlier[-1].at(epoch)  # The loop took it from its speculative prefetch, which has no session.
+        if any(span.way != first.way for span in earlier):
+            raise NotFoundError(f"This server knows the session's epoch {epoch} from step {first.read.cursor.step} on.")
+        return first.at(epoch)  # Before a resume. The plan refuses it where the cut has changed since.
 
     def suppose(self, epoch: int, *, earlier_too: bool) -> EpochRead:
         """An epoch that was not read here, as the session's latest settings would give it."""
@@ -92,14 +101,15 @@ def _bare(sampler: Sampler) -> Sampler:
     return sampler if sampler.values is None else replace(sampler, values=None)
 
 
-def _span(read: EpochRead) -> _Span:
-    """The dataset loses what may be large, since its variant may be dropped. `Service.same_as` finds it whole."""
-    dataset, variant, settings, cursor = read
-    large: dict[str, Any] = {"fields": {}, "label_names": None, "attributes": {}, "probe": {}}
+def outline_of(dataset: Description) -> Description:
+    """Without what may be large, since it outlives its variant. `Service.same_as` finds it whole."""
     served, named = dataset.defaults, {name: _bare(one) for name, one in dataset.defaults.samplers.items()}
     served = replace(served, sampler=served.sampler and _bare(served.sampler), samplers=named)
-    dataset = replace(dataset, defaults=served, **large)
-    values = settings.sampler.values
-    settings = replace(settings, sampler=_bare(settings.sampler))
-    kept = EpochRead(dataset, variant, settings, cursor)
-    return _Span(kept, None if values is None else weakref.ref(values), cursor.epoch)
+    return replace(dataset, defaults=served, fields={}, label_names=None, attributes={}, probe={})
+
+
+def _span(read: EpochRead) -> _Span:
+    if (values := (sampler := read.settings.sampler).values) is None:
+        return _Span(read, None, read.cursor.epoch)
+    kept = read._replace(settings=replace(read.settings, sampler=_bare(sampler)))
+    return _Span(kept, weakref.ref(values), read.cursor.epoch)

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -25,7 +25,7 @@ class Point(NamedTuple):
     wait_share: float  # Of the rank that waited most.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     """Its ranks are in the order in which they came."""
 
@@ -36,9 +36,9 @@ class Job:
     created: float = field(default_factory=time.time)
     ranks: dict[str, Rank] = field(default_factory=dict)  # By session.
     members: set[int] = field(default_factory=set)
-    processes: set[str] = field(default_factory=set)  # That have reported.
+    processes: list[str] = field(default_factory=list)  # That have reported.
     problems: Problems = field(default_factory=Problems)
-    history: deque[Point] = field(default_factory=lambda: deque(maxlen=HISTORY_POINTS))
+    history: tuple[Point, ...] = ()
     past_skipped: int = 0  # By ranks that have been dropped.
 
     @property
@@ -74,7 +74,7 @@ class Job:
             rates = [rank.rates(2) for rank in self.ranks.values() if rank.state(now) == "training"]
             if rates:
                 samples, waited = sum(one.samples for one in rates), max(one.waited for one in rates)
-                self.history.append(Point(time.time(), samples, waited))
+                self.history = (*self.history, Point(time.time(), samples, waited))[-HISTORY_POINTS:]
 
 
 def _process_state(ranks: list[Rank], now: float) -> State:

@@ -27,7 +27,7 @@ class Error:
     count: int = 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Skip:
     """One bad sample, and how often it was left out."""
 
@@ -42,7 +42,7 @@ class Skip:
     count: int = 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Problems:
     """What has gone wrong in one job."""
 

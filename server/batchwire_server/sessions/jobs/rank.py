@@ -1,7 +1,6 @@
 """One loader on one rank: its trainer's latest report, or else what the server has sent it."""
 
 import time
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -25,7 +24,7 @@ class Rates(NamedTuple):
     waited: float = 0.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Rank:
     """It outlives its session, and keeps nothing of it that is large."""
 
@@ -40,24 +39,23 @@ class Rank:
     patience: float = 0.0  # The silence after which it is lost.
     unplaced: int = 0  # Skips in a stream that belong to no batch, so that only the server can count them.
     skip_number: int = 0  # Of the latest `SkipReport`.
-    _marks: deque[tuple[float, Rates]] = field(default_factory=lambda: deque(maxlen=_MARKS))
+    _marks: tuple[tuple[float, Rates], ...] = ()
 
     def take(self, report: LoaderReport, now: float, patience: float) -> None:
         if not self.is_reported or (report.state == "training" and self.figures.state != "training"):
-            self.began = now
-            self._marks.clear()
+            self.began, self._marks = now, ()
         self.figures, self.is_reported, self.heard, self.patience = report, True, now, patience
-        self._marks.append((report.clock, Rates(report.batches, report.samples, report.bytes, report.waited)))
+        mark = report.clock, Rates(report.batches, report.samples, report.bytes, report.waited)
+        self._marks = (*self._marks, mark)[-_MARKS:]
 
     def refresh(self) -> None:
         """Takes the figures of a trainer that reports none from its session."""
         if self.is_reported or (session := self.session) is None:
             return
-        settings, totals = session.settings, session.totals
-        place = {"epoch": session.cursor.epoch, "step": session.step, "steps": session.steps}
-        counts = {name: getattr(totals, name) for name in ("batches", "samples", "bytes", "skipped")}
-        own = {"rank": settings.rank, "world_size": settings.cut.world_size, **session.variant._asdict()}
-        self.figures = self.figures.model_copy(update=place | counts | own)
+        own, settings, totals = self.figures, session.settings, session.totals
+        own.epoch, own.step, own.steps = session.cursor.epoch, session.step, session.steps
+        own.batches, own.samples, own.bytes, own.skipped = totals.batches, totals.samples, totals.bytes, totals.skipped
+        own.rank, own.world_size, (own.params, own.code) = settings.rank, settings.cut.world_size, session.variant
         self.heard = time.monotonic() if session.streams else session.last_used
 
     def detach(self, *, is_closed: bool) -> None:

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
+from pydantic.dataclasses import dataclass
 
 from batchwire.wire.settings import MAX_COUNT, MAX_WORLD_SIZE
 
@@ -25,32 +26,35 @@ class SkipReport(BaseModel):
     sampler: str | None = None
 
 
-class LoaderReport(BaseModel):
+@dataclass(slots=True, kw_only=True)  # A model is five times the size, and every session has one.
+class LoaderReport:
     """One loader on one rank. Counts and times run from its first loop."""
 
     name: _Name = Field(description="The job's.")
-    launch: _Name = Field("", description="What the job's processes have in common. Empty for a job of one process.")
+    launch: _Name = Field(
+        default="", description="What the job's processes have in common. Empty for a job of one process."
+    )
     process: _Name = Field(description="A name that no other process has.")
-    member: _Count = Field(0, description="The process's number in its launch.")
+    member: _Count = Field(default=0, description="The process's number in its launch.")
     host: _Name = ""
     session: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
-    dataset: Annotated[str, Field(max_length=4096)]
-    number: _Count = Field(0, description="Of the process's loaders with this dataset, rank and world size.")
-    rank: int = Field(0, ge=0, lt=MAX_WORLD_SIZE)
-    world_size: int = Field(1, ge=1, le=MAX_WORLD_SIZE)
+    dataset: str = Field(max_length=4096)
+    number: _Count = Field(default=0, description="Of the process's loaders with this dataset, rank and world size.")
+    rank: int = Field(default=0, ge=0, lt=MAX_WORLD_SIZE)
+    world_size: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
     params: _Params = ""
     code: _Name = ""
     state: Literal["training", "finished", "failed"] = "training"
-    error: str = Field("", max_length=16_000, description="Why it failed.")
-    looping: bool = Field(True, description="A loop has begun, and has batches left.")
+    error: str = Field(default="", max_length=16_000, description="Why it failed.")
+    looping: bool = Field(default=True, description="A loop has begun, and has batches left.")
     epoch: _Count = 0
-    step: _Count = Field(0, description="Steps taken in that epoch.")
+    step: _Count = Field(default=0, description="Steps taken in that epoch.")
     steps: _Count | None = None
     clock: _Seconds = 0
-    seconds: _Seconds = Field(0, description="Inside loops.")
-    waited: _Seconds = Field(0, description="Of those, inside the loader.")
+    seconds: _Seconds = Field(default=0, description="Inside loops.")
+    waited: _Seconds = Field(default=0, description="Of those, inside the loader.")
     batches: _Count = 0
     samples: _Count = 0
     bytes: _Count = 0
     skipped: _Count = 0
-    skips: list[SkipReport] = Field([], max_length=1000, exclude=True)
+    skips: list[SkipReport] = Field(default_factory=list, max_length=1000)
