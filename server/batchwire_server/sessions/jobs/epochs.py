@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from batchwire.errors import NotFoundError
+from batchwire.wire.messages import SPECULATIVE_STEPS
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.session import EpochRead
