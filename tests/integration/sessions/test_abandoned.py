@@ -59,10 +59,10 @@ def test_a_thousand_abandoned_sessions_leave_memory_and_descriptors_where_they_b
     wait_until(lambda: len(server.workers()) == 2)
     at_rest(server)
     first_descriptors = descriptors(server)
-    abandon(server, range(100))  # Allocators and caches grow on first use.
+    abandon(server, range(1250))  # The heap keeps the size of its peak, so the first round is as large as the second.
     at_rest(server)
     first_memory = memory(server)
-    abandon(server, range(100, 1350))  # One in five never gets as far as a session.
+    abandon(server, range(1250, 2500))  # One in five never gets as far as a session.
     at_rest(server)
     wait_until(lambda: descriptors(server) <= first_descriptors, 60, "the descriptors to be closed")
     record_property("descriptors", (first_descriptors, descriptors(server)))
