@@ -13,7 +13,7 @@ from batchwire.wire.params import Variant
 from batchwire.wire.settings import Cursor, Sampling, check_int
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.resolve import Resolved
-from batchwire_server.sessions.lookup.settings import cursor_arguments
+from batchwire_server.sessions.lookup.settings import cursor_arguments, in_epoch
 from batchwire_server.sessions.service import Service
 from batchwire_server.sessions.session import EpochRead
 from batchwire_server.variants.catalog import Catalog
@@ -56,7 +56,7 @@ async def reading(
             cursor = Cursor(epoch=query.epoch or 0)
         else:
             given = cursor_arguments(dataset, cursor, given)
-            cursor = cursor if query.epoch in (None, cursor.epoch) else cursor.at_epoch(query.epoch)
+            cursor = in_epoch(cursor, query.epoch)
         yield Reading(service, dataset, await service.resolve(dataset, Sampling(**given), cursor), cursor)
 
 

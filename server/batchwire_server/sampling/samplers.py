@@ -27,9 +27,10 @@ class Sampler:
     draws: int = 0
     size: int = 0
     replacement: bool = False
-    values: NDArray[Any] | None = None  # Listed or a subset's indices, or the weights of samples or a mix's parts.
+    values: NDArray[Any] | None = None  # Listed or a subset's indices, or the weights of samples.
     span: range | None = None  # Listed indices that are a range.
-    parts: tuple[int, ...] = ()  # The sizes of a mix's parts.
+    parts: tuple[int, ...] = ()  # The sizes of a mix's parts,
+    weights: tuple[float, ...] = ()  # and their first weights.
     shuffled: bool = True
     served_as: str | None = None  # A user's sampler: its key in `Pipeline.samplers`, or None for the DataLoader's.
     batched: bool = False  # A user's sampler that yields whole batches.
@@ -62,7 +63,7 @@ def mix_sampler(
 ) -> Sampler:
     recipe = Recipe(sizes, ((0, weights), *later), epoch_size, shuffle, names)
     run = Run.begin(recipe) if later else None
-    return Sampler("mix", recipe.text, epoch_size, values=np.array(weights), parts=sizes, shuffled=shuffle, run=run)
+    return Sampler("mix", recipe.text, epoch_size, parts=sizes, weights=weights, shuffled=shuffle, run=run)
 
 
 def continued(sampler: Sampler, saved: str | None) -> Sampler:
@@ -160,6 +161,9 @@ def build_order(
     if sampler.kind == "balanced":
         assert isinstance(table, orders.Classes)
         return orders.Balanced(table, key)
+    if sampler.kind == "mix":
+        weights = list(sampler.weights)
+        return MixOrder(sampler.parts, weights, sampler.draws, seed=seed, epoch=epoch, shuffle=sampler.shuffled)
     if sampler.span is not None:
         return orders.Ranged(sampler.span, sampler.size)
     assert sampler.values is not None
@@ -167,9 +171,6 @@ def build_order(
         return orders.Listed(sampler.values)
     if sampler.kind == "subset":
         return orders.Subset(sampler.values, key)
-    if sampler.kind == "mix":
-        weights = sampler.values.tolist()
-        return MixOrder(sampler.parts, weights, sampler.draws, seed=seed, epoch=epoch, shuffle=sampler.shuffled)
     if sampler.replacement:
         totals = table if isinstance(table, orders.Totals) else orders.Totals(sampler.values)
         return orders.Weighted(totals, sampler.draws, key)

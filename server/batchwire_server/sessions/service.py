@@ -81,10 +81,7 @@ class Service:
         if dataset.stream is None:
             self._check_indexed(dataset, cursor)
             return await adapt(self.planner, dataset, settings, cursor)
-        cursor, changes = self.streamers.of(dataset).adapt(dataset, settings, cursor)
-        return replace(cursor, fingerprint=None), changes or ["the samples, or the code that makes them"] * (
-            not is_same
-        )
+        return self.streamers.adapt(dataset, settings, cursor, is_same)
 
     @staticmethod
     def _is_of(dataset: Description, cursor: Cursor) -> bool:
@@ -126,7 +123,7 @@ class Service:
         if dataset.stream is not None:
             self.commons.check_room_for_stream()
             with self.commons.streaming(self._batcher.owner(dataset, settings)):
-                flow = await self.streamers.open(dataset, settings, cursor)
+                flow = await self.streamers.reaching(dataset, settings, cursor, step)
                 return await serving.one_batch(flow, step, preview), None
         plan = await self.plan(dataset, settings, cursor)
         plan.check_step(step)

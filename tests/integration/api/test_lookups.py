@@ -10,8 +10,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 from torch.utils.data import RandomSampler, WeightedRandomSampler
+from typer.testing import CliRunner
 
-from batchwire import DataError, RemoteLoader, SettingsError, StateError
+from batchwire import DataError, NotFoundError, RemoteLoader, SettingsError, StateError
+from batchwire_server.cli.commands import app
 from tests.support import get_json, http
 from tests.support.apps import looked_up
 from tests.support.commands import invoke
@@ -20,7 +22,8 @@ from tests.support.loading import drawn
 
 @pytest.fixture(scope="module")
 def server():
-    with looked_up.serve("noisy dirty billion dated mixed rows lanes lines scaled", "--param", "factor") as server:
+    names = "noisy dirty billion dated mixed reweighted rows lanes lines more_lines scaled"
+    with looked_up.serve(names, "--param", "factor") as server:
         yield server
 
 
@@ -125,8 +128,16 @@ def test_peek_shows_a_jobs_step_on_all_ranks(server, get, peek):
     ]
     output = invoke("peek", server.url, "noisy", "--job", job, "--epoch", 0, "--step", 4)
     assert re.search(rf"^ +1 +100 .* {batches[1][4][0]} .*assumed", output, re.MULTILINE)
+    assert "All ranks are taken to have" in invoke("peek", server.url, "noisy", "--job", job, "--sample", 3)
     with pytest.raises(SettingsError, match="from 0 to 2"):
         peek("noisy", "--job", job, "--rank", 3)
+
+
+def test_a_mix_is_looked_at_after_its_job_has_ended(server, peek):
+    with RemoteLoader(server.url, "mixed", shuffle=True, batch_size=3, name="blend") as loader:
+        batches = drawn(loader)
+    (job,) = (one["id"] for one in get_json(server.url, "/v1/jobs")["jobs"] if one["name"] == "blend")
+    assert peek("mixed", "--job", job, "--epoch", 0, "--step", 4, "--rank", 0)["indices"] == batches[4]
 
 
 def test_peek_lists_a_rank_that_has_no_batch(server):
@@ -165,6 +176,11 @@ def test_peek_goes_on_from_a_state_that_a_resume_has_cut(server, peek, tmp_path,
     assert peek(name, "--state", first, "--step", 1)["indices"] == earlier[1]
     assert peek(name, "--state", first, "--world-size", 2, "--rank", 1)["indices"] == resumed[0]
     assert [one["indices"] for one in peek(name, "--state", second, "--all-ranks")["ranks"]][1:] == [following]
+    for flags in (["--state", second], ["--state", first, "--world-size", 2]):
+        with pytest.raises(NotFoundError, match="no step 1"):
+            peek(name, *flags, "--step", 1)
+    with loader_from(state, rank=1, world_size=2) as loader, pytest.raises(NotFoundError, match="no step 1"):
+        loader.peek(1)
     if state["version"] == 1:
         found = peek(name, "--state", second, "--sample", resumed[1][0])
         assert {"step": 3, "rank": 1, "row": 0} in found["steps"]
@@ -179,6 +195,36 @@ def test_a_states_batch_is_the_next_that_its_loader_gives(server, peek, tmp_path
             loader.set_epoch(2)
         file = saved(tmp_path / "state.json", loader.state_dict())
         assert peek("scaled", "--state", file)["indices"] == drawn(loader, 1)[0]
+
+
+def test_what_came_before_other_data_is_not_shown_from_todays(server, peek, tmp_path):
+    def state_after(earlier, name, epoch=0, **settings):
+        with RemoteLoader(server.url, earlier, **settings) as loader:
+            loader.set_epoch(epoch)
+            drawn(loader, 2)
+            state = loader.state_dict()
+        with RemoteLoader(server.url, name, **settings) as loader:
+            loader.load_state_dict(state, strict=False)
+            drawn(loader, 1)
+            return saved(tmp_path / "state.json", loader.state_dict())
+
+    with pytest.raises(NotFoundError, match="other settings or other data"):
+        peek("more_lines", "--state", state_after("lines", "more_lines", shuffle=True), "--step", 1)
+    with pytest.raises(StateError, match="changed after epoch 0"):
+        peek("reweighted", "--state", state_after("mixed", "reweighted", epoch=1), "--epoch", 0)
+
+
+def test_a_trainers_folder_and_an_earlier_epoch(server, tmp_path):
+    with RemoteLoader(server.url, "scaled") as loader:
+        loader.set_epoch(2)
+        drawn(loader, 1)
+        saved(tmp_path / "trainer_state.json", {"stateful_callbacks": {"loader": loader.state_dict()}})
+    own, earlier = (
+        CliRunner().invoke(app, ["peek", server.url, "scaled", "--state", str(tmp_path), *flags])
+        for flags in ([], ["--epoch", "1"])
+    )
+    assert "epoch 2, step 1" in own.stdout and not own.stderr
+    assert "says nothing of the epochs before" in earlier.stderr
 
 
 class Touches:

@@ -43,12 +43,21 @@ dirty = Pipeline(DataLoader(Made(23, _dirty), batch_size=4), on_error="skip")
 billion = DataLoader(Made(10**9, int), batch_size=32)
 dated = DataLoader(Dated(6, None), batch_size=2)
 mixed = mix({"few": [0, 1, 2], "many": list(range(3, 40))}, {"few": 1, "many": 1})
+reweighted = mix({"few": [0, 1, 2], "many": list(range(3, 40))}, {"few": 1, "many": 3})
 rows = packed([{"input_ids": [index + 1] * (1 + index % 9)} for index in range(60)], 16)
 lanes = DataLoader(Uneven(41, 0, 18), batch_size=4)
 
 
+def _lengths(file):
+    return map(len, file)
+
+
 def lines():
-    return Pipeline(shards(str(Path(__file__)), lambda file: (len(line) for line in file)))
+    return Pipeline(shards(__file__, _lengths))
+
+
+def more_lines():
+    return Pipeline(shards([__file__, str(Path(__file__).with_name("iterables.py"))], _lengths))
 
 
 def scaled(factor=1):

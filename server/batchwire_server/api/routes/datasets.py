@@ -11,7 +11,6 @@ from batchwire_server.api.models import BatchQuery, Count, DatasetInfo, VariantQ
 from batchwire_server.api.readings import reading
 from batchwire_server.api.routes import MSGPACK_TOO, CatalogDep, wants_msgpack
 from batchwire_server.api.routes.stats import DatasetStats, dataset_stats
-from batchwire_server.sessions.lookup.settings import reaching
 from batchwire_server.variants.catalog import Catalog
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
@@ -62,7 +61,7 @@ async def _batch(
 ) -> Response:
     preview = None if wants_msgpack(request) else query.preview()
     async with reading(catalog, name, query, request, saved, step) as (service, dataset, settings, cursor, is_assumed):
-        body, steps = await service.one_batch(dataset, settings, reaching(cursor, step), step, preview)
+        body, steps = await service.one_batch(dataset, settings, cursor, step, preview)
     if preview is not None:
         # The worker knows none of these, and its document is too large to parse here.
         place = {"steps": steps, "rank": settings.rank, "world_size": settings.cut.world_size}

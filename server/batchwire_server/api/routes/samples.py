@@ -58,6 +58,7 @@ class Steps(BaseModel):
         None, description=f"The search stopped here, after {MOST_FOUND:,} finds or a scan of {MOST_SCANNED:,} draws."
     )
     draws: int | None = Field(None, description="In the epoch. It comes with `next_draw`.")
+    assumed: bool = Field(False, description="The other ranks are taken to have the settings of this session's.")
 
 
 class SessionSettings(BaseModel):
@@ -143,6 +144,7 @@ async def _steps(
         first_step=plan.cursor.cut_step,
         next_draw=found.rest,
         draws=None if found.rest is None else plan.draws,
+        assumed=query.session is not None and settings.cut.world_size > 1,
     )
 
 

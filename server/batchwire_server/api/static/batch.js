@@ -152,7 +152,6 @@ async function loadSample({ values, job, lost, worldSize }, signal) {
       hasRanks: worldSize > 1,
       ask: (from) => get(`${path}/steps`, { ...settingsOf(values), from_draw: from }, signal),
       stepLink: ({ step, rank, row }) => linkFrom(onRank(values, rank, job?.sessions), { sample: undefined, step, row, mark: sample }),
-      notes: session && worldSize > 1 && h("p.muted", "All ranks are taken to have this session's settings."),
     });
   }
   const found = await showFields(path, { ...query, limit, rich }, signal).catch((error) => {

@@ -22,6 +22,10 @@ _UNCUT = (
     "warning: This state was saved before its epoch began, so it does not say how the trainer batches. The served "
     "settings stand in. Add the trainer's, such as --batch-size and --world-size."
 )
+_EARLIER = (
+    "warning: A state says nothing of the epochs before its own. This one is taken to have had the state's settings "
+    "and parameters, and today's data."
+)
 
 
 @flags_from(SamplingFlags, "Sampling (default: as served, or as in the state)")
@@ -77,6 +81,8 @@ def peek(
         asking, step = _from_state(asking, saved, step, sample is None)
         if saved.cursor.cut is None and not settings.keys() & {"batch_size", "max_tokens", "world_size"}:
             typer.echo(_UNCUT, err=True)
+        if epoch is not None and epoch < saved.cursor.epoch:
+            typer.echo(_EARLIER, err=True)
     preview = {"limit": limit, "rich": not as_json, "field": field, "window": window}
     if sample is not None:
         _sample(asking.settled(), sample, from_draw, preview, None if as_json else rows)

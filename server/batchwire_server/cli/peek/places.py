@@ -52,6 +52,7 @@ def print_steps(found: Document, epoch: int) -> None:
         *(f"Skipped as bad in step {one['step']} on rank {one['rank']}." for one in found.get("skipped", [])),
         "dropped" in found and f"drop_last leaves out {counted(found['dropped'], 'draw')} of it.",
         "first_step" in found and "Earlier steps had other settings, before a resume, and were not searched.",
+        "assumed" in found and "All ranks are taken to have this session's settings.",
         is_cut and f"The search stopped there. To go on, add --from-draw {found['next_draw']}.",
     ]
     for note in filter(None, notes):

@@ -19,6 +19,7 @@ from batchwire.wire.settings import Cursor
 _MARKS = ("version", "fingerprint", "cut_draw")  # Keys of every state.
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # The first of four pickles, of which the last is the saved object.
 _MOST_DEPTH = 64
+_TRAINER_STATE = "trainer_state.json"  # In a checkpoint folder of the Hugging Face Trainer.
 
 
 class Saved(NamedTuple):
@@ -70,6 +71,8 @@ def _states(saved: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def _load(path: Path) -> Any:
+    if (path / _TRAINER_STATE).is_file():
+        path /= _TRAINER_STATE
     if path.is_dir():
         raise StateError(
             f"{path} is a folder. Name the file that holds the state. To make one of a distributed checkpoint, run: "

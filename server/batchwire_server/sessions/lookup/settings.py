@@ -12,7 +12,7 @@ from batchwire.wire.params import from_text
 from batchwire.wire.settings import Batching, Cursor, SamplerSpec, Sampling
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.resolve import resolve
-from batchwire_server.sampling.runs import split_history
+from batchwire_server.sampling.runs import read_run, split_history
 from batchwire_server.sampling.samplers import Sampler
 from batchwire_server.sessions.session import EpochRead
 from batchwire_server.sessions.streams.serving import resolve_streamed
@@ -68,10 +68,17 @@ def needed_state(read: EpochRead, checks_sampler: bool) -> dict[str, Any] | None
     return to_state(with_params(cursor, params), read.dataset.stream is not None)
 
 
-def reaching(cursor: Cursor, step: int) -> Cursor:
-    """A stream goes on only from its cursor. An earlier step is reached from the start, unless the cut has changed."""
-    is_behind = cursor.place is not None and step < cursor.step and not cursor.cut_step
-    return cursor.at_epoch(cursor.epoch) if is_behind else cursor
+def in_epoch(cursor: Cursor, epoch: int | None) -> Cursor:
+    """A saved cursor, or the start of another epoch of its run."""
+    if epoch is None or epoch == cursor.epoch:
+        return cursor
+    run = read_run(cursor.sampler) if cursor.sampler and split_history(cursor.sampler)[1] else None
+    if run is not None and epoch < run.history.epoch:
+        raise StateError(
+            f"This run's data or weights changed after epoch {epoch}, so this state does not say what that epoch "
+            "held. Use the earlier state, with the earlier data."
+        )
+    return cursor.at_epoch(epoch)
 
 
 def _cut_arguments(dataset: Description, cut: Batching) -> dict[str, Any]:

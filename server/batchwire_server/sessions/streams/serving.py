@@ -39,11 +39,38 @@ class Streamers:
     async def open(self, dataset: Description, settings: Resolved, cursor: Cursor) -> Flow:
         if cursor.place is None and cursor.cut is not None and cursor.step:
             raise StateError(f"{dataset.name!r} is streamed, and this state is of a dataset that is read by index.")
-        return await self.of(dataset).open(dataset, settings, cursor)
+        is_recut = cursor.place is not None and cursor.cut not in (None, settings.cut)
+        return await self.of(dataset).open(dataset, settings, _marked(cursor) if is_recut else cursor)
+
+    async def reaching(self, dataset: Description, settings: Resolved, cursor: Cursor, step: int) -> Flow:
+        """A step before the cursor is reached from the epoch's start, if that is the way by which the cursor came."""
+        flow = await self.open(dataset, settings, cursor)
+        if step >= flow.cursor.step:
+            return flow
+        anew = await self.open(dataset, settings, cursor.at_epoch(cursor.epoch))
+        if flow.cursor.cut_step or flow.cursor.roster != anew.cursor.roster:
+            raise NotFoundError(
+                f"There is no step {step} before step {flow.cursor.step}: this stream was resumed with other settings "
+                "or other data. Use the earlier state, or the earlier job."
+            )
+        return anew
+
+    def adapt(
+        self, dataset: Description, settings: Resolved, cursor: Cursor, is_same: bool
+    ) -> tuple[Cursor, list[str]]:
+        """As `Streamer.adapt`. `is_same` says that the fingerprint has not changed."""
+        cursor, changes = self.of(dataset).adapt(dataset, settings, cursor)
+        changes = changes or ["the samples, or the code that makes them"] * (not is_same)
+        return replace(_marked(cursor) if changes and cursor.place else cursor, fingerprint=None), changes
 
     async def close(self) -> None:
         await self._windows.close()
         await self._lanes.close()
+
+
+def _marked(cursor: Cursor) -> Cursor:
+    """With the mark that a pass from the epoch's start would not give the steps before it."""
+    return replace(cursor, cut_step=cursor.step, cut_draw=cursor.consumed)
 
 
 def resolve_streamed(asked: Sampling, dataset: Description) -> Resolved:
@@ -61,11 +88,6 @@ def check_reader(dataset: Description, encodings: Sequence[str]) -> None:
         )
 
 
-def _check_start(flow: Flow, step: int) -> None:
-    if step < flow.cursor.step:
-        raise NotFoundError(f"There is no step {step}: a stream goes on from its cursor, at step {flow.cursor.step}.")
-
-
 async def frames(
     flow: Flow,
     session: Session,
@@ -76,7 +98,8 @@ async def frames(
 ) -> AsyncGenerator[bytes | Payload]:
     """All that follows the `start` frame."""
     name, step, has_warned = session.dataset.name, start, False
-    _check_start(flow, start)
+    if start < flow.cursor.step:
+        raise NotFoundError(f"There is no step {start}: a stream goes on from its cursor, at step {flow.cursor.step}.")
     async with aclosing(flow.results(start, stop, encodings.names, None, encodings.palette)) as items:
         async for item in items:
             if isinstance(item, Sent):
@@ -105,7 +128,6 @@ async def frames(
 
 
 async def one_batch(flow: Flow, step: int, preview: Preview | None) -> bytes:
-    _check_start(flow, step)
     async with aclosing(flow.results(step, step + 1, (), preview)) as items:
         async for item in items:
             if isinstance(item, Sent):

@@ -24,7 +24,7 @@ export function sampleList({ indices, skipped, streamed }, sampleLink, marked) {
 }
 
 /** Fills `box` with what `ask(from_draw)` finds. `stepLink(found)` is the address of one of its batches. */
-export async function showSteps(box, { epoch, hasRanks, ask, stepLink, notes }) {
+export async function showSteps(box, { epoch, hasRanks, ask, stepLink }) {
   const [steps, skipped] = [new Map(), new Map()];
   let dropped = 0;
   const where = ({ step, rank }) => `step ${whole(step)}${hasRanks ? `, rank ${rank}` : ""}`;
@@ -48,7 +48,7 @@ export async function showSteps(box, { epoch, hasRanks, ask, stepLink, notes }) 
       [...steps.values()].some((one) => one.unchecked) && h("p.warn", "A row with ? is the planned one. Samples that its batch skips move it up."),
       first > 0 && h("p.warn", `The steps before ${whole(first)} had other settings, before a resume, and were not searched.`),
       next !== undefined && h("p.line.warn", `The search stopped at draw ${whole(next)} of ${whole(draws)}.`, onward),
-      notes,
+      answer.assumed && h("p.muted", "All ranks are taken to have this session's settings."),
     );
   }
 
