@@ -17,6 +17,11 @@ from batchwire_server.sampling.keys import Indices
 _JOB_SECONDS = 0.05  # Of measuring. Other trainers' batches wait no longer, and no time-out comes near.
 
 
+def by_position(column: Any) -> Any:
+    """A pandas Series goes by its own index otherwise, which a split or a shuffle has changed."""
+    return getattr(column, "iloc", column)
+
+
 def label_codes(labels: Any) -> tuple[list[Any], Indices]:
     values = np.asarray(labels)
     if values.ndim != 1:

@@ -16,6 +16,7 @@ from batchwire.wire.codec.fields import as_array, flatten
 from batchwire_server.collate.conventions import IGNORED_LABEL, PREVIEWED_TOKENS
 from batchwire_server.ipc.jobs import NO_LABELS, CountLabels
 from batchwire_server.pipeline.fetcher import Fetcher
+from batchwire_server.worker.columns import by_position
 
 _SECONDS = 1.0  # Of reading one sample after another. The count is kept, so a worker spends this once.
 _MOST_BYTES = 32_000_000  # Of labels, held for counting.
@@ -85,11 +86,11 @@ def _are_classes(floats: Array, names: list[str] | None, are_given: bool) -> boo
 
 
 def _given(fetcher: Fetcher, spread: range) -> _Labels:
-    labels = fetcher.pipeline.labels
+    size, labels = len(fetcher.pipeline.labels), by_position(fetcher.pipeline.labels)
     if _values(labels[0]).ndim == 0:
         values = _values(labels[spread.start : spread.stop : spread.step])
         return _Labels(values, len(values))
-    return _joined(_Row(_values(labels[index])) for index in _scattered(len(labels)))
+    return _joined(_Row(_values(labels[index])) for index in _scattered(size))
 
 
 def _loaded(fetcher: Fetcher, path: str) -> _Labels:

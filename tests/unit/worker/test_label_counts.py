@@ -88,3 +88,9 @@ def test_samples_are_read_once_each_and_any_first_few_are_spread(size, monkeypat
     order = list(label_counts._scattered(size))
     assert sorted(order) == list(range(size))
     assert size < 100 or {index * 5 // size for index in order[:10]} == set(range(5))
+
+
+@pytest.mark.parametrize("labels", [["x", "y", "x"], [["x"], ["x", "y"], []]])
+def test_a_series_that_was_split_from_a_table_is_read_by_position(labels):
+    series = pytest.importorskip("pandas").Series(labels, index=[7, 5, 9])
+    assert by_name(count(series, given=True)) == {"x": 2, "y": 1}

@@ -8,6 +8,7 @@ import numpy as np
 
 from batchwire_server.collate.conventions import PREVIEWED_LABELS
 from batchwire_server.pipeline.definition import Pipeline
+from batchwire_server.worker.columns import by_position
 from batchwire_server.worker.preview.leaves import Json, Leaf, titled
 
 _MAX_NAME = 200  # Characters.
@@ -39,8 +40,7 @@ def classes(leaves: Iterable[Leaf], indices: list[int], pipeline: Pipeline, leng
 def _given(labels: Any, indices: list[int]) -> list[Any] | None:
     if labels is not None:
         with suppress(Exception):  # A column of the user's own may hold anything.
-            rows = getattr(labels, "iloc", labels)  # A pandas Series goes by its own index otherwise.
-            values = [np.asarray(rows[index]) for index in indices]
+            values = [np.asarray(by_position(labels)[index]) for index in indices]
             if all(one.ndim == 0 and (one.dtype.kind != "f" or float(one).is_integer()) for one in values):
                 return [one.item() for one in values]
     return None
@@ -53,7 +53,7 @@ def _column(leaf: Leaf, count: int) -> list[int] | None:
         return None
     if values.ndim == 0 and count == 1:
         return [values.item()]
-    if values.shape != (count,) or leaf.axis is None:
+    if values.shape != (count,) or sorted(leaf.order) != list(range(count)):
         return None
     column: list[int] = values[np.argsort(leaf.order)].tolist()
     return column
