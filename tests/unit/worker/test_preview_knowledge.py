@@ -19,6 +19,7 @@ from batchwire_server import PadCollate, Pipeline
 from batchwire_server.cli.peek.fields import exact, print_fields
 from batchwire_server.ipc.jobs import Preview
 from batchwire_server.transforms.packed_rows import collate_packed
+from batchwire_server.worker.preview import matching
 from batchwire_server.worker.preview.document import preview_json
 from tests.support.apps import previewed
 from tests.support.apps.previewed import ENCODER, JAPANESE, by_sample, ids, scene
@@ -83,6 +84,71 @@ def test_rows_that_match_no_sample_are_marked_as_a_guess():
 
 def _changed(batch):
     return torch.stack([first for first, _ in batch]) + 1, [second + 1 for _, second in batch]
+
+
+@pytest.mark.parametrize("kept", [[0, 2, 3], [0, 1, 2], [0, 2, 3, 0], [0, 1, 2, 3] * 2])
+def test_rows_are_found_where_samples_are_dropped_or_repeated(kept):
+    samples = [{"input_ids": [10 * row + 1] * length, "label": row + 5} for row, length in enumerate([4, 1, 3, 2])]
+    document = shown(samples, lambda batch: PadCollate()([batch[row] for row in kept]))
+    placed = document["fields"]["input_ids"]["samples"]
+    assert (placed["axis"], placed["order"], placed["guess"]) == (0, kept, False)
+    assert (placed.get("left_out", 0), document["labels"]) == (4 - len(set(kept)), None)
+
+
+def test_a_mask_that_fits_any_order_does_not_vouch_for_changed_tokens():
+    def collate(batch):
+        batch = default_collate(batch[::-1])
+        batch["input_ids"][:, 1] = 103
+        return batch
+
+    samples = [{"input_ids": torch.arange(5) + row, "attention_mask": torch.ones(5, dtype=int)} for row in range(3)]
+    assert shown(samples, collate)["fields"]["input_ids"]["samples"]["guess"]
+
+
+def test_zeros_take_their_order_and_lengths_from_a_field_that_tells():
+    def collate(batch):
+        return {key: pad_sequence([one[key] for one in batch[::-1]], True) for key in batch[0]}
+
+    samples = [{"tags": torch.zeros(size, dtype=int), "words": torch.arange(size) + size} for size in (1, 2, 3)]
+    tags = shown(samples, collate)["fields"]["tags"]
+    assert (tags["samples"]["order"], tags["tokens"]["lengths"]) == ([2, 1, 0], [3, 2, 1])
+
+
+def test_samples_end_to_end_are_not_rows_however_many_they_are():
+    samples = [{"x": torch.rand(size, 3), "y": torch.arange(size)} for size in (2, 0, 1)]
+    document = shown(samples, lambda batch: {key: torch.cat([one[key] for one in batch]) for key in "xy"})
+    assert ([field.get("samples") for field in document["fields"].values()], document["labels"]) == ([None] * 2, None)
+
+
+@pytest.mark.parametrize(("name", "is_decoded"), [("input_ids", False), ("words", True)])
+def test_tags_that_come_first_are_not_shown_as_known_text(name, is_decoded):
+    def collate(batch):
+        return {key: pad_sequence([one[key] for one in batch], True) for key in batch[0]}
+
+    samples = [{"ner": torch.arange(size) + 1, name: torch.arange(size) + 70} for size in (2, 3)]
+    tokens = shown(samples, collate, {"decode": ENCODER.decode})["fields"]["ner"]["tokens"]
+    assert ("text" in tokens, tokens.get("guess", False)) == (is_decoded, is_decoded)
+
+
+def test_a_samples_shares_are_of_its_own_picture_and_not_of_the_padded_one():
+    def collate(batch):
+        padded = torch.zeros(2, 3, 40, 80)
+        for place, (image, _) in enumerate(batch):
+            padded[place, :, : image.shape[1], : image.shape[2]] = image
+        return padded, [target for _, target in batch]
+
+    box = torch.tensor([[0.5, 0.5, 0.25, 0.25]])
+    fields = shown([(torch.rand(3, *size), {"boxes": box}) for size in ((40, 80), (20, 20))], collate)["fields"]
+    drawn = [fields[f"1.{row}.boxes"]["boxes"]["values"][0] for row in range(2)]
+    assert drawn == [box.tolist(), [[0.125, 0.25, 0.0625, 0.125]]]
+
+
+def test_the_search_for_an_order_is_bounded_over_all_fields(monkeypatch):
+    compared = []
+    monkeypatch.setattr(matching, "_MAX_SEARCHED", 500)
+    monkeypatch.setattr(matching, "_holds", lambda *_: compared.append(1))
+    shown([{key: torch.rand(4) for key in "abcdefgh"} for _ in range(100)], lambda batch: default_collate(batch))
+    assert 500 < len(compared) < 1000
 
 
 def test_classes_follow_their_samples_through_a_sort():

@@ -91,6 +91,7 @@ def _layout(samples: Json) -> str:
     words = ["a column for each sample"] * (samples.get("axis") == 1)
     words += ["one item of each sample's list"] * ("list" in samples)
     words += [f"samples in the order {' '.join(map(str, samples['order']))}"] if "order" in samples else []
+    words += [f"{counted(samples['left_out'], 'sample')} left out"] if "left_out" in samples else []
     return f"  {', '.join(words)}{_GUESS * samples['guess']}" if words else ""
 
 

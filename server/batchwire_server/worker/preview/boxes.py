@@ -11,7 +11,8 @@ import torch
 from batchwire.wire.codec.arrays import Array
 from batchwire_server.pipeline.definition import Pipeline
 from batchwire_server.worker.preview.classes import class_names
-from batchwire_server.worker.preview.leaves import Json, Leaf
+from batchwire_server.worker.preview.images import as_pictures
+from batchwire_server.worker.preview.leaves import Json, Leaf, numbers
 from batchwire_server.worker.preview.pictures import Picture, Pictures, places, typed
 
 _MAX_BOXES = 2**14  # In one answer. Its fields share them.
@@ -45,6 +46,7 @@ def add_boxes(
                 values = values if value.format.name in _UPRIGHT else _corners(values, value.format)
             elif fits or "box" in leaf.name:
                 about |= {**guess, "canvas": list(ground.size), "guess": True}
+                values = values * _unpadded(leaf, ground) if guess["relative"] else values
             else:
                 continue
             chosen = places(leaf, rows) if leaf.axis == 0 else [0]
@@ -91,6 +93,18 @@ def _guess(group: list[_Boxes]) -> tuple[Json, bool]:
     }
     best = min(likely, key=misfits.__getitem__)
     return {"format": best, "relative": relative}, bool(len(flat)) and not misfits[best]
+
+
+def _unpadded(leaf: Leaf, ground: Picture) -> Array:
+    """The part of each picture that is its sample's own. Shares that came with the sample are of that, as in DETR."""
+    owners: list[int | None] = [*leaf.order] or [leaf.row]
+    sizes: dict[int | None, Array] = {}
+    if not leaf.guess and ground.leaf.axis == 0:
+        for row, own in zip(ground.leaf.order, map(numbers, ground.leaf.origins), strict=False):
+            if own is not None and (pixels := as_pictures(own, False, 1)) is not None:
+                sizes[row] = np.minimum(pixels.shape[1:3], ground.size)
+    shares = np.array([sizes.get(row, ground.size) for row in owners]) / ground.size
+    return np.tile(shares[:, None, ::-1], 2)
 
 
 def _corners(values: Array, form: Any) -> Array:

@@ -34,7 +34,7 @@ def preview_json(place: Json, value: Any, pipeline: Pipeline, preview: Preview, 
     shown, rows, next_field = _choose(leaves, len(indices), preview)
     limit = max(1, preview.limit * _FULL_FIELDS // max(len(shown), _FULL_FIELDS))
     for leaf in shown:
-        leaf.shown = describe(leaf, limit, preview.window, preview.skip_nonfinite) | _samples_of(leaf)
+        leaf.shown = describe(leaf, limit, preview.window, preview.skip_nonfinite) | _samples_of(leaf, len(indices))
     tables = _tables(leaves, is_batch)
     paddings = find_padding(leaves, tables, pipeline.collate_fn)
     for path, padding in paddings.items():
@@ -91,13 +91,13 @@ def _choose(leaves: dict[str, Leaf], count: int, preview: Preview) -> tuple[list
     return [leaf for leaf in leaves.values() if leaf in chosen], range(first, stop), page.stop if has_more else None
 
 
-def _samples_of(leaf: Leaf) -> Json:
+def _samples_of(leaf: Leaf, count: int) -> Json:
     if leaf.row is not None:
         return {"sample": {"row": leaf.row, "group": leaf.group, "guess": leaf.guess}}
     if leaf.axis is None:
         return {}
-    order = None if leaf.order == list(range(len(leaf.order))) else leaf.order
-    extras = {"order": order, "sides": leaf.sides, "list": leaf.list_path}
+    order = None if leaf.order == list(range(count)) else leaf.order
+    extras = {"order": order, "sides": leaf.sides, "list": leaf.list_path, "left_out": count - len(set(leaf.order))}
     return {"samples": {"axis": leaf.axis, "guess": leaf.guess, **{key: one for key, one in extras.items() if one}}}
 
 

@@ -33,13 +33,17 @@ class Leaf:
     sides: tuple[str, ...] = ()  # What each run of the samples holds, where they come more than once.
     list_path: str | None = None  # The samples' list that it holds one item of, after default collation.
 
-    origin: Any = None  # What it was in the first sample.
+    origins: list[Any] = field(default_factory=list)  # What it was in the samples, or at least in the first.
     real: Array | None = None  # Rows by positions: True where the samples themselves had data.
 
     @property
     def name(self) -> str:
         """The last key of its path that is no position, if any."""
         return next((key for key in reversed(self.path.split(".")) if not key.isdigit()), "")
+
+    @property
+    def origin(self) -> Any:
+        return self.origins[0] if self.origins else None
 
     @property
     def parent(self) -> str:

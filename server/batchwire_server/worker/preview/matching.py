@@ -15,6 +15,7 @@ from batchwire_server.worker.preview.leaves import Leaf, is_one_value, numbers, 
 _MAX_SAMPLE_LEAVES = 4096
 _MAX_COLUMNS = 32  # Fields of the samples that a field of the batch is compared with.
 _MAX_REORDERED = 256  # Samples. The search for another order is quadratic.
+_MAX_SEARCHED = 100_000  # Comparisons in all of one batch's searches for another order: about a second.
 _DIGESTED = 4096  # Values of an array, evenly spread.
 
 
@@ -23,8 +24,9 @@ class Match(NamedTuple):
 
     axis: int
     order: list[int]
-    origin: Any
+    origins: list[Any]  # The samples' own values, in that order.
     real: Array | None
+    is_telling: bool  # Rows that are alike, as those of a mask are, would fit other orders too.
 
 
 class Samples:
@@ -40,6 +42,7 @@ class Samples:
             self._leaves = [dict(islice(walk(sample), _MAX_SAMPLE_LEAVES)) for sample in samples]
         self.first = self._leaves[0] if self._leaves else {}
         self._columns: dict[str, list[Array] | None] = {}
+        self._searches_left = _MAX_SEARCHED
 
     def owners(self, parts: list[list[Leaf]]) -> list[int] | None:
         """The sample that each of these parts of the batch came from, if they all came unchanged."""
@@ -47,19 +50,45 @@ class Samples:
             return None
         digests = [Counter(_digest(leaf.value) for leaf in part) for part in parts]
         rows = list(range(len(parts)))
-        return _assign(rows, lambda part, row: digests[part] <= self._digests[row], rows)
+
+        def fits(part: int, row: int) -> bool:
+            return digests[part] <= self._digests[row]
+
+        return rows if all(map(fits, rows, rows)) else self._search(len(rows), fits, rows)
 
     def match(self, leaf: Leaf, likely: list[int]) -> Match | None:
         """`likely` is the order that is tried first."""
-        values = _comparable(leaf.value) if leaf.array is None else leaf.array
-        if values is None or not self._leaves:
+        if (values := _values(leaf)) is None or not self._leaves:
             return None
         axes = [axis for axis, extent in enumerate(values.shape[:2]) if extent == len(likely)]
-        for origin, column in self._candidates(leaf) if axes else ():
+        for origins, column in self._candidates(leaf) if axes else ():
             for axis in axes:
-                if found := _match(values.swapaxes(0, axis), column, likely, self._sides):
-                    return Match(axis, found[0], origin, found[1])
+                if found := self._match(values, axis, origins, column, likely):
+                    return found
         return None
+
+    def match_some(self, leaf: Leaf) -> Match | None:
+        """For a collate function that leaves samples out, or repeats them."""
+        values = _values(leaf)
+        if values is None or not self._leaves or not _are_distinctive(values) or len(values) > 2 * _MAX_REORDERED:
+            return None
+        for origins, column in self._candidates(leaf) if not is_one_value(values) else ():
+            if (found := self._match(values, 0, origins, column, None)) and _are_distinct(column):
+                return found
+        return None
+
+    def is_joined(self, leaf: Leaf) -> bool:
+        """Whether it is the samples end to end, as boxes or a graph's nodes are. Its length then says nothing."""
+        values = leaf.array
+        if values is None or not values.ndim or not self._leaves:
+            return False
+        return any(
+            all(one.ndim == values.ndim and one.shape[1:] == values.shape[1:] for one in column)
+            and sum(sizes := [len(one) for one in column]) == len(values)
+            and set(sizes) != {1}
+            and np.array_equal(np.concatenate(column), values)
+            for _, column in self._candidates(leaf)
+        )
 
     def list_of(self, leaf: Leaf) -> str | None:
         """The path of the samples' list that this field would be an item of."""
@@ -71,14 +100,51 @@ class Samples:
     def _digests(self) -> list[Counter[Hashable]]:
         return [Counter(map(_digest, leaves.values())) for leaves in self._leaves]
 
-    def _candidates(self, leaf: Leaf) -> Iterator[tuple[Any, list[Array]]]:
+    def _match(
+        self, values: Array, axis: int, origins: list[Any], column: list[Array], likely: list[int] | None
+    ) -> Match | None:
+        """With no `likely` order, a sample may have any number of rows."""
+        rows = values.swapaxes(0, axis)
+        if all(one.ndim == rows.ndim and len(one) == 1 for one in column):  # Joined, as a tokenizer's (1, length) are.
+            column = [one[0, ...] for one in column]
+        # The longest first, since one may begin another.
+        searched = sorted(range(len(column)), key=lambda row: -column[row].size) if _are_distinctive(rows) else []
+        for left in self._sides[: rows.ndim]:
+
+            def fits(place: int, row: int, left: bool = left) -> bool:
+                return _holds(rows[place, ...], column[row], left)
+
+            is_likely = likely and all(fits(place, row) for place, row in enumerate(likely))
+            if order := likely if is_likely else self._search(len(rows), fits, searched, repeats=likely is None):
+                is_telling = _are_distinct(list(dict(zip(order, rows[:, None], strict=True)).values()))
+                real = _real(rows, [column[row] for row in order], left)
+                return Match(axis, order, [origins[row] for row in order], real, is_telling)
+        return None
+
+    def _search(
+        self, places: int, fits: Callable[[int, int], bool], searched: list[int], repeats: bool = False
+    ) -> list[int] | None:
+        """For each place, the first of `searched` that fits there. Many collate functions sort by length."""
+        if len(searched) > _MAX_REORDERED or self._searches_left <= 0:
+            return None
+        free, order = list(searched), []
+        for place in range(places):
+            at = next((at for at, row in enumerate(free) if fits(place, row)), None)
+            self._searches_left -= len(free) if at is None else at
+            if at is None:
+                return None
+            order.append(free[at] if repeats else free.pop(at))
+        return order
+
+    def _candidates(self, leaf: Leaf) -> Iterator[tuple[list[Any], list[Array]]]:
+        """Each field of the samples that it may have come from: as they have it, and as arrays."""
         for path in dict.fromkeys([leaf.path, *islice(self.first, _MAX_COLUMNS)]):
             if (column := self._column(path)) is not None:
-                yield self.first[path], column
+                yield [leaves[path] for leaves in self._leaves], column
         # A tuple of plain values is one field in a sample, and several in a batch.
         item, whole = leaf.path.rpartition(".")[2], self._column(leaf.parent or "value")
         if item.isdecimal() and whole and all(one.ndim == 1 and int(item) < len(one) for one in whole):
-            yield None, [one[int(item), ...] for one in whole]
+            yield [None] * len(whole), [one[int(item), ...] for one in whole]
 
     def _column(self, path: str) -> list[Array] | None:
         if path not in self._columns:
@@ -102,6 +168,10 @@ def _digest(value: Any) -> Hashable:
     values = _comparable(value)
     if values is None:
         return () if isinstance(value, dict) else id(value)
+    return _array_digest(values)
+
+
+def _array_digest(values: Array) -> Hashable:
     spread = values.flat[:: values.size // _DIGESTED + 1]
     is_real = values.dtype.kind in "biuf"
     with np.errstate(all="ignore"):  # Python's floats become float32 in a tensor.
@@ -109,41 +179,17 @@ def _digest(value: Any) -> Hashable:
     return values.shape, hash(repr(spread.tolist()) if content is None else content.tobytes())
 
 
-def _assign(likely: list[int], fits: Callable[[int, int], bool], searched: list[int]) -> list[int] | None:
-    """For each place, a sample of its own that fits there: the likely ones, or else the first of `searched` that does.
-
-    Many collate functions sort by length.
-    """
-    if all(fits(place, row) for place, row in enumerate(likely)):
-        return likely
-    if len(searched) > _MAX_REORDERED:
-        return None
-    free, order = list(searched), []
-    for place in range(len(likely)):
-        if (row := next((row for row in free if fits(place, row)), None)) is None:
-            return None
-        free.remove(row)
-        order.append(row)
-    return order
+def _values(leaf: Leaf) -> Array | None:
+    return _comparable(leaf.value) if leaf.array is None else leaf.array
 
 
-def _match(
-    rows: Array, column: list[Array], likely: list[int], sides: tuple[bool, ...]
-) -> tuple[list[int], Array | None] | None:
-    """The order of the samples in these rows, and where their data lies."""
-    if all(one.ndim == rows.ndim and len(one) == 1 for one in column):  # Joined, as a tokenizer's (1, length) are.
-        column = [one[0, ...] for one in column]
-    # Single numbers repeat, and fit other orders by chance. And the longest first, since one may begin another.
-    searched = sorted(range(len(column)), key=lambda row: -column[row].size)
-    searched = searched if rows.ndim > 1 or rows.dtype == object else []
-    for left in sides[: rows.ndim]:
+def _are_distinctive(rows: Array) -> bool:
+    """Single numbers repeat, and fit other orders by chance."""
+    return rows.ndim > 1 or (rows.ndim == 1 and rows.dtype == object)
 
-        def fits(place: int, row: int, left: bool = left) -> bool:
-            return _holds(rows[place, ...], column[row], left)
 
-        if order := _assign(likely, fits, searched):
-            return order, _real(rows, [column[row] for row in order], left)
-    return None
+def _are_distinct(arrays: list[Array]) -> bool:
+    return len(set(map(_array_digest, arrays))) == len(arrays)
 
 
 def _holds(row: Array, sample: Array, left: bool) -> bool:
@@ -159,8 +205,12 @@ def _holds(row: Array, sample: Array, left: bool) -> bool:
     part: Any = (*(slice(extent - size, None) if left else slice(size) for extent, size in ends), ...)
     is_float = row.dtype.kind == sample.dtype.kind == "f"
     with np.errstate(all="ignore"):
-        if not np.array_equal(row[part], sample.astype(row.dtype, copy=False) if is_float else sample, is_float):
-            return False
+        # One line first, which tells most pictures apart.
+        middle: Any = (*(size // 2 for size in sample.shape[:-1]), ...)
+        for some in (middle, ...) if sample.ndim > 1 and sample.size else (...,):
+            own = sample[some].astype(row.dtype, copy=False) if is_float else sample[some]
+            if not np.array_equal(row[part][some], own, is_float):
+                return False
     if row.shape == sample.shape:
         return True
     outside = np.ones(row.shape, bool)

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from batchwire.wire.codec.fields import outline
 from batchwire_server.collate.pairs import SIDES, PairCollate
 from batchwire_server.worker.preview.leaves import Leaf
-from batchwire_server.worker.preview.matching import Samples
+from batchwire_server.worker.preview.matching import Match, Samples
 
 _MAX_MATCHED = 512  # Fields that are compared with the samples. Any others go by their shapes.
 
@@ -22,24 +22,48 @@ def place_leaves(leaves: list[Leaf], count: int, samples: Sequence[Any], collate
         for leaf in leaves:
             if _shape(leaf)[:1] == (count,):
                 leaf.axis, leaf.order = 0, order
-                leaf.origin, leaf.list_path = known.first.get(leaf.path), known.list_of(leaf)
+                leaf.origins, leaf.list_path = [known.first.get(leaf.path)], known.list_of(leaf)
         return
     if isinstance(collate, PairCollate):
         for leaf in leaves:
             leaf.axis, leaf.order, leaf.sides = 0, order * len(SIDES), tuple(side.rstrip("_") for side in SIDES)
         return
+    found = None
     for prefix, parts in _lists(leaves, count):
         if owners := known.owners(parts):
-            _give(prefix, parts, order := owners, guess=False)
+            _give(prefix, parts, owners, guess=False)
+            found = found or owners
     # The larger fields first, since they tell one sample from another best.
-    for leaf in sorted(_unplaced(leaves)[:_MAX_MATCHED], key=lambda leaf: -len(_shape(leaf))):
-        if match := known.match(leaf, order):
-            leaf.axis, leaf.order, leaf.origin, leaf.real = match
-            leaf.list_path, order = known.list_of(leaf) if len(_shape(leaf)) == 1 else None, match.order
-    for prefix, parts in _lists(leaves, count):
+    compared = sorted(_unplaced(leaves)[:_MAX_MATCHED], key=lambda leaf: -len(_shape(leaf)))
+    matches, order = _matches(compared, known, found, count)
+    for leaf, match in matches.items():
+        leaf.axis, leaf.order, leaf.origins, leaf.real, _ = match
+        leaf.list_path = known.list_of(leaf) if len(_shape(leaf)) == 1 else None
+    for prefix, parts in _lists(leaves, len(order)):
         if _look_like_samples(prefix, parts):
             _give(prefix, parts, order, guess=True)
-    _by_shapes(leaves, order, is_ours=getattr(collate, "__module__", "").startswith("batchwire_server."))
+    joined = {leaf for leaf in _unplaced(compared) if known.is_joined(leaf)}
+    _by_shapes([leaf for leaf in _unplaced(leaves) if leaf not in joined], matches, order, collate)
+
+
+def _matches(
+    leaves: list[Leaf], known: Samples, found: list[int] | None, count: int
+) -> tuple[dict[Leaf, Match], list[int]]:
+    """The fields that hold the samples' values, and the batch's order: `found`, or the first that a field tells."""
+    tried = found or list(range(count))
+    matches = {}
+    for leaf in leaves:
+        matches[leaf] = match = known.match(leaf, found or tried)
+        found = found or (match.order if match and match.is_telling and len(_shape(leaf)) > 1 else None)
+    if found is None:
+        some = (known.match_some(leaf) for leaf in leaves if matches[leaf] is None)
+        found = next((match.order for match in some if match), None)
+    # A sort shows even in rows that are partly alike.
+    order = found or next((match.order for match in matches.values() if match and match.order != tried), tried)
+    if order != tried:
+        stale = [leaf for leaf, match in matches.items() if match is None or not match.is_telling]
+        matches |= {leaf: known.match(leaf, order) or matches[leaf] for leaf in stale}
+    return {leaf: match for leaf, match in matches.items() if match}, order
 
 
 def _shape(leaf: Leaf) -> tuple[int, ...]:
@@ -82,15 +106,19 @@ def _look_like_samples(prefix: tuple[str, ...], parts: list[list[Leaf]]) -> bool
     return len(kinds) == 1 and (are_pictures or not are_stacked)
 
 
-def _by_shapes(leaves: list[Leaf], order: list[int], is_ours: bool) -> None:
+def _by_shapes(leaves: list[Leaf], matches: dict[Leaf, Match], order: list[int], collate: Any) -> None:
     """A field goes with a matched one of its shape. The built-in collate functions keep samples first, and in order."""
-    matched = {(leaf.parent, _shape(leaf)[:2]): leaf for leaf in leaves if leaf.axis is not None}
-    is_time_first = any(leaf.axis == 1 for leaf in matched.values())
-    for leaf in _unplaced(leaves):
+    package = str(getattr(collate, "__module__", "")).partition(".")[0]
+    is_ours = package == "batchwire_server"
+    by_strength = sorted(matches.items(), key=lambda pair: pair[1].is_telling)
+    twins = {(leaf.parent, _shape(leaf)[:2]): match for leaf, match in by_strength}
+    is_time_first = any(match.axis == 1 for match in matches.values())
+    for leaf in leaves:
         shape = _shape(leaf)
         axes = [axis for axis, extent in enumerate(shape[:2]) if extent == len(order)]
-        if len(shape) > 1 and (twin := matched.get((leaf.parent, shape[:2]))):
+        if len(shape) > 1 and (twin := twins.get((leaf.parent, shape[:2]))):
             leaf.axis, leaf.order = twin.axis, twin.order
+            leaf.guess = not (twin.is_telling or is_ours or package == "transformers")  # Which reorders nothing.
         elif axes and (axes[0] == 0 or is_time_first or len(shape) == 2) and not leaf.name.startswith("cu_seq"):
             leaf.axis, leaf.order = axes[-1 if is_time_first else 0], order
             leaf.guess = not is_ours

@@ -28,13 +28,15 @@ def add_tokens(
     """Gives `tokens` to the shown fields that hold them. Its rows are the samples', also where time comes first."""
     vocabulary = vocabulary_of(pipeline)
     integers = {path: one for path, one in tables.items() if one.dtype.kind in "iu" and one.ndim == 2 and one.size}
-    chosen = [path for path in integers if path in paddings or path.endswith(PREVIEWED_TOKENS)]
+    named = [path for path in integers if path.endswith(PREVIEWED_TOKENS)]
+    chosen = list(dict.fromkeys([*named, *(path for path in integers if path in paddings)]))
     earlier: list[Array] = []
     for path in chosen or list(integers)[: vocabulary is not None]:
         leaf, ids = leaves[path], integers[path]
         real = paddings[path].real if path in paddings else np.ones(ids.shape, bool)
         # A second field of the same lengths holds tags, unless it is named as tokens.
-        is_text = path.endswith(PREVIEWED_TOKENS) or not any(np.array_equal(real, other) for other in earlier)
+        is_named = path.endswith(PREVIEWED_TOKENS)
+        is_text = is_named or not any(np.array_equal(real, other) for other in earlier)
         earlier += [real] * (leaf.row is None)
         if not leaf.shown or leaf.array is None:
             continue
@@ -42,7 +44,7 @@ def add_tokens(
         part = (slice(1), *part) if len(part) == 1 else part[::-1] if leaf.axis == 1 else part
         tokens = leaf.shown["tokens"] = {"real": _flags(real[part]), "lengths": real[part[0]].sum(1).tolist()}
         is_decoded = vocabulary is not None and is_text
-        if not chosen or (is_decoded and path != chosen[0] and not path.endswith(PREVIEWED_TOKENS)):
+        if not chosen or (is_decoded and not is_named and len(chosen) > 1):
             tokens["guess"] = True
         if leaf.axis == 1:
             tokens["ids"] = ids[part].tolist()

@@ -1,6 +1,6 @@
 // The pieces that all views of fields share. A `view` is a document with the options that `fieldViews` was given.
 
-import { fill, h, problem, shape, visible, whole } from "../dom.js";
+import { counted, fill, h, problem, shape, visible, whole } from "../dom.js";
 
 export const titled = (path) => (/^\d+$/.test(path) ? `field ${path}` : visible(path));
 
@@ -15,7 +15,8 @@ export function heading(path, field, ...more) {
   const placed = field.samples ?? field.sample;
   const words = placed?.axis === 1 ? "time first, shown with a row for each sample" : placed?.guess && "taken to be in the samples' order";
   const why = "The collate function changed these values, so only their shape says which sample they belong to.";
-  return h("div.line", h("h3", titled(path)), h("span.muted", outline(field)), words && reading(words, placed.guess, why), more);
+  const leftOut = placed?.left_out && h("span.warn", `leaves out ${counted(placed.left_out, "sample")}`);
+  return h("div.line", h("h3", titled(path)), h("span.muted", outline(field)), words && reading(words, placed.guess, why), leftOut, more);
 }
 
 /** The row, in the batch's `indices`, of the sample at this place along a field. */
