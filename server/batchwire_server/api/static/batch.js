@@ -26,7 +26,8 @@ export function showBatch(dataset, variant, here) {
   if (!Object.keys(given).length) {
     // A bare dataset's default is batches of one, which show nothing. The link says so, to mean the same everywhere.
     // An iterable dataset refuses to be shuffled.
-    if (size === 1 && !shuffle && !sampler) Object.assign(values, { batch_size: "32" }, !dataset.streamed && { shuffle: "true" });
+    if (size === 1 && !shuffle && !sampler)
+      Object.assign(values, { batch_size: "32" }, !dataset.streamed && { shuffle: "true" });
     if (link(values) !== link(place())) history.replaceState(null, "", link(values));
   }
   if (current && subject(values) !== subject(current)) clearBatch();
@@ -78,7 +79,11 @@ async function load() {
     fill($("batch-facts"));
     if (!isSample || !error.isOfSample) fill($("batch-samples"));
     fill($("batch-fields"), problem(error.message));
-    pointArrows(isSample ? "sample" : "step", Number(current.sample ?? current.step ?? 0), isSample ? shown.size : Infinity);
+    pointArrows(
+      isSample ? "sample" : "step",
+      Number(current.sample ?? current.step ?? 0),
+      isSample ? shown.size : Infinity,
+    );
   }
   if (signal.aborted) return;
   $("batch").ariaBusy = "false";
@@ -117,9 +122,13 @@ async function loadBatch({ values, read, job, lost, worldSize, rank }, signal) {
   const { dataset, step = "0", limit, rich, mark } = values;
   const path = `${datasetPath(dataset)}/batches/${encodeURIComponent(step)}`;
   const sampleLink = shown.streamed ? undefined : (sample) => linkFrom(values, { sample });
-  const hasLines = (job || values.ranks === "all") && Number.isInteger(worldSize) && worldSize > 1 && worldSize <= 2 ** 16;
+  const hasLines =
+    (job || values.ranks === "all") && Number.isInteger(worldSize) && worldSize > 1 && worldSize <= 2 ** 16;
   if (hasLines) showRanks(values, worldSize, rank, job);
-  const batch = await showFields(path, { ...settingsOf(values), limit, rich }, signal, (found) => ({ sampleLink, markedRow: rowOf(found, values) }));
+  const batch = await showFields(path, { ...settingsOf(values), limit, rich }, signal, (found) => ({
+    sampleLink,
+    markedRow: rowOf(found, values),
+  }));
   const marked = rowOf(batch, values);
   showFacts(batch, !hasLines && worldSize > 1 && linkFrom(values, { ranks: "all" }));
   pointArrows("step", batch.step, batch.steps ?? Infinity);
@@ -142,7 +151,10 @@ function rowOf({ indices }, { row, mark }) {
 
 async function loadSample({ values, job, lost, worldSize }, signal) {
   const { dataset, sample, params, code, session, epoch, limit, rich } = values;
-  const [path, query] = [`${datasetPath(dataset)}/samples/${encodeURIComponent(sample)}`, { params, code, session, epoch }];
+  const [path, query] = [
+    `${datasetPath(dataset)}/samples/${encodeURIComponent(sample)}`,
+    { params, code, session, epoch },
+  ];
   const box = h("div.steps");
   fill($("batch-samples"), lost, box);
   // The steps may take a scan, and a sample that fails to load has them too. So neither waits for the other.
@@ -151,7 +163,8 @@ async function loadSample({ values, job, lost, worldSize }, signal) {
       epoch: epoch ?? 0,
       hasRanks: worldSize > 1,
       ask: (from) => get(`${path}/steps`, { ...settingsOf(values), from_draw: from }, signal),
-      stepLink: ({ step, rank, row }) => linkFrom(onRank(values, rank, job?.sessions), { sample: undefined, step, row, mark: sample }),
+      stepLink: ({ step, rank, row }) =>
+        linkFrom(onRank(values, rank, job?.sessions), { sample: undefined, step, row, mark: sample }),
     });
   }
   const found = await showFields(path, { ...query, limit, rich }, signal).catch((error) => {
@@ -167,13 +180,24 @@ async function loadSample({ values, job, lost, worldSize }, signal) {
   showSampleSnippets(path, filled(query));
 }
 
-function showFacts({ step, steps, rank, world_size: ranks, indices, skipped, repeated, padding_share: share, padding_guess: isGuess }, allRanks) {
+function showFacts(
+  { step, steps, rank, world_size: ranks, indices, skipped, repeated, padding_share: share, padding_guess: isGuess },
+  allRanks,
+) {
   fill(
     $("batch-facts"),
     h("span", "step ", h("b", whole(step)), steps !== null && ` of ${whole(steps)}`),
-    ranks > 1 && h("span", "rank ", h("b", rank), ` of ${whole(ranks)}`, allRanks && [" · ", h("a", { href: allRanks }, "all ranks")]),
+    ranks > 1 &&
+      h(
+        "span",
+        "rank ",
+        h("b", rank),
+        ` of ${whole(ranks)}`,
+        allRanks && [" · ", h("a", { href: allRanks }, "all ranks")],
+      ),
     fact(whole(indices.length), plural(indices.length, "sample")),
-    share !== null && h(share > 0.3 ? "span.warn" : "span", fact(percent(share), "lost to padding"), isGuess && [" ", guessMark()]),
+    share !== null &&
+      h(share > 0.3 ? "span.warn" : "span", fact(percent(share), "lost to padding"), isGuess && [" ", guessMark()]),
     skipped.length > 0 && h("span.warn", fact(whole(skipped.length), "skipped")),
     repeated > 0 && h("span.warn", fact(whole(repeated), "repeated")),
   );
@@ -181,7 +205,10 @@ function showFacts({ step, steps, rank, world_size: ranks, indices, skipped, rep
 
 /** To the neighbours of `at` below `stop`. With no arguments, they point nowhere. */
 function pointArrows(name, at, stop) {
-  for (const [id, target] of [["previous", at - 1], ["next", at + 1]]) {
+  for (const [id, target] of [
+    ["previous", at - 1],
+    ["next", at + 1],
+  ]) {
     if (target >= 0 && target < stop) $(id).href = linkFrom(current, { [name]: target });
     else $(id).removeAttribute("href");
   }

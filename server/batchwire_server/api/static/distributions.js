@@ -21,7 +21,9 @@ export function classes(labels, isSampled) {
   if (!listed.length) return h("p.muted.reason", "Every label is -100, which the loss ignores.");
   const [largest, smallest] = [listed[0].count, listed.at(-1).count];
   const stride = Math.ceil(counts.length / MOST_COLUMNS);
-  const skyline = counts.filter((_, place) => place % stride === 0).map(({ name, count }) => column(visible(name), count, largest, "label"));
+  const skyline = counts
+    .filter((_, place) => place % stride === 0)
+    .map(({ name, count }) => column(visible(name), count, largest, "label"));
   return [
     h(
       "p.facts",
@@ -32,7 +34,9 @@ export function classes(labels, isSampled) {
       !empty && fact(`${(largest / smallest).toFixed(1)} : 1`, "largest to smallest"),
       number > listed.length && h("span", `the ${whole(counts.length)} largest and rarest are listed`),
     ),
-    number > FEW_CLASSES && !rarest.length && h("div.histogram.skyline", { role: "img", ariaLabel: "Classes by size" }, skyline),
+    number > FEW_CLASSES &&
+      !rarest.length &&
+      h("div.histogram.skyline", { role: "img", ariaLabel: "Classes by size" }, skyline),
     classList(listed, kind === "multi" ? labels.counted : labels.total),
   ];
 }
@@ -40,7 +44,12 @@ export function classes(labels, isSampled) {
 function classList(listed, total) {
   const list = h("div.list", { tabIndex: 0 });
   const search = h("input", { type: "search", placeholder: "find a class", ariaLabel: "Find a class", oninput: draw });
-  const order = h("select", { ariaLabel: "Order of the classes", onchange: draw }, h("option", "largest first"), h("option", "rarest first"));
+  const order = h(
+    "select",
+    { ariaLabel: "Order of the classes", onchange: draw },
+    h("option", "largest first"),
+    h("option", "rarest first"),
+  );
   function draw() {
     const found = listed.filter(({ name }) => name.toLowerCase().includes(search.value.trim().toLowerCase()));
     const rows = (order.selectedIndex ? found.toReversed() : found).map(({ name, count }) =>
@@ -52,7 +61,10 @@ function classList(listed, total) {
         h("td.number.muted", count && count / total < 0.001 ? "<0.1%" : percent(count / (total || 1))),
       ),
     );
-    fill(list, rows.length ? h("table", h("tbody", rows)) : h("p.muted", "No listed class has such a name.")).scrollTop = 0;
+    fill(
+      list,
+      rows.length ? h("table", h("tbody", rows)) : h("p.muted", "No listed class has such a name."),
+    ).scrollTop = 0;
   }
   draw();
   return [listed.length > FEW_CLASSES && h("div.line.finder", order, search), list];
@@ -60,9 +72,16 @@ function classList(listed, total) {
 
 export function values({ total, not_finite: notFinite, min, median, max, counts }) {
   const edge = (place) => Number((min + ((max - min) * place) / counts.length).toPrecision(6));
-  const columns = counts.map((count, place) => column(`about ${edge(place)} to ${edge(place + 1)}`, count, Math.max(...counts), "value"));
+  const columns = counts.map((count, place) =>
+    column(`about ${edge(place)} to ${edge(place + 1)}`, count, Math.max(...counts), "value"),
+  );
   return [
-    h("p.facts", fact(whole(total), plural(total, "number")), fact(String(median), "median"), notFinite > 0 && h("span.warn", fact(whole(notFinite), "NaN or infinite"))),
+    h(
+      "p.facts",
+      fact(whole(total), plural(total, "number")),
+      fact(String(median), "median"),
+      notFinite > 0 && h("span.warn", fact(whole(notFinite), "NaN or infinite")),
+    ),
     histogram("Values", columns, String(min), String(max)),
   ];
 }

@@ -3,7 +3,18 @@
 import { fill, h, visible, whole } from "./dom.js";
 import { PAGE, pictureView, sampleView } from "./fields/gallery.js";
 import { exact } from "./fields/numbers.js";
-import { heading, loader, marking, pager, placeHead, reading, redraw, reveal, rowAt, sampleHead } from "./fields/parts.js";
+import {
+  heading,
+  loader,
+  marking,
+  pager,
+  placeHead,
+  reading,
+  redraw,
+  reveal,
+  rowAt,
+  sampleHead,
+} from "./fields/parts.js";
 import { summary } from "./fields/summary.js";
 import { tokenView } from "./fields/tokens.js";
 
@@ -29,7 +40,8 @@ export function fieldViews(first, options) {
   draw(first, {});
   const [start, stop] = samplesShown(first);
   const isPaged = first.groups || Object.values(first.fields).some((field) => field.thumbnails);
-  if (isPaged && markedRow >= stop && markedRow < first.indices?.length) turn({ first_row: markedRow - (stop - start === PAGE ? markedRow % PAGE : 0) });
+  if (isPaged && markedRow >= stop && markedRow < first.indices?.length)
+    turn({ first_row: markedRow - (stop - start === PAGE ? markedRow % PAGE : 0) });
   return root;
 }
 
@@ -43,9 +55,13 @@ function views(view, page, turn) {
   const load = loader(view, panel, (one, row, opener) => {
     for (const [path, { boxes }] of Object.entries(one.fields)) {
       const { format, relative } = doc.fields[path]?.boxes ?? {};
-      if (boxes?.guess && format) Object.assign(boxes, { format, relative }); // Many samples make a better guess than one.
+      // Many samples make a better guess than one.
+      if (boxes?.guess && format) Object.assign(boxes, { format, relative });
     }
-    fill(panel, opened({ ...view, doc: one }, row, () => (fill(panel), opener?.focus())));
+    fill(
+      panel,
+      opened({ ...view, doc: one }, row, () => (fill(panel), opener?.focus())),
+    );
     panel.focus({ preventScroll: true });
     reveal(panel);
   });
@@ -55,7 +71,9 @@ function views(view, page, turn) {
   return [
     classSource(view),
     samples,
-    samples && stop - start < doc.indices.length && h("p.cut", pager("samples", start, stop, doc.indices.length, Math.max(stop - start, 1), turnSamples)),
+    samples &&
+      stop - start < doc.indices.length &&
+      h("p.cut", pager("samples", start, stop, doc.indices.length, Math.max(stop - start, 1), turnSamples)),
     panel,
     pictureView(view),
     sequences(view, shared),
@@ -74,16 +92,31 @@ function classSource(view) {
 /** All of one sample's own fields, and its pictures at a larger size. */
 function opened(view, row, close) {
   const own = Object.entries(view.doc.fields).filter(([, field]) => field.sample);
-  const head = h("div.line", h("h3", `row ${row}`), sampleHead(view, row), h("button.end", { onclick: close }, "Close"));
+  const head = h(
+    "div.line",
+    h("h3", `row ${row}`),
+    sampleHead(view, row),
+    h("button.end", { onclick: close }, "Close"),
+  );
   const tokens = own.map(([path, field]) => field.tokens && tokenView(view, path, field));
   return [head, pictureView(view, row), tokens, own.length > 0 && summary(view, own)];
 }
 
 function morePages({ next_field: next, field_count: count }, page, turn) {
   const at = page.first_field ?? 0;
-  const button = (name, target) => h("button", { ariaLabel: name, onclick: () => turn({ ...page, first_field: target }) }, name);
-  const words = count === null ? "There are more fields than can be read." : `Only some of the ${whole(count)} fields are shown.`;
-  return (at > 0 || next !== null) && h("p.line.cut", h("span.warn", words), at > 0 && button("Earlier fields", at - FIELDS), next !== null && button("Later fields", next));
+  const button = (name, target) =>
+    h("button", { ariaLabel: name, onclick: () => turn({ ...page, first_field: target }) }, name);
+  const words =
+    count === null ? "There are more fields than can be read." : `Only some of the ${whole(count)} fields are shown.`;
+  return (
+    (at > 0 || next !== null) &&
+    h(
+      "p.line.cut",
+      h("span.warn", words),
+      at > 0 && button("Earlier fields", at - FIELDS),
+      next !== null && button("Later fields", next),
+    )
+  );
 }
 
 /** Tokens, strings, and the lists that default collation turned into one field for each of their items. */
@@ -101,15 +134,27 @@ function sequences(view, fields) {
 
 function listView(view, path, items) {
   const first = items[0][1];
-  const lines = first.values.map((_, place) => items.map(([, field]) => [h("span.item", exact(field.values[place], field.dtype)), " "]));
-  const words = reading(`each sample's list, which the batch holds as the fields ${visible(items[0][0])} to ${visible(items.at(-1)[0])}`);
+  const lines = first.values.map((_, place) =>
+    items.map(([, field]) => [h("span.item", exact(field.values[place], field.dtype)), " "]),
+  );
+  const words = reading(
+    `each sample's list, which the batch holds as the fields ${visible(items[0][0])} to ${visible(items.at(-1)[0])}`,
+  );
   const isCut = items.some(([, field]) => field.truncated);
-  return h("section.field", h("div.line", h("h3", visible(path)), words), textRows(view, first, lines), isCut && cutNotice(view));
+  return h(
+    "section.field",
+    h("div.line", h("h3", visible(path)), words),
+    textRows(view, first, lines),
+    isCut && cutNotice(view),
+  );
 }
 
 function textRows(view, field, lines) {
-  const rows = lines.map((line, place) => h(marking("tr", view, rowAt(field, place)), h("th", h("div", placeHead(view, field, place))), h("td.text", line)));
+  const rows = lines.map((line, place) =>
+    h(marking("tr", view, rowAt(field, place)), h("th", h("div", placeHead(view, field, place))), h("td.text", line)),
+  );
   return h("div.grid", { tabIndex: 0 }, h("table.text", h("tbody", rows)));
 }
 
-const cutNotice = ({ more }) => h("p.line.muted.cut", "Only a part is shown.", more && h("button", { onclick: more }, "Show more"));
+const cutNotice = ({ more }) =>
+  h("p.line.muted.cut", "Only a part is shown.", more && h("button", { onclick: more }, "Show more"));

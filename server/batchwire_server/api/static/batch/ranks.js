@@ -25,7 +25,12 @@ export async function jobOf({ job, session }, signal) {
 export function onRank(values, rank, sessions) {
   const own = sessions?.get(rank);
   if (!own) return { ...values, rank: rank || values.session ? rank : undefined };
-  return { ...values, session: own, rank: undefined, ...(own !== values.session && { params: undefined, code: undefined }) };
+  return {
+    ...values,
+    session: own,
+    rank: undefined,
+    ...(own !== values.session && { params: undefined, code: undefined }),
+  };
 }
 
 function keyOf({ rank, row, mark, ...values }) {
@@ -35,7 +40,8 @@ function keyOf({ rank, row, mark, ...values }) {
 
 /** The lines stay while a link only goes to another of their ranks. */
 export function clearRanks(values) {
-  const isOurs = values && shown?.key === keyOf(values) && (!values.job || [...shown.sessions.values()].includes(values.session));
+  const isOurs =
+    values && shown?.key === keyOf(values) && (!values.job || [...shown.sessions.values()].includes(values.session));
   if (isOurs) return;
   shown?.loading.abort();
   shown = null;
@@ -60,11 +66,30 @@ export function showRanks(values, worldSize, rank, job) {
     const others = lines.slice(FIRST_RANKS);
     rest.onclick = () => (rest.remove(), load(others));
     const headings = ["rank", "samples", "padding", "NaNs", "indices"];
-    const head = h("tr", headings.map((name, place) => h(place && place < 4 ? "th.number" : "th", name)));
+    const head = h(
+      "tr",
+      headings.map((name, place) => h(place && place < 4 ? "th.number" : "th", name)),
+    );
     fill(
       $("ranks"),
-      h("div.line", h("h3", job ? visible(job.name) : "All ranks"), summary, others.length > 0 && fill(rest, `Load the other ${whole(others.length)}`)),
-      h("div.lines", { tabIndex: 0 }, h("table", h("thead", head), h("tbody", lines.map((one) => one.element)))),
+      h(
+        "div.line",
+        h("h3", job ? visible(job.name) : "All ranks"),
+        summary,
+        others.length > 0 && fill(rest, `Load the other ${whole(others.length)}`),
+      ),
+      h(
+        "div.lines",
+        { tabIndex: 0 },
+        h(
+          "table",
+          h("thead", head),
+          h(
+            "tbody",
+            lines.map((one) => one.element),
+          ),
+        ),
+      ),
     );
     fill(summary, summed(lines));
     load(lines.slice(0, FIRST_RANKS));
@@ -72,7 +97,8 @@ export function showRanks(values, worldSize, rank, job) {
   shown.lines.forEach(({ element }, one) => (element.ariaCurrent = one === rank ? "true" : null));
   const [box, element] = [$("ranks").querySelector(".lines"), shown.lines[rank]?.element];
   const top = element?.offsetTop - box.scrollTop;
-  if (top < element?.offsetHeight || top > box.clientHeight - element?.offsetHeight) box.scrollTop = element.offsetTop - box.clientHeight / 2;
+  if (top < element?.offsetHeight || top > box.clientHeight - element?.offsetHeight)
+    box.scrollTop = element.offsetTop - box.clientHeight / 2;
 }
 
 function line(values, rank) {
@@ -96,7 +122,8 @@ function line(values, rank) {
             "span.indices",
             assumed && h("span.pill.warn", { title: ASSUMED }, "assumed"),
             sampleLinks(indices.slice(0, MOST_INDICES), sampleLink),
-            indices.length > MOST_INDICES && h("a.muted", { href: linkFrom(values) }, `and ${whole(indices.length - MOST_INDICES)} more`),
+            indices.length > MOST_INDICES &&
+              h("a.muted", { href: linkFrom(values) }, `and ${whole(indices.length - MOST_INDICES)} more`),
             skipped.length > 0 && h("span.warn", `${whole(skipped.length)} skipped`),
             repeated > 0 && h("span.warn", `${whole(repeated)} repeated`),
           ),
@@ -114,11 +141,21 @@ function summed(lines) {
   const done = lines.filter((one) => one.isDone).length;
   const those = (kind, words, key) => {
     const found = lines.filter((one) => one[key]);
-    const links = found.slice(0, MOST_NAMED).map(({ rank, name }) => [" ", h("a", { href: name.firstChild.href }, rank)]);
-    return found.length > 0 && h(`span.${kind}`, `${words} on ${found.length > 1 ? "ranks" : "rank"}`, links, found.length > MOST_NAMED && " …");
+    const links = found
+      .slice(0, MOST_NAMED)
+      .map(({ rank, name }) => [" ", h("a", { href: name.firstChild.href }, rank)]);
+    return (
+      found.length > 0 &&
+      h(`span.${kind}`, `${words} on ${found.length > 1 ? "ranks" : "rank"}`, links, found.length > MOST_NAMED && " …")
+    );
   };
   return [
-    h("span", done < lines.length && `${whole(done)} of `, counted(lines.length, "rank"), done < lines.length && " loaded"),
+    h(
+      "span",
+      done < lines.length && `${whole(done)} of `,
+      counted(lines.length, "rank"),
+      done < lines.length && " loaded",
+    ),
     those("bad", "NaNs", "hasNans"),
     those("warn", "skips", "hasSkips"),
     those("warn", "no batch", "hasFailed"),

@@ -4,7 +4,10 @@ import { filled, link } from "../api.js";
 import { $, fill, h, visible } from "../dom.js";
 
 // All that the server reads as true or false, in any case.
-const FLAGS = [["true", /^(true|t|yes|y|on|1)$/i], ["false", /^(false|f|no|n|off|0)$/i]];
+const FLAGS = [
+  ["true", /^(true|t|yes|y|on|1)$/i],
+  ["false", /^(false|f|no|n|off|0)$/i],
+];
 const INTEGER = /^\s*([+-]?\d+(?:_\d+)*)(?:\.0+)?\s*$/;
 const VIEW_KEYS = [
   ...["dataset", "step", "sample", "job", "ranks", "row", "mark"],
@@ -28,7 +31,8 @@ export function valuesOf({ dataset, params, code, page, ...others }) {
 }
 
 /** Those that choose an epoch's batches. The others say what the page shows of it. */
-export const settingsOf = (values) => Object.fromEntries(Object.entries(values).filter(([name]) => !VIEW_KEYS.includes(name)));
+export const settingsOf = (values) =>
+  Object.fromEntries(Object.entries(values).filter(([name]) => !VIEW_KEYS.includes(name)));
 
 /** The link to something else with the same settings. A session may have read that in another variant. */
 export const linkFrom = ({ row, mark, ...values }, changes) =>
@@ -40,7 +44,11 @@ export function fillForm({ defaults, samplers, streamed }, values) {
   for (const select of form.querySelectorAll("select.flag")) {
     fill(select, option("", served[select.name] ? "(yes)" : "(no)"), option("true", "yes"), option("false", "no"));
   }
-  fill(form.elements.sampler, option("", served.sampler ? "(served)" : "(none)"), samplers.map((name) => option(name)));
+  fill(
+    form.elements.sampler,
+    option("", served.sampler ? "(served)" : "(none)"),
+    samplers.map((name) => option(name)),
+  );
   for (const name of ["batch_size", "seed"]) form.elements[name].placeholder = served[name] ?? "";
   form.elements.epoch.placeholder = values.session ? "latest" : "0";
   for (const control of controls) {
@@ -60,7 +68,10 @@ export function fillForm({ defaults, samplers, streamed }, values) {
 /** The link that the form now stands for. Whatever has no control is kept. `changed` is the control that was used. */
 export function chosen(values, changed) {
   const entered = valuesOf(Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()])));
-  const next = { ...values, ...Object.fromEntries([...new FormData(form).keys()].map((name) => [name, entered[name]])) };
+  const next = {
+    ...values,
+    ...Object.fromEntries([...new FormData(form).keys()].map((name) => [name, entered[name]])),
+  };
   if (changed === "sampler" && next.sampler) next.shuffle = undefined; // They exclude each other.
   if (next.sample === undefined) next.step ??= "0";
   const isSame = controls.every(({ name }) => next[name] === values[name]);

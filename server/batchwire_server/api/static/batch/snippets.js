@@ -34,7 +34,8 @@ function program(dataset, batch, { params, code, epoch, ...query }, read) {
   const settings = Object.fromEntries(Object.entries(query).filter(([name]) => name in $("settings").elements));
   const entries = argumentsOf(fromText(read?.params_text ?? params));
   const { sampler, ...others } = read ? { ...read.arguments, rank: batch.rank } : settings;
-  const drawn = typeof sampler === "string" ? text(sampler) : sampler === null ? "sampler" : sampler && samplerOf(sampler);
+  const drawn =
+    typeof sampler === "string" ? text(sampler) : sampler === null ? "sampler" : sampler && samplerOf(sampler);
   const given = [
     text(address(".").replace(/\/$/, "")),
     text(dataset),
@@ -51,16 +52,29 @@ function program(dataset, batch, { params, code, epoch, ...query }, read) {
     code && "# A new loader takes the newest code.",
     sampler === null && `# sampler must be the trainer's own: ${read.sampler}`,
     `loader = RemoteLoader(${given.join(", ")})`,
-    read?.state_text ? `loader.load_state_dict(${python(typed("The state", read.state_text))})` : batch.epoch > 0 && `loader.set_epoch(${batch.epoch})`,
+    read?.state_text
+      ? `loader.load_state_dict(${python(typed("The state", read.state_text))})`
+      : batch.epoch > 0 && `loader.set_epoch(${batch.epoch})`,
     `batch = loader.peek(${batch.step})`,
   ]
     .filter(Boolean)
     .join("\n");
 }
 
-function samplerOf({ kind, size, num_samples: draws, replacement, indices, weights, index_list: list, index_range: range }) {
-  if (kind === "weighted") return `WeightedRandomSampler(${literal(weights.map(Number))}, ${draws}, replacement=${literal(replacement)})`;
-  if (kind === "random") return `RandomSampler(range(${size}), replacement=${literal(replacement)}, num_samples=${draws})`;
+function samplerOf({
+  kind,
+  size,
+  num_samples: draws,
+  replacement,
+  indices,
+  weights,
+  index_list: list,
+  index_range: range,
+}) {
+  if (kind === "weighted")
+    return `WeightedRandomSampler(${literal(weights.map(Number))}, ${draws}, replacement=${literal(replacement)})`;
+  if (kind === "random")
+    return `RandomSampler(range(${size}), replacement=${literal(replacement)}, num_samples=${draws})`;
   if (kind === "subset") return `SubsetRandomSampler(${literal(indices)})`;
   return list ? literal(list) : range ? `range(${range.join(", ")})` : `SequentialSampler(range(${size}))`;
 }
@@ -74,7 +88,8 @@ function argumentsOf(params) {
     const attributes = readable(params)
       .filter(([name]) => name.startsWith(`${root}.`))
       .map(([name, value]) => [name.slice(root.length + 1), python(value)]);
-    const written = ([name, value]) => (/^[a-z_]\w*$/i.test(name) && name !== "lambda" ? `${name}=${value}` : `**{${text(name)}: ${value}}`);
+    const written = ([name, value]) =>
+      /^[a-z_]\w*$/i.test(name) && name !== "lambda" ? `${name}=${value}` : `**{${text(name)}: ${value}}`;
     return `Namespace(${attributes.map(written).join(", ")})`;
   };
   return [...roots].map((root) => `${text(root)}: ${entry(root)}`).join(", ");

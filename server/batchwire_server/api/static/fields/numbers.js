@@ -23,7 +23,8 @@ export function exact(value, dtype) {
   if (!round || Number.isSafeInteger(value)) return String(value);
   for (let digits = 1; digits <= 9; digits++) {
     const short = Number(value.toPrecision(digits));
-    if (round(short) === value) return Math.abs(short) > Number.MAX_SAFE_INTEGER ? short.toExponential() : String(short);
+    if (round(short) === value)
+      return Math.abs(short) > Number.MAX_SAFE_INTEGER ? short.toExponential() : String(short);
   }
   return String(value);
 }

@@ -9,14 +9,25 @@ export const guessMark = (why = "") => h("span.pill.guess", { title: why }, "gue
 /** Words that say how something was read, with the mark of a guess if it is one. */
 export const reading = (words, guess, why) => h("span.muted", words, guess && [" ", guessMark(why)]);
 
-export const outline = (field) => [field.dtype, shape(field.shape.map((extent) => extent ?? "…"))].filter(Boolean).join(" · ");
+export const outline = (field) =>
+  [field.dtype, shape(field.shape.map((extent) => extent ?? "…"))].filter(Boolean).join(" · ");
 
 export function heading(path, field, ...more) {
   const placed = field.samples ?? field.sample;
-  const words = placed?.axis === 1 ? "time first, shown with a row for each sample" : placed?.guess && "taken to be in the samples' order";
+  const words =
+    placed?.axis === 1
+      ? "time first, shown with a row for each sample"
+      : placed?.guess && "taken to be in the samples' order";
   const why = "The collate function changed these values, so only their shape says which sample they belong to.";
   const leftOut = placed?.left_out && h("span.warn", `leaves out ${counted(placed.left_out, "sample")}`);
-  return h("div.line", h("h3", titled(path)), h("span.muted", outline(field)), words && reading(words, placed.guess, why), leftOut, more);
+  return h(
+    "div.line",
+    h("h3", titled(path)),
+    h("span.muted", outline(field)),
+    words && reading(words, placed.guess, why),
+    leftOut,
+    more,
+  );
 }
 
 /** The row, in the batch's `indices`, of the sample at this place along a field. */
@@ -44,16 +55,26 @@ export function placeHead(view, field, place) {
 }
 
 /** The selector of an element that stands for this row. */
-export const marking = (selector, view, row) => (row !== undefined && row === view.markedRow ? `${selector}.marked` : selector);
+export const marking = (selector, view, row) =>
+  row !== undefined && row === view.markedRow ? `${selector}.marked` : selector;
 
 /** "samples 64 to 127 of 256", between arrows that call `turn` with another start. */
 export function pager(noun, start, stop, total, step, turn) {
-  const arrow = (sign, name, target, disabled) => h("button", { ariaLabel: `${name} ${noun}`, disabled, onclick: () => turn(target) }, sign);
+  const arrow = (sign, name, target, disabled) =>
+    h("button", { ariaLabel: `${name} ${noun}`, disabled, onclick: () => turn(target) }, sign);
   const range = `${noun} ${whole(start)} to ${whole(stop - 1)} of ${whole(total)}`;
-  return h("span.pager", arrow("←", "Earlier", Math.max(0, start - step), !start), h("span.muted", range), arrow("→", "Later", stop, stop >= total));
+  return h(
+    "span.pager",
+    arrow("←", "Earlier", Math.max(0, start - step), !start),
+    h("span.muted", range),
+    arrow("→", "Later", stop, stop >= total),
+  );
 }
 
-/** Gives a function that fetches a document and hands it to `show`. Only the latest answer counts, and a fault is told in `element`. */
+/**
+ * Gives a function that fetches a document and hands it to `show`. Only the latest answer counts, and a fault is told
+ * in `element`.
+ */
 export function loader(view, element, show) {
   let latest = 0;
   const fault = h("div");
@@ -78,7 +99,8 @@ export function loader(view, element, show) {
 export function redraw(element, ...children) {
   const name = element.contains(document.activeElement) && document.activeElement.ariaLabel;
   fill(element, children);
-  if (name) [...element.querySelectorAll("[aria-label]")].find((one) => one.ariaLabel === name)?.focus({ preventScroll: true });
+  if (name)
+    [...element.querySelectorAll("[aria-label]")].find((one) => one.ariaLabel === name)?.focus({ preventScroll: true });
 }
 
 export const reveal = (element) => element?.scrollIntoView({ block: "nearest", inline: "nearest" });

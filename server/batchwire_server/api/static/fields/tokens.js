@@ -19,13 +19,25 @@ export function tokenView(view, path, first) {
     const { real, pieces, error } = field.tokens;
     const modes = pieces ? ["tokens", "ids", "text"] : ["ids"];
     const now = modes.includes(mode) ? mode : "ids";
-    const button = (name) => h("button", { ariaLabel: name, ariaPressed: String(name === now), onclick: () => ((mode = name), draw(field)) }, name);
+    const button = (name) =>
+      h(
+        "button",
+        { ariaLabel: name, ariaPressed: String(name === now), onclick: () => ((mode = name), draw(field)) },
+        name,
+      );
     const start = field.window?.[axis][0] ?? 0;
     const width = field.shape.at(axis ? 0 : -1);
     const rows = real.map((_, row) => {
       const length = field.tokens.lengths[row];
-      const head = h("th", h("div", placeHead(view, field, start + row), bar(length / width, "fill"), h("span.length", whole(length))));
-      return h(marking("tr", view, rowAt(field, start + row)), head, now === "text" ? text(field.tokens, row) : cells(field, row, now === "tokens"));
+      const head = h(
+        "th",
+        h("div", placeHead(view, field, start + row), bar(length / width, "fill"), h("span.length", whole(length))),
+      );
+      return h(
+        marking("tr", view, rowAt(field, start + row)),
+        head,
+        now === "text" ? text(field.tokens, row) : cells(field, row, now === "tokens"),
+      );
     });
     const cut = field.truncated && [
       real.length < total && pager("rows", start, start + real.length, total, real.length, turn),
@@ -49,15 +61,28 @@ export function tokenView(view, path, first) {
 
 function legend({ padding, tokens }, now) {
   return [
-    tokens.guess && reading("read as tokens", true, "It holds whole numbers and the pipeline can decode, but it is not named as tokens."),
-    padding && reading([h("span.swatch"), `${percent(padding.share)} padding, going by ${visible(padding.source)}`], padding.guess, "Neither the samples nor an attention mask say so."),
+    tokens.guess &&
+      reading(
+        "read as tokens",
+        true,
+        "It holds whole numbers and the pipeline can decode, but it is not named as tokens.",
+      ),
+    padding &&
+      reading(
+        [h("span.swatch"), `${percent(padding.share)} padding, going by ${visible(padding.source)}`],
+        padding.guess,
+        "Neither the samples nor an attention mask say so.",
+      ),
     tokens.learnt && reading([h("span.swatch.learnt"), `in the loss, going by ${titled(tokens.learnt_source)}`]),
     tokens.starts && reading([h("span.swatch.starts"), "a document starts"]),
-    now === "text" && tokens.text_guess && reading("joined by the look of the pieces", true, "No tokenizer is known, only a function that gives pieces."),
+    now === "text" &&
+      tokens.text_guess &&
+      reading("joined by the look of the pieces", true, "No tokenizer is known, only a function that gives pieces."),
   ];
 }
 
-const kinds = (learnt, starts) => (learnt === undefined ? "" : learnt ? ".learnt" : ".unlearnt") + (starts ? ".starts" : "");
+const kinds = (learnt, starts) =>
+  (learnt === undefined ? "" : learnt ? ".learnt" : ".unlearnt") + (starts ? ".starts" : "");
 
 function cells(field, row, decoded) {
   const { real, pieces, spelt = pieces, tags, learnt, starts } = field.tokens;
@@ -66,7 +91,12 @@ function cells(field, row, decoded) {
     if (!real[row][place]) return h("td.pad", { title: `padding, id ${id}` }, decoded ? "" : id);
     const title = pieces ? `id ${id}: ${visible(pieces[row][place])}` : "";
     const tag = tags && h("small", visible(tags[row][place] ?? ""));
-    return h(`td${kinds(learnt?.[row][place], starts?.[row][place])}`, { title }, decoded ? visible(spelt[row][place]) : id, tag);
+    return h(
+      `td${kinds(learnt?.[row][place], starts?.[row][place])}`,
+      { title },
+      decoded ? visible(spelt[row][place]) : id,
+      tag,
+    );
   });
 }
 
