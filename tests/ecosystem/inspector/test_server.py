@@ -71,7 +71,7 @@ def test_the_api_page_outlasts_an_outage_and_its_curl_lines_run(server, proxy, v
     page = visit("#page=api")
     batches = page.locator(
         "#routes .card", has=page.get_by_role("heading", name="/v1/datasets/{name}/batches/{step}", exact=True)
-    )
+    ).filter(has_text=re.compile("^GET"))
     expect(batches).to_contain_text("Samples per batch on each rank.")
     proxy.down = True
     try:
