@@ -22,7 +22,15 @@ from batchwire_server.ipc.loading import LoadSpec, Stock, TakeStock
 from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL, reuse_freed_memory
 from batchwire_server.ipc.ray_code import NodeCode
 from batchwire_server.ipc.slots import Inline
-from batchwire_server.ipc.worker_file import Activity, activity_of, clear_stack, new_worker_file, read_stack, recall
+from batchwire_server.ipc.worker_file import (
+    Activity,
+    activity_of,
+    clear_stack,
+    new_worker_file,
+    read_stack,
+    recall,
+    seconds_since_progress,
+)
 
 
 class ActorAddress(NamedTuple):
@@ -79,6 +87,12 @@ def recall_job(where: ActorAddress, number: int) -> None:
     """Of an actor on this node."""
     with suppress(OSError), _file_of(where) as file:
         recall(file.fileno(), number)
+
+
+def actor_progress(where: ActorAddress) -> float:
+    """The seconds since that of an actor on this node."""
+    with _file_of(where) as file:
+        return seconds_since_progress(file.fileno())
 
 
 def loading_activity(where: ActorAddress) -> Activity:

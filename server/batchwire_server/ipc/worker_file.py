@@ -1,7 +1,7 @@
 """The nameless file through which a process that runs user code is reached while it is busy.
 
-Its first bytes hold the number of a job that the server has recalled. The process writes its stack behind them, when it
-is signalled or crashes.
+Its first bytes hold the number of a job that the server has recalled, and the time at which the process last began a
+sample or a batch. The process writes its stack behind them, when it is signalled or crashes.
 """
 
 import os
@@ -16,7 +16,9 @@ from batchwire_server.ipc.process_setup import STACK_SECONDS, STACK_SIGNAL
 from batchwire_server.ipc.slots import nameless_file
 
 _RECALLED = struct.Struct("<Q")  # Jobs count from 1, in the order that the worker gets them.
-_LOOK_SECONDS = 0.05  # Between a worker's looks at that number.
+_PROGRESS = struct.Struct("<d")  # By `time.monotonic`, which the processes of a machine share.
+_HEADER_BYTES = _RECALLED.size + _PROGRESS.size
+_LOOK_SECONDS = 0.05  # Between a worker's looks at that number, and between its notes of that time.
 _STACK_BYTES = 16_384
 # A load that uses less than both is waiting, though it may be polling for something.
 _WORKING_CPUS = 0.02
@@ -24,7 +26,7 @@ _WORKING_BYTES = 64 * 1024  # A second.
 
 
 def new_worker_file() -> int:
-    os.write(file := nameless_file(), _RECALLED.pack(0))
+    os.write(file := nameless_file(), bytes(_HEADER_BYTES))
     return file
 
 
@@ -32,14 +34,31 @@ def recall(file: int, number: int) -> None:
     os.pwrite(file, _RECALLED.pack(number), 0)
 
 
-def read_stack(file: int, start: int = _RECALLED.size) -> str:
+def seconds_since_progress(file: int) -> float:
+    (noted,) = _PROGRESS.unpack(os.pread(file, _PROGRESS.size, _RECALLED.size))
+    return float(time.monotonic() - noted)
+
+
+def read_stack(file: int, start: int = _HEADER_BYTES) -> str:
     """Without the long list of modules that faulthandler adds to a crash."""
     return os.pread(file, _STACK_BYTES, start).decode(errors="replace").partition("\nExtension modules:")[0].strip()
 
 
 def clear_stack(file: int) -> None:
-    os.ftruncate(file, _RECALLED.size)
+    os.ftruncate(file, _HEADER_BYTES)
     os.lseek(file, 0, os.SEEK_END)
+
+
+class Progress:
+    """A worker's sign that it is getting on with a job of many samples."""
+
+    def __init__(self, file: int) -> None:
+        self._file, self._next_note = file, 0.0
+
+    def note(self) -> None:
+        if (now := time.monotonic()) >= self._next_note:
+            self._next_note = now + _LOOK_SECONDS
+            os.pwrite(self._file, _PROGRESS.pack(now), _RECALLED.size)
 
 
 class Recalls:

@@ -63,6 +63,7 @@ class Fetcher:
         # DataLoader(sampler=BatchSampler(...), batch_size=None) hands the dataset a whole list as its key.
         self.list_keys = False
         self.between_samples: Callable[[], None] = lambda: None  # It may end a fetch with a `DataError`.
+        self.on_progress: Callable[[], None] = lambda: None  # Before each batch, or sample that is loaded alone.
         self._is_warm = False
         self.variant = 0  # Another gives other draws from the generators that user code owns, and from those alone.
         self._roots = {"dataset": self.dataset, "collate_fn": pipeline.collate_fn}
@@ -118,6 +119,7 @@ class Fetcher:
             first_uses = generators.first_uses
             for index in sorted({size * number // count for number in range(count if size else 0)} - done):
                 done.add(index)
+                self.on_progress()
                 with suppress(*USER_FAILURES):
                     self.dataset[[index] if self.list_keys else index]
             generators.appeared()
@@ -127,6 +129,7 @@ class Fetcher:
                 break
 
     def seed(self, seed: int, epoch: int, position: int) -> None:
+        self.on_progress()
         self._seeds = seed, epoch, position
         set_worker_info(self.dataset, own_seed := seed_generators("batch", seed, epoch, position))
         self.generators.seed(own_seed, self.variant)

@@ -12,13 +12,14 @@ from batchwire_server.faults import LoadHung, WorkerLost
 from batchwire_server.ipc.descriptors import is_shortage, out_of_files
 from batchwire_server.ipc.jobs import Describe, Description
 from batchwire_server.ipc.loading import Stock, TakeStock
-from batchwire_server.pool.backend import Backend, Worker
+from batchwire_server.pool.backend import Backend, Reply, Worker
 from batchwire_server.pool.loading import LoadWatch
 from batchwire_server.sampling.streams.facts import MixFacts, ShardFacts
 
 logger = logging.getLogger("batchwire")
 
 _PROBE_ATTEMPTS = 2  # One death may be chance. After two, a dataset is described without loading samples.
+_MOST_TIMEOUTS = 1000  # More than a description has samples and batches.
 
 
 class Admission:
@@ -117,7 +118,7 @@ class Admission:
     async def _describe(self, worker: Worker, name: str) -> Description:
         worker.send(Describe(name, probe=self._deaths[name] < _PROBE_ATTEMPTS), 0)
         try:
-            result = (await asyncio.wait_for(worker.receive(), self._timeout)).result
+            result = (await receive_description(worker, self._timeout)).result
         except (EOFError, TimeoutError) as error:
             self._deaths[name] += name not in self.datasets
             raise _Died(name, hung=isinstance(error, TimeoutError)) from None
@@ -125,6 +126,23 @@ class Admission:
             raise SettingsError(f"Cannot serve {name!r}: {result}")
         assert isinstance(result, Description)
         return result
+
+
+async def receive_description(worker: Worker, timeout: float) -> Reply:
+    """`timeout` is for each of the dozens of samples that it loads. Else a busy machine would change a fingerprint."""
+    reply, left = asyncio.ensure_future(worker.receive()), timeout
+    try:
+        for _ in range(_MOST_TIMEOUTS):
+            if not (await asyncio.wait([reply], timeout=left))[0]:
+                left = timeout - await worker.seconds_since_progress()
+            if reply.done():
+                return reply.result()
+            if left <= 0:
+                break
+        raise TimeoutError
+    finally:
+        if reply.cancel():
+            await asyncio.wait([reply])
 
 
 def _versions(dataset: Description) -> dict[str, str]:

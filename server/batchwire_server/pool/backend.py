@@ -49,6 +49,10 @@ class Worker(Protocol):
     def interrupt(self) -> None:
         """Ends it by an exception in the job that was recalled, if it is still on that, without waiting."""
 
+    async def seconds_since_progress(self) -> float:
+        """Since it last began a batch, or a sample that it loads alone. Infinite where that cannot be learnt."""
+        ...
+
     async def receive(self) -> Reply:
         """The reply to the oldest job. Raises `EOFError` when the worker dies, with or without a job."""
         ...

@@ -17,7 +17,7 @@ from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.loading import LoadSpec, TakeStock
 from batchwire_server.ipc.slots import Slot, Slots
-from batchwire_server.ipc.worker_file import activity_of, new_worker_file, read_stack, recall
+from batchwire_server.ipc.worker_file import activity_of, new_worker_file, read_stack, recall, seconds_since_progress
 from batchwire_server.pool.backend import Reply
 from batchwire_server.pool.loading import LoadWatch
 from batchwire_server.pool.template import Template, name_ending
@@ -64,6 +64,9 @@ class _ProcessWorker:
         if self._template.alive:  # Which keeps the process id from passing to another.
             with suppress(OSError):
                 os.kill(self._pid, signal.SIGINT)
+
+    async def seconds_since_progress(self) -> float:
+        return seconds_since_progress(self._file)
 
     async def receive(self) -> Reply:
         (result, start, end, outgrown), payload = await self._receive()

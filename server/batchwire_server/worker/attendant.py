@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchwire_server.config.server import MB, ServerSettings
-from batchwire_server.ipc.worker_file import Recalls
+from batchwire_server.ipc.worker_file import Progress, Recalls
 
 if TYPE_CHECKING:
     from batchwire_server.worker.runner import Runner
@@ -24,7 +24,7 @@ class Attendant:
     def __init__(self, runner: "Runner", settings: ServerSettings, worker_file: int) -> None:
         self._runner, self.recalls = runner, Recalls(worker_file)
         self._growth = Growth(settings.worker_growth_mb * MB)
-        runner.between_samples = self.recalls.check
+        runner.between_samples, runner.on_progress = self.recalls.check, Progress(worker_file).note
 
     def run(self, job: Any, *output: Any) -> Any:
         """As `Runner.run`."""

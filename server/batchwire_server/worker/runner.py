@@ -45,6 +45,7 @@ class Runner:
     ) -> None:
         self._pipelines, self._settings, self._offers = pipelines, settings, offers
         self.between_samples: Callable[[], None] = lambda: None  # As a fetcher's.
+        self.on_progress: Callable[[], None] = lambda: None
         self._fetchers: dict[str, Fetcher] = {}
         self._flat = {name: flat_batches(pipeline) for name, pipeline in pipelines.items()}
         self._lane = LaneHost(pipelines, int(settings.max_batch_mb * MB))
@@ -82,7 +83,7 @@ class Runner:
             )
             sampler = fetcher.pipeline.defaults.sampler
             fetcher.list_keys = fetcher.unbatched and sampler is not None and yields_lists(fetcher, sampler)
-            fetcher.between_samples = self.between_samples
+            fetcher.between_samples, fetcher.on_progress = self.between_samples, self.on_progress
             self._fetchers[name] = fetcher
         return self._fetchers[name]
 

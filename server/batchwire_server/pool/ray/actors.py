@@ -5,6 +5,7 @@ A lost actor is replaced by a new one, not restarted in place, so that its data 
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -23,7 +24,14 @@ from batchwire_server.ipc.code import code_root
 from batchwire_server.ipc.jobs import Job
 from batchwire_server.ipc.lane_jobs import LaneJob
 from batchwire_server.ipc.loading import LoadSpec, TakeStock
-from batchwire_server.ipc.ray_actor import ActorAddress, BatchwireWorker, hung_stack, loading_activity, recall_job
+from batchwire_server.ipc.ray_actor import (
+    ActorAddress,
+    BatchwireWorker,
+    actor_progress,
+    hung_stack,
+    loading_activity,
+    recall_job,
+)
 from batchwire_server.ipc.worker_file import Activity
 from batchwire_server.pool.backend import Reply
 from batchwire_server.pool.loading import LoadWatch
@@ -96,6 +104,11 @@ class _ActorWorker:
 
     def interrupt(self) -> None:
         """Actors are not forked from one process, so they inherit no lock that this one could leave held."""
+
+    async def seconds_since_progress(self) -> float:
+        with suppress(RayError, OSError, TimeoutError):
+            return float(await asyncio.wait_for(self._on_its_node(actor_progress), _STACK_SECONDS))
+        return math.inf
 
     def send(self, job: Job | LaneJob | TakeStock, expected_bytes: int) -> None:
         self._calls.append((None if self._calls else self._actor.ping.remote(), self._actor.run.remote(job)))

@@ -13,7 +13,8 @@ from batchwire.wire.fingerprints import differ
 from batchwire_server.config.server import ServerSettings
 from batchwire_server.faults import KilledWorkers, WorkerLost
 from batchwire_server.ipc.jobs import Describe, Description, FollowSampler, RunSampler, SamplerProgress, name_job
-from batchwire_server.pool.backend import Worker
+from batchwire_server.pool.admission import receive_description
+from batchwire_server.pool.backend import Reply, Worker
 from batchwire_server.pool.scheduler import ATTEMPTS, Pool
 from batchwire_server.sessions.once import showing
 
@@ -72,7 +73,8 @@ class Samplers:
         return result
 
     async def _check(self, worker: Worker, dataset: Description) -> None:
-        found = await self._ask(worker, Describe(dataset.name, bool(dataset.probe)))
+        worker.send(Describe(dataset.name, bool(dataset.probe)), 0)
+        found = _result(await receive_description(worker, self._timeout))
         if found.fingerprint != dataset.fingerprint or differ(found.content, dataset.content):
             raise SettingsError(
                 f"A new worker ({worker.name}) has other data for {dataset.name!r} than the server began with. "
@@ -91,11 +93,14 @@ class Samplers:
             self._slow.discard((job.dataset, job.served_as))
         return answer
 
-    async def _ask(self, worker: Worker, job: Describe | FollowSampler) -> Any:
+    async def _ask(self, worker: Worker, job: FollowSampler) -> Any:
         worker.send(job, 0)
         async with asyncio.timeout(self._timeout + _ASK_SECONDS):
-            reply = await worker.receive()
-        reply.release()
-        if isinstance(reply.result, BatchwireError):
-            raise reply.result
-        return reply.result
+            return _result(await worker.receive())
+
+
+def _result(reply: Reply) -> Any:
+    reply.release()
+    if isinstance(reply.result, BatchwireError):
+        raise reply.result
+    return reply.result

@@ -55,7 +55,7 @@ def describe(fetcher: Fetcher, probe: bool) -> Description:
         has_lengths=pipeline.lengths is not None and not callable(pipeline.lengths),
         pad_multiple=_padding(pipeline.collate_fn, "multiple", "pad_to_multiple_of") or 1,
         max_length=_padding(pipeline.collate_fn, "max_length") if hasattr(pipeline.collate_fn, "multiple") else None,
-        notes=list(_notes(fetcher, probe)),
+        notes=list(_notes(fetcher)),
         warnings=[f"{fetcher.name}: {warning}" for warning in _warnings(fetcher, examination)],
         slow_epochs=fetcher.epochs.slow,
         attributes=exposed(pipeline),
@@ -86,11 +86,9 @@ def _check_effects(fetcher: Fetcher, sampler: Any, examination: Examination) -> 
     fetcher.begin(0)
 
 
-def _notes(fetcher: Fetcher, probe: bool) -> Iterator[str]:
+def _notes(fetcher: Fetcher) -> Iterator[str]:
     if fetcher.pipeline.defaults.has_local_options:
         yield "its num_workers and pin_memory are ignored: use --workers here, and device= on the trainer"
-    if not probe:
-        yield "a sample that was tried killed its worker, so the fingerprint covers no sample"
     if paths := fetcher.generators.paths:
         yield f"seeding for each batch: {_some(paths)}"
     if inner := [path for path in fetcher.epochs.targets if path != "dataset"]:
@@ -98,6 +96,12 @@ def _notes(fetcher: Fetcher, probe: bool) -> Iterator[str]:
 
 
 def _warnings(fetcher: Fetcher, examination: Examination) -> Iterator[str]:
+    if len(fetcher.dataset) and not examination.indices and not fetcher.pipeline.fingerprint:
+        yield (
+            "a sample that was tried at start-up killed its worker or outlasted batch_timeout, twice. So the "
+            "fingerprint covers no sample, and states do not fit a server on which those samples load. Find the sample "
+            "with `batchwire check`, or name the data with Pipeline(fingerprint=...)."
+        )
     if fields := examination.unrepeated:
         yield (
             f"the same batch came out differently under the same seed, in {_some(fields)}. So a resumed run, a retry "

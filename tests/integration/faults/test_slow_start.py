@@ -1,0 +1,42 @@
+"""The fingerprint of a dataset whose first samples are slow, or never load."""
+
+import pytest
+
+from batchwire import RemoteLoader
+from tests.support import Server, get_json
+
+APP = """
+import time
+
+
+class Numbers:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds(index))
+        return index
+
+
+quick, slow, stuck = Numbers(lambda _: 0), Numbers(lambda _: 0.05), Numbers(lambda index: 3600 * (index == 7))
+"""
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("slow")).joinpath("app.py").write_text(APP)
+    with Server("app.py:stuck", "app.py:quick", "app.py:slow", "--workers", 1, "--batch-timeout", 1, cwd=folder) as one:
+        yield one.url
+
+
+def test_samples_that_outlast_the_time_out_only_together_give_the_usual_fingerprint(url):
+    quick, slow = (get_json(url, f"/v1/datasets/{name}")["fingerprint"] for name in ("quick", "slow"))
+    assert slow == quick
+
+
+def test_a_fingerprint_that_covers_no_sample_is_a_warning(url):
+    with RemoteLoader(url, "stuck") as loader, pytest.warns(UserWarning, match="fingerprint covers no sample"):
+        assert next(iter(loader)).tolist() == [0]
