@@ -67,7 +67,7 @@ async def play(pool, backend, clock, jobs, seconds):
 @in_a_loop
 async def test_owners_get_even_worker_time_whatever_their_ranks_and_batches(clock, workers, jobs):
     async with scripted_pool(workers, pace=NEVER) as (pool, backend):
-        shares = await play(pool, backend, clock, jobs, 10 / workers)
+        shares = await play(pool, backend, clock, jobs, 30 / workers)  # The first to come has a head start.
     assert shares == pytest.approx(dict.fromkeys(jobs, 1 / len(jobs)), abs=0.07)
 
 
