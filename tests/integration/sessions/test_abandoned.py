@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Server, http, wait_until
+from tests.support import Server, get_json, http, wait_until
 from tests.support.apps.deployed import targets
 from tests.support.raw_http import MSGPACK, raw_request
 
@@ -59,7 +59,10 @@ def test_a_thousand_abandoned_sessions_leave_memory_and_descriptors_where_they_b
     wait_until(lambda: len(server.workers()) == 2)
     at_rest(server)
     first_descriptors = descriptors(server)
-    abandon(server, range(1250))  # The heap keeps the size of its peak, so the first round is as large as the second.
+    abandon(server, range(100))  # Allocators and caches grow on first use.
+    at_rest(server)
+    cold_memory = memory(server)
+    abandon(server, range(100, 1250))  # The heap keeps the size of its peak: 7 MB, if these are all open at once.
     at_rest(server)
     first_memory = memory(server)
     abandon(server, range(1250, 2500))  # One in five never gets as far as a session.
@@ -69,8 +72,10 @@ def test_a_thousand_abandoned_sessions_leave_memory_and_descriptors_where_they_b
     last_memory = memory(server)
     record_property("megabytes", (first_memory, last_memory))
     assert 0 < last_memory[0] < first_memory[0] + 5
+    assert last_memory[0] < cold_memory[0] + 12
+    assert sum(get_json(server.url, "/v1/jobs")["states"].values()) <= 100  # All that is kept of them.
     # Workers know nothing of sessions, but each keeps the memory of its largest job so far.
-    assert last_memory[1] < first_memory[1] + 24
+    assert last_memory[1] < cold_memory[1] + 24
     assert "Traceback" not in server.output
 
 
