@@ -1,10 +1,9 @@
 """The iterable that a training loop sees."""
 
 import os
-import sys
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 
@@ -12,7 +11,7 @@ from batchwire.arguments import as_data, check_seconds, integer
 from batchwire.delivery.batches import BatchInfo
 from batchwire.delivery.devices import Delivery, choose_delivery, parse_device
 from batchwire.errors import SettingsError
-from batchwire.integrations.dataloader import DataLoaderAttributes
+from batchwire.integrations.dataloader import DataLoaderAttributes, refuse_length
 from batchwire.integrations.lightning import FitLoop, take_evaluation_length, without_fetching_ahead
 from batchwire.loops import lightning_epochs, variants
 from batchwire.loops.ahead import Before, save_before
@@ -29,7 +28,6 @@ from batchwire.stats import Meter, Stats
 from batchwire.streams.link import Link
 from batchwire.streams.session import Session
 from batchwire.transport.connection import connect
-from batchwire.wire.batching import rank_draws
 from batchwire.wire.codec.decode import build_batch
 from batchwire.wire.messages import EpochLayout
 from batchwire.wire.params import pack_params, to_text
@@ -164,7 +162,7 @@ class RemoteLoader(DataLoaderAttributes):
         A streamed dataset has none without `steps_per_epoch`, and raises `TypeError`.
         """
         steps = self._length()
-        return self._unsized("loader") if steps is None else steps
+        return refuse_length(self, "loader") if steps is None else steps
 
     def __bool__(self) -> bool:
         return self._length() != 0
@@ -230,7 +228,7 @@ class RemoteLoader(DataLoaderAttributes):
     def close(self) -> None:
         """Ends any running loop and the session. The state stays good, and a new loop opens a new session."""
         if self._account is not None:
-            reporter.end(self._account, sys.exception())
+            reporter.end(self._account)
         self._remote.close()
 
     def __enter__(self) -> Self:
@@ -276,29 +274,8 @@ class RemoteLoader(DataLoaderAttributes):
             self._told.setdefault(self._ranked().world_size, layout.steps)
         return layout.steps
 
-    def _unsized(self, name: str) -> NoReturn:
-        advice = "Pass steps_per_epoch= to give the loader one." if self._count is None else "len(loader) is known."
-        raise TypeError(f"{name} has no len(): {self._remote.dataset!r} is not counted before it is read. {advice}")
-
     def _lightning_epoch(self, epoch: int, fit: FitLoop) -> None:
         lightning_epochs.begin(self, epoch, fit)
-
-    def _size(self) -> int:
-        size: int | None = self._info()["size"]
-        return self._unsized("loader.dataset") if size is None else size
-
-    def _samples(self) -> int:
-        """This rank's, in the running epoch or else the next. As in torch, those that `drop_last` drops count too."""
-        if self._count is not None:
-            if not self.drop_last or self.batch_size is None or self._sampling.max_tokens is not None:
-                raise TypeError("With steps_per_epoch, loader.sampler has a len() only with batch_size and drop_last.")
-            return self._count.steps * self.batch_size
-        cursor = self._progress.base if self._running and self._progress.base.cut else self._upcoming().cursor
-        if cursor.place is not None:
-            self._unsized("loader.sampler")
-        assert cursor.draws is not None and cursor.cut is not None
-        sampling = self._ranked()
-        return rank_draws(cursor.draws, replace(cursor.cut, drop_last=False), sampling.rank, sampling.even_batches)
 
     def _deliver(self) -> Delivery:
         if self._delivery is None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from batchwire.wire.messages import Batch
 
-_FED_SHARE = 0.05  # A loop that waits less than this share of its time is not held back by its data.
+FED_SHARE = 0.05  # A loop that waits less than this share of its time is not held back by its data.
 
 _ADVICE = {
     "trainer": "Data is ready when the loop asks for it. A faster loader would not help.",
@@ -35,7 +35,7 @@ Bottleneck = Literal["trainer", "workers", "network", "unknown"]
 
 def find_bottleneck(waited: float, seconds: float, for_workers: float, for_trainer: float) -> Bottleneck:
     """From the loop's seconds of waiting and in all, and from how long the server waited for either side."""
-    if waited <= _FED_SHARE * seconds:
+    if waited <= FED_SHARE * seconds:
         return "trainer"
     if not for_workers + for_trainer:
         return "unknown"

@@ -9,6 +9,7 @@ drop, and `dataset` exchanges each ticket that is left for its batch.
 
 import itertools
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from batchwire.integrations.accelerate import Prepared
 from batchwire.integrations.assignments import GuardedLoader, refuse_change
 from batchwire.integrations.lightning import FitLoop
 from batchwire.streams.attributes import dataset_attribute
+from batchwire.wire.batching import rank_draws
 from batchwire.wire.settings import Cursor
 
 if TYPE_CHECKING:
@@ -28,6 +30,12 @@ _NO_SAMPLES = (
     "Loop over the loader itself, or look at a batch with peek(). To pass it to the Hugging Face Trainer as a "
     "dataset, use batchwire.huggingface.RemoteTrainer."
 )
+
+
+def refuse_length(loader: "RemoteLoader", name: str) -> NoReturn:
+    """For a streamed dataset. `name` is what `len()` was asked of."""
+    advice = "Pass steps_per_epoch= to give the loader one." if loader._count is None else "len(loader) is known."
+    raise TypeError(f"{name} has no len(): {loader._remote.dataset!r} is not counted before it is read. {advice}")
 
 
 class _DropLast:
@@ -101,7 +109,19 @@ class SamplerView(_View):
     _name = "sampler"
 
     def __len__(self) -> int:
-        return self._loader._samples()
+        """In the running epoch, or else the next. As in torch, samples that `drop_last` drops count too."""
+        loader = self._loader
+        if loader._count is not None:
+            if not loader.drop_last or loader.batch_size is None or loader._sampling.max_tokens is not None:
+                raise TypeError("With steps_per_epoch, loader.sampler has a len() only with batch_size and drop_last.")
+            return loader._count.steps * loader.batch_size
+        base = loader._progress.base
+        cursor = base if loader._running and base.cut else loader._upcoming().cursor
+        if cursor.place is not None:
+            refuse_length(loader, "loader.sampler")
+        assert cursor.draws is not None and cursor.cut is not None
+        sampling = loader._ranked()
+        return rank_draws(cursor.draws, replace(cursor.cut, drop_last=False), sampling.rank, sampling.even_batches)
 
     def __bool__(self) -> bool:
         return True  # `if loader.sampler:` must need neither the server nor the rank.
@@ -187,7 +207,8 @@ class DatasetView(_View):
         return dataset_attribute(self._loader._remote, name)
 
     def __len__(self) -> int:
-        return self._loader._size()
+        size: int | None = self._loader._info()["size"]
+        return refuse_length(self._loader, "loader.dataset") if size is None else size
 
     def __getitem__(self, index: object) -> NoReturn:
         raise SettingsError(_NO_SAMPLES)

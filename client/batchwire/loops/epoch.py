@@ -73,12 +73,10 @@ class EpochLoop:
         started = meter.start()
         loader._running += 1
         try:
-            yield
+            with reports.watch(loader):
+                yield
             if loader._before is self._before:
                 loader._before = None  # The fetch that found the end has taken nothing.
-        except Exception as error:
-            reports.note_failure(loader, error)
-            raise
         finally:
             loader._running -= 1
             meter.stop(started)
@@ -110,7 +108,8 @@ class EpochLoop:
                 )
                 progress.base, progress.step, progress.consumed = base, step + 1, consumed
                 progress.place, progress.last = message.place, message.last
-                account.place = layout, step + 1
+                ends_epoch = step + 1 == layout.steps or message.last
+                account.take(layout, step, is_last=step + 1 == stop if self._count else ends_epoch)
                 if skipped:
                     account.count_skips(layout, step, skipped)
                 self._advance(message)

@@ -1,6 +1,8 @@
 """One loader's account of its loops. The training thread writes it with no lock, and a reporter's thread reads it."""
 
+import math
 import os
+import sys
 import time
 import traceback
 import weakref
@@ -16,53 +18,84 @@ _ERROR_CHARACTERS = 8000
 _KEPT_SKIPS = 2000  # Batches with skips, until each server has been told. Beyond that they are only counted.
 _SENT_SKIPS = 1000  # Samples in one report.
 _SENT_CHARACTERS = 100_000  # Of the parameters and samplers that go with them, within a proxy's usual limit.
+_UNWINDING_SECONDS = 5  # An exception that reaches a prompt so soon after a loop was left is what ended it.
+_IMPORTED = time.monotonic()
 
 
 class Account:
     """It does not keep its loader alive, and ends when that is closed or dropped."""
 
-    def __init__(self, loader: object, meter: Meter) -> None:
+    def __init__(self, loader: object, meter: Meter, layout: EpochLayout) -> None:
         self.pid, self._loader, self._meter = os.getpid(), weakref.ref(loader), meter
         self.facts: dict[str, Any] = {}  # Who it is. Replaced whole, as the next two are.
-        self.place: tuple[EpochLayout, int] | None = None  # With the steps taken in that epoch.
         self.ending: tuple[str, str] | None = None  # The state and the error.
-        self.loop_error = ""  # Of the latest loop.
-        self.handling = 0  # The id of an exception that was being handled as that loop began, so it is not the loop's.
+        self._place = layout, layout.cursor.step  # It stays until the next batch is taken, so that a link to it holds.
+        self._taken = time.monotonic()  # When the latest was.
+        self._is_midway = True  # The latest loop has batches left.
+        self._left = -math.inf  # When it was left.
+        self._loop_error = ""
+        self._handled = self._uncaught = 0  # The ids of exceptions from before it. Keeping them would keep frames.
         self._skips: deque[tuple[int, EpochLayout, int, Sequence[int]]] = deque(maxlen=_KEPT_SKIPS)
         self._skipped = self._skip_number = 0
         self._waited = 0.0
+
+    def begin_loop(self) -> None:
+        self._is_midway, self._left, self._loop_error = True, -math.inf, ""
+        self._handled, self._uncaught, self.ending = id(sys.exception()), id(uncaught()), None
+
+    def take(self, layout: EpochLayout, step: int, *, is_last: bool) -> None:
+        """Frameworks never come back for the end of a loop, so its last batch stands for that."""
+        self._place, self._taken, self._is_midway = (layout, step + 1), time.monotonic(), not is_last
+
+    def leave_loop(self, is_whole: bool, error: str) -> None:
+        self._is_midway &= not is_whole
+        self._left, self._loop_error = time.monotonic(), error or self._loop_error
 
     def count_skips(self, layout: EpochLayout, step: int, indices: Sequence[int]) -> None:
         self._skip_number += 1
         self._skips.append((self._skip_number, layout, step, indices))
         self._skipped += len(indices)
 
+    def close(self) -> None:
+        error = sys.exception()
+        self.end(None if id(error) == self._handled else error)
+
     def end(self, error: BaseException | None) -> None:
         """A failure stays one, until another loop begins."""
         if self.ending is None or self.ending[0] != "failed":
-            reason = self.loop_error or describe_failure(error)
-            self.ending = "failed" if reason else "finished", reason
+            reason = self._loop_error or describe_failure(error)
+            self.ending = "failed" if reason else "stopped" if self._is_midway else "finished", reason
+
+    def _notice_end(self) -> None:
+        """Of a loader that was dropped, or whose loop an exception took to a prompt, where the process lives on."""
+        left, error = self._left, uncaught()
+        is_recent = time.monotonic() - left < _UNWINDING_SECONDS and id(error) != self._uncaught
+        if self._is_midway and is_recent and (reason := describe_failure(error)) and left == self._left:
+            self.ending = "failed", self._loop_error or reason
+        elif self._loader() is None:
+            self.end(None)
 
     def report(self, told: int) -> dict[str, Any]:
         """`told` is the number of the last skip that the server has."""
-        if self.ending is None and self._loader() is None:
-            self.end(None)
-        assert self.place is not None
-        (state, error), meter, (layout, step) = self.ending or ("training", ""), self._meter, self.place
+        if self.ending is None:
+            self._notice_end()
+        (state, error), meter, (layout, step) = self.ending or ("training", ""), self._meter, self._place
         waited, asked = meter.waited, meter.asked  # In this order, a wait that ends in between is not counted twice.
         self._waited = max(self._waited, waited + (0 if asked is None else time.perf_counter() - asked))
-        steps = None if layout.streamed else layout.steps
+        taken, now = self._taken, time.monotonic()
         return {
             **self.facts,
             "state": state,
             "error": error,
-            "looping": meter.is_running and step != steps,
+            "looping": meter.is_running and self._is_midway,
             "params": layout.params,
             "code": layout.code,
             "epoch": layout.cursor.epoch,
             "step": step,
-            "steps": steps,
-            "clock": time.monotonic(),
+            "steps": None if layout.streamed else layout.steps,
+            "clock": now,
+            "age": now - _IMPORTED,
+            "since_batch": now - taken,
             "seconds": meter.seconds,
             "waited": self._waited,
             "batches": meter.batches,
@@ -86,6 +119,11 @@ class Account:
                 samples += len(indices)
                 characters += len(layout.params) + len(cursor.sampler or "")
         return found
+
+
+def uncaught() -> BaseException | None:
+    """The last exception that reached the top of a script, a prompt or a notebook's cell."""
+    return getattr(sys, "last_value", None)
 
 
 def describe_failure(error: BaseException | None) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from batchwire.errors import NotFoundError
-from batchwire.reporting.account import Account, describe_failure
+from batchwire.reporting.account import Account, describe_failure, uncaught
 from batchwire.reporting.launch import describe_launch
 from batchwire.transport.connection import Connection
 
@@ -49,6 +49,9 @@ class _Reporter:
                 thread.start()
                 self._thread = thread
 
+    def has(self, account: Account) -> bool:
+        return account in self._told
+
     def wait_for(self, account: Account, deadline: float) -> None:
         """Until an ended account has been told, unless the server is known not to answer."""
         with self._changed:
@@ -70,7 +73,7 @@ class _Reporter:
         reports: list[dict[str, Any]] = []
         try:
             reports = [account.report(self._told[account]) for account in accounts]
-            answer = self._connection.post("/v1/jobs", {"loaders": reports}, _REQUEST_SECONDS)
+            answer = self._connection.json("POST", "/v1/jobs", timeout=_REQUEST_SECONDS, body={"loaders": reports})
             self._seconds, failures = min(max(float(answer["seconds"]), 0.1), 600), 0
         except Exception as error:  # A loop must never learn of it.
             logger.debug("A report to %s failed: %s", self._connection.url, error)
@@ -78,16 +81,20 @@ class _Reporter:
             failures = _PARTING_TRIES if isinstance(error, NotFoundError) else self._failures + 1
         with self._changed:
             self._failures = failures
-            for account, report in zip(accounts, reports, strict=False) if not failures else ():
-                self._told[account] = max([self._told[account], *(skip["number"] for skip in report["skips"])])
-                if account.ending and account.has_skips_after(self._told[account]):
-                    self._is_due = True
-                elif account.ending == (report["state"], report["error"]):
-                    del self._told[account]
-            for account in accounts if failures >= _PARTING_TRIES else ():
-                if account.ending:
+            if not failures:
+                for account, report in zip(accounts, reports, strict=True):
+                    self._note_told(account, report)
+            elif failures >= _PARTING_TRIES:
+                for account in filter(lambda account: account.ending, accounts):
                     del self._told[account]
             self._changed.notify_all()
+
+    def _note_told(self, account: Account, report: dict[str, Any]) -> None:
+        told = self._told[account] = max([self._told[account], *(skip["number"] for skip in report["skips"])])
+        if account.ending and account.has_skips_after(told):
+            self._is_due = True
+        elif account.ending == (report["state"], report["error"]):
+            del self._told[account]
 
 
 class _Process:
@@ -117,14 +124,14 @@ class _Process:
             reporter.wait_for(account, deadline)
 
     def _is_untold(self, account: Account) -> bool:
-        return any(account in reporter._told for reporter in list(self.reporters.values()))
+        return any(reporter.has(account) for reporter in list(self.reporters.values()))
 
     def _exit(self) -> None:
         if self.pid != os.getpid():
             return
         # At a prompt, the last exception is one that the user has long survived.
         is_prompt = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        error = sys.exception() or (None if is_prompt else getattr(sys, "last_value", None))
+        error = sys.exception() or (None if is_prompt else uncaught())
         accounts = [account for account in list(self.accounts) if account.ending is None or self._is_untold(account)]
         if not accounts and describe_failure(error):  # The exception has dropped or closed its loaders on the way.
             accounts = list(self.accounts)[-1:]
@@ -149,7 +156,6 @@ def begin(account: Account, connections: Sequence[Connection], name: str | None,
         key = launch["name"], loader["dataset"], loader["rank"], loader["world_size"]
         account.facts = {**launch, **loader, "process": process.name, "number": process.numbers[key]}
         process.numbers[key] += 1
-    account.ending, account.loop_error, account.handling = None, "", id(sys.exception())
     for other in [other for other in list(process.accounts) if other.ending]:
         process.accounts.pop(other, None)
     process.accounts[account] = connections
@@ -160,8 +166,8 @@ def begin(account: Account, connections: Sequence[Connection], name: str | None,
             logger.debug("No thread for reports can be started: %s", error)
 
 
-def end(account: Account, error: BaseException | None) -> None:
+def end(account: Account) -> None:
     """As a loader is closed."""
     if account.pid == os.getpid() and account.ending is None:
-        account.end(None if id(error) == account.handling else error)
+        account.close()
         _process().part([account])

@@ -59,11 +59,6 @@ class Connection:
         except ValueError:
             raise UnavailableError(f"The answer from {self.url} was cut, or is not JSON.") from None
 
-    def post(self, path: str, body: dict[str, Any], timeout: float) -> Any:
-        """For a small answer in JSON."""
-        with self._request("POST", path, "application/json", timeout, content=json.dumps(body)) as response:
-            return json.loads(_read(response, _MAX_PROBLEM_BYTES))
-
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for connections that could stand in for each other."""

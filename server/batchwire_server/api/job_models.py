@@ -79,7 +79,7 @@ class SlowestRank(BaseModel):
 
     rank: int
     host: str
-    why: Slowness = Field(description="It has stopped, is `behind` the others, or else `waits` most for data.")
+    why: Slowness = Field(description="It has ended, is `behind` the others, or else `waits` most for data.")
     wait_share: float | None
 
 
@@ -90,7 +90,7 @@ class LoaderSummary(_Figures):
     dataset: str
     world_size: int
     states: dict[State, int] = Field(description="How many of its ranks are in each. Others have not been heard from.")
-    slowest: SlowestRank | None
+    slowest: SlowestRank | None = Field(description="Null where no rank is behind or waits for data.")
 
     @classmethod
     def of(cls, ranks: list[Rank], now: float, /, **more: Any) -> Self:
@@ -120,8 +120,10 @@ class LoaderSummary(_Figures):
         )
 
 
-def _slowest(ranks: list[Rank], now: float) -> SlowestRank:
-    rank, why = slowest(ranks, now)
+def _slowest(ranks: list[Rank], now: float) -> SlowestRank | None:
+    if (found := slowest(ranks, now)) is None:
+        return None
+    rank, why = found
     info = RankInfo.of(rank, now)
     return SlowestRank(rank=info.rank, host=info.host, why=why, wait_share=info.wait_share)
 
@@ -141,6 +143,7 @@ class _JobFacts(BaseModel):
     reported: bool = Field(description="False for an earlier client or plain HTTP. Figures are then of what was sent.")
     created: float = Field(description="Unix time.")
     silent_seconds: float
+    seconds_since_batch: float | None = Field(description="Since any loop took one, as of the latest report.")
     host: str = Field(description="Of its first rank.")
     hosts: int
     skipped: int = Field(description="Each time that a bad sample was left out of a batch that a loop took.")
@@ -161,6 +164,7 @@ def _facts(job: Job, now: float) -> dict[str, Any]:
         "reported": job.is_reported,
         "created": job.created,
         "silent_seconds": max(0, now - job.heard),
+        "seconds_since_batch": job.heard - max(rank.last_batch for rank in ranks) if job.is_reported else None,
         "host": printable(min(ranks, key=lambda rank: rank.figures.rank).figures.host),
         "hosts": len({rank.figures.host for rank in ranks}),
         "skipped": job.skipped,

@@ -12,9 +12,22 @@ from batchwire_server.cli.parameters import listed
 from batchwire_server.cli.terminal import counted, say, table, text
 
 _RECENT = 3  # Errors, and skipped samples, printed per job.
+_PAUSE_SECONDS = 10  # Without a batch, from which a job that is training is said to pause.
 _HEADINGS = "job,state,host,dataset,>ranks,>epoch,>step,>samples/s,>waits,bottleneck,>shared,>skipped,session"
-_COLOURS = {"training": "green", "failed": "red", "lost": "red", "workers": "yellow", "network": "yellow"}
-_SLOWNESS = {"failed": "has failed", "lost": "is lost", "behind": "is behind", "waits": "waits most for data"}
+_COLOURS = {
+    "training": "green",
+    "failed": "red",
+    "lost": "red",
+    "stopped": "yellow",
+    "workers": "yellow",
+    "network": "yellow",
+}
+_SLOWNESS = {
+    "failed": ("failed", "was the first"),
+    "lost": ("lost", "was the first"),
+    "behind": ("slowest", "is behind"),
+    "waits": ("slowest", "waits most for data"),
+}
 
 
 def print_jobs(listing: dict[str, Any], newest: str, get: Callable[[str], Any]) -> None:
@@ -24,8 +37,12 @@ def print_jobs(listing: dict[str, Any], newest: str, get: Callable[[str], Any]) 
         say(text(f"and {counted(more, 'more job')}", "dim"))
     if not all(job["reported"] for job in jobs):
         say(text("sent: that job does not report, so its figures are of what was sent, ahead of its loop.", "dim"))
+    if any(job["reported"] and job["state"] in ("finished", "stopped") for job in jobs):
+        say(text("finished, or stopped in mid-loop: no error was seen. A script's exit code is not known.", "dim"))
     for job in jobs:
         notes = [note for loader in job["loaders"] for note in _notes(loader, newest)]
+        if job["state"] == "training" and (job["seconds_since_batch"] or 0) >= _PAUSE_SECONDS:
+            notes.append((text("paused", "yellow"), f"no batch for {job['seconds_since_batch']:,.0f} s"))
         with suppress(NotFoundError):  # The job has gone since it was listed.
             notes += _problems(job, get)
         if notes:
@@ -60,9 +77,12 @@ def _notes(loader: dict[str, Any], newest: str) -> list[tuple[Text, str]]:
         notes.append((text("params", "dim"), f"{name}: {params}"))
     if loader["code"] != newest:
         notes.append((text("code", "yellow"), f"{name}: on earlier code"))
+    if len(loader["states"]) > 1:
+        counts = ", ".join(f"{count:,} {state}" for state, count in loader["states"].items())
+        notes.append((text("ranks", "dim"), f"{name}: {counts}"))
     if rank := loader["slowest"]:
-        which = f"rank {rank['rank']} on {rank['host']}, which {_SLOWNESS[rank['why']]}"
-        notes.append((text("slowest", "dim"), f"{name}: {which}"))
+        label, reason = _SLOWNESS[rank["why"]]
+        notes.append((text(label, "dim"), f"{name}: rank {rank['rank']} on {rank['host']}, which {reason}"))
     return notes
 
 

@@ -77,7 +77,8 @@ def test_the_step_is_the_loops_and_a_long_pause_is_not_a_lost_job(server, page, 
         expect(job.locator("svg polyline")).to_be_attached()
         assert state(job).inner_text() == "training"
         loop.close()
-    expect(state(job)).to_have_text("finished")
+    expect(state(job)).to_have_text("stopped")
+    expect(job).to_contain_text("in mid-loop · no error seen, exit code unknown")
     job.get_by_role("link", name="epoch 0").click()
     shows_samples(page, [152])
 

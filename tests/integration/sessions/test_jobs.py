@@ -1,5 +1,6 @@
 """Jobs through a real server: how they end, what their sessions remember, and what `status` and the metrics say."""
 
+import code
 import json
 import os
 import pickle
@@ -42,6 +43,9 @@ run("1 / 0", SLURM_JOB_ID="41")
 run("kept.close(); 1 / 0", SLURM_JOB_ID="42")
 run("with kept: sys.exit(3)", SLURM_JOB_ID="43")
 run("with kept: sys.exit(0)", SLURM_JOB_ID="44")
+run("for _ in kept: sys.exit(1)", SLURM_JOB_ID="45")
+run("next(iter(kept)); list(RemoteLoader(sys.argv[1], 'small', batch_size=500))", SLURM_JOB_ID="46")
+run("loop = iter(RemoteLoader(sys.argv[1], 'numbers', steps_per_epoch=1)); next(loop)", SLURM_JOB_ID="47")
 """
 
 
@@ -77,8 +81,9 @@ def test_how_scripts_are_named_grouped_and_ended(server, tmp_path):
     for run in runs:
         places = [(one["dataset"], [(rank["rank"], rank["step"]) for rank in one["ranks"]]) for one in run["loaders"]]
         assert places == [("numbers", [(0, 6), (1, 6)]), ("small", [(0, 2), (1, 2)])]
-    ended = [job for number in range(41, 45) for job in jobs(server, f"fit.py {number}")]
-    assert [job["state"] for job in ended] == ["failed", "failed", "failed", "finished"]
+    ended = [job for number in range(41, 48) for job in jobs(server, f"fit.py {number}")]
+    assert [job["state"] for job in ended] == [*["failed"] * 3, "finished", "stopped", "finished", "finished"]
+    assert "exit code is not known" in invoke("status", server.url)
     (error,) = get_json(server.url, f"/v1/jobs/{ended[0]['id']}/errors")
     assert error["message"].startswith("ZeroDivisionError: division by zero\n\nIn the trainer:\nTraceback")
 
@@ -93,6 +98,24 @@ def test_a_child_that_raises_has_failed_and_leaves_its_parents_job_alone(server)
         with forked(work) as child:
             child.join()
         assert [job["state"] for job in jobs(server, "forks")] == ["training", "failed"]
+
+
+def test_at_a_prompt_only_an_error_that_ends_a_loop_fails_the_job(server, monkeypatch):
+    def state():
+        with RemoteLoader(server.url, "numbers", name="aside") as other:  # Its last report takes the others along.
+            list(other)
+        return jobs(server, "prompt")[0]["state"]
+
+    for name in "last_type", "last_value", "last_traceback", "last_exc":
+        monkeypatch.setattr(sys, name, None, raising=False)
+    with RemoteLoader(server.url, "numbers", name="prompt") as loader:
+        run = code.InteractiveInterpreter({"loader": loader}).runcode
+        run("list(loader); typo")
+        assert state() == "training"
+        run("for _ in loader: 1 / 0")
+        wait_until(lambda: state() == "failed", 4)
+        run("next(iter(loader))")
+        wait_until(lambda: state() == "training", 4)
 
 
 def test_the_name_goes_through_pickles_and_offload(server, monkeypatch):

@@ -3,6 +3,7 @@
 import gc
 import time
 import traceback
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -80,6 +81,50 @@ def test_one_rank_that_fails_or_falls_silent_decides_the_job():
     assert (job.state, job.errors, job.loaders[0].slowest.why) == ("failed", 1, "failed")
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
+
+
+def test_no_rank_is_called_slowest_without_a_sign_of_it(clock):
+    def slowest(later=0):
+        found = listing(board, later).jobs[0].loaders[0].slowest
+        return found and (found.rank, found.why)
+
+    board = Board(ServerSettings())
+    for second in range(24):  # In lock step, reporting in turn, with a pause for validation and an epoch's end.
+        clock[0] += 1
+        taken = 50 * (min(second, 8) + max(0, second - 14))
+        epoch, step = divmod(taken, 547)
+        counts = {"clock": second, "seconds": second, "waited": second / 1000, "batches": taken - epoch * (second % 2)}
+        board.take([of_rank(second % 2, 2, epoch=epoch, step=step, **counts)])
+        assert slowest() is slowest(0.9) is None
+    assert slowest(40) is None  # Both are lost, and their last reports do not say which went first.
+    clock[0] += 1
+    board.take([of_rank(0, 2, epoch=1, step=step - 10)])
+    assert slowest() == (0, "behind")
+
+
+def test_a_run_does_not_join_an_earlier_one_that_lacked_its_rank(clock):
+    board = Board(ServerSettings())
+    board.take([of_rank(0, 2, session="first", age=8)])
+    clock[0] += 15  # It was killed, and is not yet lost.
+    board.take([replace(of_rank(rank, 2, age=8), process=f"next{rank}") for rank in (1, 0)])
+    assert [list(job.ranks) for job in board.jobs.values()] == [["first"], ["s1", "s0"]]
+
+
+def test_a_full_list_is_searched_for_room_once_a_second(clock):
+    board = Board(ServerSettings(max_sessions=1))
+    board.take(map(report, range(3)))
+    board.take([report(0, state="finished"), report(2)])
+    assert board.rank("s2") is None
+    clock[0] += 1.5
+    board.take([report(2)])
+    assert (board.rank("s0"), board.rank("s2").figures.process) == (None, "2")
+
+
 def test_a_report_that_comes_twice_counts_once_and_the_list_of_skips_is_bounded():
     board = Board(ServerSettings())
     skips = [
@@ -134,6 +179,29 @@ def test_whole_epochs_take_no_room_and_what_is_forgotten_is_refused():
     assert (plain.find(3, 0).cursor.epoch, ordered.find(990, 0).cursor.order) == (3, "990")
     with pytest.raises(NotFoundError, match="no longer known"):
         ordered.find(3, 0)
+
+
+def test_abandoned_sessions_leave_a_hundred_small_jobs_and_nothing_else():
+    def kept_after(numbers):
+        for number in numbers:
+            session = commons.new_session(DATASET, Variant(), replace(SETTINGS, seed=number), "", f"gone-{number}")
+            commons.keep(session)
+            commons.note_read(session, EpochRead(DATASET, Variant(), session.settings, Cursor()))
+            session.last_used = 0
+            if number % 100 == 99:
+                commons.expire_sessions()
+        gc.collect()  # Which also empties Python's lists of free objects.
+        return tracemalloc.get_traced_memory()[0]
+
+    commons = Commons(ServerSettings(session_timeout=1))
+    tracemalloc.start()
+    try:
+        first, last = kept_after(range(500)), kept_after(range(500, 2000))
+    finally:
+        tracemalloc.stop()
+    assert (len(commons.board.jobs), commons.sessions) == (100, {})
+    assert first < 600_000
+    assert last - first < 40 * 1500  # Less than any one object a session.
 
 
 def test_an_ended_jobs_weights_give_way_to_a_live_ones():

@@ -2,9 +2,12 @@
 
 import { get } from "./api.js";
 import { $, counted, h, keyed, refresh, visible, whole } from "./dom.js";
-import { chart } from "./job_chart.js";
-import { loaderRow, rankTable, statePill } from "./job_loaders.js";
-import { errorList, skipList } from "./job_problems.js";
+import { chart } from "./jobs/chart.js";
+import { loaderRow, rankTable, statePill } from "./jobs/loaders.js";
+import { errorList, skipList } from "./jobs/problems.js";
+
+const PAUSE_SECONDS = 10; // Without a batch, from which a job that is training is said to pause.
+const UNREPORTED = "Has not reported: figures are of what was sent, ahead of the loop";
 
 const opened = new Set(); // "ID skips" and "ID ranks".
 const parts = new Map(); // By the same names and "ID errors": { version, answer }.
@@ -15,7 +18,9 @@ export async function showJobs(newest, signal) {
   const listing = await get("v1/jobs", {}, signal);
   await Promise.all(listing.jobs.map((job) => fetchParts(job, signal)));
   const ids = new Set(listing.jobs.map((job) => job.id));
-  for (const names of [opened, parts]) for (const name of names.keys()) if (!ids.has(name.split(" ")[0])) names.delete(name);
+  for (const names of [opened, parts]) {
+    for (const name of names.keys()) if (!ids.has(name.split(" ")[0])) names.delete(name);
+  }
   latest = { listing, newest };
   draw();
 }
@@ -45,7 +50,7 @@ function draw() {
   refresh(
     $("job-list"),
     listing.jobs.map((job) => keyed(job.id, card(job, newest))),
-    !listing.jobs.length && h("p.muted", "No trainer has connected. Each job appears here once its first loop begins."),
+    !listing.jobs.length && h("p.muted", "No trainer has connected. A job appears here once its first loop begins."),
     more > 0 && h("p.muted", `and ${counted(more, "more job")}`),
   );
 }
@@ -54,6 +59,7 @@ function card(job, newest) {
   const part = (kind) => parts.get(`${job.id} ${kind}`)?.answer;
   const unlisted = job.loader_count - job.loaders.length;
   const skipped = `${whole(job.skipped)} skipped${job.reported ? "" : " in what was sent"}`;
+  const all = unlisted ? `The latest ${job.loader_count} loaders` : "Each rank";
   const hasRanks = unlisted > 0 || job.loaders.some((loader) => loader.world_size > 1);
   return h(
     "article.job",
@@ -64,15 +70,15 @@ function card(job, newest) {
         statePill(job.state),
         h("b.job-name", visible(job.name)),
         h("span.muted", visible(job.host), job.hosts > 1 && ` and ${counted(job.hosts - 1, "other host")}`),
-        h("span.muted", timing(job)),
-        !job.reported && keyed("sent", h("span.warn", "Has not reported: figures are of what was sent, ahead of the loop")),
+        timing(job),
+        !job.reported && keyed("sent", h("span.warn", UNREPORTED)),
       ),
       chart(job),
     ),
     job.loaders.map((loader) => keyed(loader.key, loaderRow(job, loader, newest))),
     job.errors > 0 && errorList(job, part("errors") ?? []),
-    job.skipped > 0 && folded(job, "skips", h("span.pill.warn", skipped), () => skipList(job, part("skips"))),
-    hasRanks && folded(job, "ranks", h("span.muted", unlisted ? `All ${job.loader_count} loaders` : "Each rank"), () => rankTable(part("ranks"))),
+    job.skipped > 0 && folded(job, "skips", h("span.pill.warn", skipped), () => skipList(part("skips"))),
+    hasRanks && folded(job, "ranks", h("span.muted", all), () => rankTable(part("ranks"))),
   );
 }
 
@@ -88,8 +94,17 @@ function folded(job, kind, title, contents) {
   return keyed(kind, h(`details.job-${kind}`, { ontoggle }, h("summary", title), body));
 }
 
-function timing({ state, created, silent_seconds: silent }) {
-  if (state === "training") return `since ${new Date(1000 * created).toLocaleTimeString()}`;
-  const span = silent < 120 ? `${whole(silent)} s` : silent < 7200 ? `${whole(silent / 60)} min` : `${whole(silent / 3600)} h`;
-  return `last heard ${span} ago`;
+function timing({ state, reported, created, silent_seconds: silent, seconds_since_batch: paused }) {
+  if (state !== "training") {
+    const isUnknown = reported && ["finished", "stopped"].includes(state);
+    const notes = [state === "stopped" && "in mid-loop", isUnknown && "no error seen, exit code unknown"];
+    return h("span.muted", [...notes, `last heard ${duration(silent)} ago`].filter(Boolean).join(" · "));
+  }
+  const pause = paused >= PAUSE_SECONDS && h("span.warn", ` · no batch for ${duration(paused)}`);
+  return h("span.muted", `since ${new Date(1000 * created).toLocaleTimeString()}`, pause);
+}
+
+function duration(seconds) {
+  if (seconds < 120) return `${whole(seconds)} s`;
+  return seconds < 7200 ? `${whole(seconds / 60)} min` : `${whole(seconds / 3600)} h`;
 }

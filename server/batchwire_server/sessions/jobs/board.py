@@ -1,5 +1,6 @@
 """A server's jobs: which one each session belongs to, and how long each stays listed."""
 
+import math
 import time
 from collections.abc import Hashable, Iterable
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ _REPORT_SECONDS = 2.0
 _REPORTS_PER_SECOND = 100  # From all processes together. A larger crowd is told to report less often.
 _LOST_SECONDS = 30.0  # A checkpoint may hold the GIL, and so the reports, for some seconds.
 _JOIN_SECONDS = 60.0  # For which a job that has ended still takes in a late rank.
+_FULL_SECONDS = 1.0  # For which a list that had no room is not searched again, or each report would search it.
 _KEPT_SECONDS = 86_400.0
 _MOST_ENDED = 100  # Jobs.
 _MOST_ENDED_LOADERS = 32  # Of a process, which may make one for every epoch.
@@ -35,6 +37,7 @@ class Board:
         self._by_process: dict[tuple[str, str], Job] = {}
         self._outlines = WeakValueDictionary[Hashable, Description]()
         self._live_processes = self._listed_skips = 0  # Both are counted anew by `tend`.
+        self._full_until = 0.0
 
     @property
     def report_seconds(self) -> float:
@@ -62,7 +65,7 @@ class Board:
             rank.figures.dataset, rank.figures.host = dataset, session.client  # These need no checking.
             shared = dataset, session.variant, settings.seed, settings.cut, settings.sampler.name
             launch = shared if settings.cut.world_size > 1 else None
-            self._place(rank, self._job_for(session.id, launch, settings.rank, is_reported=False))
+            self._place(rank, self._job_for(session.id, launch, settings.rank, math.inf, is_reported=False))
         if not rank.is_reported:
             rank.figures.state = "training"
         rank.session, rank.totals, rank.is_streamed = session, session.totals, session.dataset.stream is not None
@@ -155,7 +158,7 @@ class Board:
         job = self._by_process.get((report.process, report.name))
         if job is None:
             launch = (report.name, report.launch) if report.launch else None
-            job = self._job_for(report.name, launch, report.member, is_reported=True)
+            job = self._job_for(report.name, launch, report.member, report.age, is_reported=True)
             self._by_process[report.process, report.name] = job
             job.processes.append(report.process)
         if (earlier := self._by_session.get(report.session)) is not None:
@@ -171,12 +174,15 @@ class Board:
         self._place(rank, job)
         return job
 
-    def _job_for(self, name: str, launch: Hashable, member: int, *, is_reported: bool) -> Job:
-        """Runs may follow each other under one launcher's id, so a process whose number is taken begins another job."""
+    def _job_for(self, name: str, launch: Hashable, member: int, age: float, *, is_reported: bool) -> Job:
+        """Runs may follow each other under one launcher's id. So a process begins another job where its number is
+        taken, or where the job has been silent for all of its `age`.
+        """
         now = time.monotonic()
         same = (job for job in reversed(self.jobs.values()) if job.launch == launch)
         job = None if launch is None else next(same, None)
-        if job is None or member in job.members or (job.has_ended(now) and now - job.heard > _JOIN_SECONDS):
+        since = now - min(age + self.report_seconds, _JOIN_SECONDS if job and job.has_ended(now) else math.inf)
+        if job is None or member in job.members or all(rank.heard < since for rank in job.ranks.values()):
             job = Job(name, launch, is_reported)
             self.jobs[job.id] = job
         job.members.add(member)
@@ -216,9 +222,10 @@ class Board:
     def _make_room(self) -> bool:
         """For one more rank. It frees an eighth at a time, since it has to look at them all."""
         most, now = 2 * self._settings.max_sessions, time.monotonic()
-        if len(self._by_session) >= most:
+        if len(self._by_session) >= most and now >= self._full_until:
             ranks = (rank for job in self.jobs.values() for rank in job.ranks.values())
             ended = sorted((rank for rank in ranks if rank.has_ended(now)), key=lambda rank: rank.heard)
+            self._full_until = 0 if ended else now + _FULL_SECONDS
             for rank in ended[: most // 8 + 1]:
                 self._remove(rank.figures.session)
         return len(self._by_session) < most

@@ -2,17 +2,21 @@
 
 import secrets
 import time
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from batchwire.stats import FED_SHARE
 from batchwire_server.sessions.jobs.problems import Problems
 from batchwire_server.sessions.jobs.rank import Rank, State
 
 HISTORY_POINTS = 60
-_WORST_FIRST: tuple[State, ...] = ("failed", "lost", "training", "idle", "finished")
-_STEPS_APART = 2  # Ranks in lock step are a step apart, and each report is of another moment.
+_WORST_FIRST: tuple[State, ...] = ("failed", "lost", "training", "idle", "stopped", "finished")
+_STEPS_APART = 2  # Ranks in lock step may be so far apart, where their loops fetch ahead.
+_TRANSIT_SECONDS = 0.5  # That a report may take to arrive.
 
 Slowness = Literal["failed", "lost", "behind", "waits"]
 
@@ -78,27 +82,40 @@ class Job:
 
 
 def _process_state(ranks: list[Rank], now: float) -> State:
-    """A process that goes on with another loader has survived a failure."""
+    """A process that goes on with another loader has survived a failure. How it ended is how its last loop did."""
     states = [rank.state(now) for rank in ranks]
     if len(states) == 1 or "training" in states:
         return "training" if "training" in states else states[0]
     latest = max(rank.began for rank in ranks)
     if any(state == "failed" and rank.heard >= latest for rank, state in zip(ranks, states, strict=True)):
         return "failed"
-    return "lost" if "lost" in states else "finished"
+    return "lost" if "lost" in states else max(ranks, key=lambda rank: rank.last_batch).state(now)
 
 
-def slowest(ranks: list[Rank], now: float) -> tuple[Rank, Slowness]:
-    """The rank that holds up the others. In lock step none falls behind, so it is the one that waits most for data."""
+def slowest(ranks: list[Rank], now: float) -> tuple[Rank, Slowness] | None:
+    """The rank that holds up the others. In lock step, a loader cannot tell which is slow unless it waits for data."""
+    states = defaultdict[str, list[Rank]](list)
+    for rank in ranks:
+        states[rank.state(now)].append(rank)
+    if len(states["lost"]) == len(ranks):
+        return None  # A launcher kills the rest with the first, so the last reports do not say which that was.
     ending: Slowness
     for ending in ("failed", "lost"):
-        if stopped := [rank for rank in ranks if rank.state(now) == ending]:
-            return min(stopped, key=lambda rank: rank.heard), ending
-    rates = {rank: rank.rates() for rank in ranks if rank.state(now) == "training"}
-    reached = {
-        rank: rank.figures.batches + (rank in rates and rates[rank].batches * (now - rank.heard)) for rank in ranks
-    }
-    last = min(ranks, key=reached.__getitem__)
-    if max(reached.values()) - reached[last] > _STEPS_APART + (last in rates and rates[last].batches / 2):
-        return last, "behind"
-    return max(ranks, key=lambda rank: rates[rank].waited if rank in rates else rank.wait_share * (not rates)), "waits"
+        if states[ending]:
+            return min(states[ending], key=lambda rank: rank.heard), ending
+    live = states["training"]
+    if behind := _behind(live, ranks):
+        return min(behind, key=lambda rank: rank.marks[-1].place), "behind"
+    shares = {rank: rank.rates().waited for rank in live} or {rank: rank.wait_share for rank in ranks}
+    most = max(shares, key=shares.__getitem__)
+    return (most, "waits") if shares[most] > FED_SHARE else None
+
+
+def _behind(live: list[Rank], ranks: list[Rank]) -> list[Rank]:
+    """Each report is of another moment, so a rank is only compared with where others had been before it reported."""
+    marks = sorted((mark.heard, mark.place) for rank in ranks for mark in rank.marks if mark.place[1] > _STEPS_APART)
+    times = [heard for heard, _ in marks]
+    furthest = [(0, 0), *accumulate(((epoch, step - _STEPS_APART) for _, (epoch, step) in marks), max)]
+    return [
+        rank for rank in live if rank.marks[-1].place < furthest[bisect_right(times, rank.heard - _TRANSIT_SECONDS)]
+    ]

@@ -9,7 +9,7 @@ from batchwire_server.sessions.jobs.epochs import Epochs
 from batchwire_server.sessions.jobs.reports import LoaderReport
 from batchwire_server.sessions.session import Session, Totals
 
-State = Literal["training", "finished", "failed", "lost", "idle"]
+State = Literal["training", "finished", "stopped", "failed", "lost", "idle"]
 
 _MARKS = 6  # Reports that recent rates reach over: about 10 seconds.
 _IDLE_SECONDS = 10  # Small batches are sent far ahead, so a busy trainer may have no stream open for a while.
@@ -22,6 +22,15 @@ class Rates(NamedTuple):
     samples: float = 0.0
     bytes: float = 0.0
     waited: float = 0.0
+
+
+class Mark(NamedTuple):
+    """What is kept of a recent report."""
+
+    heard: float
+    place: tuple[int, int]  # The epoch and the step.
+    clock: float  # The trainer's.
+    counts: Rates  # Not yet per second.
 
 
 @dataclass(eq=False, slots=True)
@@ -39,14 +48,14 @@ class Rank:
     patience: float = 0.0  # The silence after which it is lost.
     unplaced: int = 0  # Skips in a stream that belong to no batch, so that only the server can count them.
     skip_number: int = 0  # Of the latest `SkipReport`.
-    _marks: tuple[tuple[float, Rates], ...] = ()
+    marks: tuple[Mark, ...] = ()
 
     def take(self, report: LoaderReport, now: float, patience: float) -> None:
         if not self.is_reported or (report.state == "training" and self.figures.state != "training"):
-            self.began, self._marks = now, ()
+            self.began, self.marks = now, ()
         self.figures, self.is_reported, self.heard, self.patience = report, True, now, patience
-        mark = report.clock, Rates(report.batches, report.samples, report.bytes, report.waited)
-        self._marks = (*self._marks, mark)[-_MARKS:]
+        counts = Rates(report.batches, report.samples, report.bytes, report.waited)
+        self.marks = (*self.marks, Mark(now, (report.epoch, report.step), report.clock, counts))[-_MARKS:]
 
     def refresh(self) -> None:
         """Takes the figures of a trainer that reports none from its session."""
@@ -80,6 +89,11 @@ class Rank:
         return self.state(now) != "training" if self.is_reported else self.session is None
 
     @property
+    def last_batch(self) -> float:
+        """When its loop took one."""
+        return self.heard - self.figures.since_batch
+
+    @property
     def skipped(self) -> int:
         return self.figures.skipped + self.unplaced * self.is_reported
 
@@ -88,7 +102,7 @@ class Rank:
         if not self.is_reported:
             sent = {} if self.session is None else self.session.recent_rates()
             return Rates(*(sent.get(name, 0.0) for name in ("batches", "samples", "bytes")))
-        (since, before), (until, after) = self._marks[-min(reports, len(self._marks))], self._marks[-1]
+        (*_, since, before), (*_, until, after) = self.marks[-reports:][0], self.marks[-1]
         if until - since < 1e-3:
             return Rates()
         *counts, waited = (max(0.0, (new - old) / (until - since)) for old, new in zip(before, after, strict=True))

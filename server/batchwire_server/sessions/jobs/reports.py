@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 from pydantic.dataclasses import dataclass
 
+from batchwire.wire.params import MAX_PARAMS_BYTES
 from batchwire.wire.settings import MAX_COUNT, MAX_WORLD_SIZE
 
 _Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 _Seconds = Annotated[float, Field(ge=0, le=1e12)]
 _Name = Annotated[str, Field(max_length=256)]
-_Params = Annotated[str, Field(max_length=2**20)]
+_Params = Annotated[str, Field(max_length=2 * MAX_PARAMS_BYTES)]
 
 
 class SkipReport(BaseModel):
@@ -44,13 +45,17 @@ class LoaderReport:
     world_size: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
     params: _Params = ""
     code: _Name = ""
-    state: Literal["training", "finished", "failed"] = "training"
+    state: Literal["training", "finished", "stopped", "failed"] = Field(
+        default="training", description="`stopped` is an end before the last batch of a loop."
+    )
     error: str = Field(default="", max_length=16_000, description="Why it failed.")
     looping: bool = Field(default=True, description="A loop has begun, and has batches left.")
     epoch: _Count = 0
     step: _Count = Field(default=0, description="Steps taken in that epoch.")
     steps: _Count | None = None
     clock: _Seconds = 0
+    age: _Seconds = Field(default=1e12, description="Of the process, in seconds.")
+    since_batch: _Seconds = Field(default=0, description="Seconds since the loop took its latest batch.")
     seconds: _Seconds = Field(default=0, description="Inside loops.")
     waited: _Seconds = Field(default=0, description="Of those, inside the loader.")
     batches: _Count = 0
