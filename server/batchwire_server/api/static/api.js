@@ -26,7 +26,9 @@ function askForToken() {
     $("token").focus();
     $("login").onsubmit = (event) => {
       event.preventDefault();
-      token = $("token").value.trim().replace(/[^ -~]/g, "?"); // A header holds only ASCII, and so does a token.
+      token = $("token")
+        .value.trim()
+        .replace(/[^ -~]/g, "?"); // A header holds only ASCII, and so does a token.
       $("token").value = "";
       stored((storage) => storage.setItem(TOKEN_KEY, token));
       asking = null;
@@ -47,7 +49,8 @@ export const awaitsToken = () => asking !== null;
 export const withoutRetries = (signal) => (triedOnce.add(signal), signal);
 
 /** Without the values that were left empty. */
-export const filled = (values) => Object.fromEntries(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
+export const filled = (values) =>
+  Object.fromEntries(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
 
 export function get(path, query = {}, signal = undefined) {
   const search = new URLSearchParams(filled(query)).toString();
@@ -55,7 +58,8 @@ export function get(path, query = {}, signal = undefined) {
 }
 
 /** The body is JSON text. */
-export const post = (path, body, signal) => request(path, { method: "POST", body, signal }, { "Content-Type": "application/json" });
+export const post = (path, body, signal) =>
+  request(path, { method: "POST", body, signal }, { "Content-Type": "application/json" });
 
 async function request(url, options, more = {}) {
   for (const wait of triedOnce.has(options.signal) ? [] : RETRY_MILLISECONDS) {

@@ -5,7 +5,8 @@ import { fromText } from "./literals.js";
 
 export function targetOf(targets, name = "") {
   const gives = (one) => one.name === name || one.datasets.includes(name);
-  const mayGive = (one) => name.startsWith(`${one.name}.`) && (one.open.length || !one.datasets.length || one.variants.length);
+  const mayGive = (one) =>
+    name.startsWith(`${one.name}.`) && (one.open.length || !one.datasets.length || one.variants.length);
   return targets.find(gives) ?? targets.filter(mayGive).sort((one, other) => other.name.length - one.name.length)[0];
 }
 
@@ -21,14 +22,16 @@ export async function variantOf(here) {
 }
 
 /** Whether this is what the server built at its start, which costs nothing to look at. */
-export const isDefault = (target, { params, code }) => ["", "{}"].includes(params) && !code && target.datasets.length > 0;
+export const isDefault = (target, { params, code }) =>
+  ["", "{}"].includes(params) && !code && target.datasets.length > 0;
 
 /** Builds the variant where the server has none. It gives the server's own text for it, and its datasets. */
 export async function build(target, { params, code }, signal) {
   fromText(params);
   const body = `{"name":${JSON.stringify(target.name)},"code":${JSON.stringify(code)},"params":${params || "{}"}}`;
   const built = await post("v1/variants", body, signal);
-  if (code && built.code !== code) throw new Error("The server no longer has the version of the code that this link names.");
+  if (code && built.code !== code)
+    throw new Error("The server no longer has the version of the code that this link names.");
   const now = (await get("v1/variants", {}, signal)).find((one) => one.name === target.name);
   const names = (listing(now, built) ?? now).datasets;
   const query = { params: built.params, code: built.code };

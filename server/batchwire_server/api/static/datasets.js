@@ -13,8 +13,10 @@ export function showTabs(served, chosen, datasets, variant, current) {
     h("a", { href: link({ dataset: name, ...values }), ariaCurrent: String(name === current) }, h("b", name), size);
   const tabs = served.targets.map((target) => {
     const values = target.name === chosen.name ? variant : {};
-    const found = target.name === chosen.name ? datasets : served.datasets.filter((one) => target.datasets.includes(one.name));
-    if (!found?.length) return tab(target.name, !values.params && !target.datasets.length && "needs parameters", values);
+    const found =
+      target.name === chosen.name ? datasets : served.datasets.filter((one) => target.datasets.includes(one.name));
+    if (!found?.length)
+      return tab(target.name, !values.params && !target.datasets.length && "needs parameters", values);
     return found.map((one) => tab(one.name, one.streamed ? "streamed" : whole(one.size), values));
   });
   fill($("datasets"), tabs);
@@ -31,7 +33,11 @@ async function showStats(dataset, variant) {
   counting?.abort();
   const { signal } = (counting = new AbortController());
   const card = (id, title, ...children) => fill($(id), h("div.line", h("h2", title), children.shift()), children);
-  const both = (draw) => [["labels", "Labels"], ["lengths", "Lengths"]].forEach(([id, title]) => card(id, title, ...draw(id)));
+  const both = (draw) =>
+    [
+      ["labels", "Labels"],
+      ["lengths", "Lengths"],
+    ].forEach(([id, title]) => card(id, title, ...draw(id)));
   both(() => [null, h("p.muted", "Counting…")]);
   try {
     const stats = await get(`${datasetPath(dataset.name)}/stats`, variant, signal);
@@ -40,7 +46,11 @@ async function showStats(dataset, variant) {
       const part = (id === "labels" && stats.values) || stats[id];
       if (!part) return [null, h("p.muted.reason", visible(stats.missing[id], "\n"))];
       const isSampled = part.counted < dataset.size;
-      const source = [part.field && `field ${visible(part.field)}`, part.guess && "a guess", isSampled && `from ${whole(part.counted)} samples`];
+      const source = [
+        part.field && `field ${visible(part.field)}`,
+        part.guess && "a guess",
+        isSampled && `from ${whole(part.counted)} samples`,
+      ];
       return [h("span.muted.end", source.filter(Boolean).join(", ")), views[id](part, isSampled)];
     });
   } catch (error) {

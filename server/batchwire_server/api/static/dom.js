@@ -32,7 +32,9 @@ export const keyed = (key, element) => ((element.dataset.key = key), element);
  */
 export function refresh(element, ...children) {
   const known = new Map(named(element.childNodes));
-  const wanted = named(h("div", children).childNodes).map(([name, node]) => (known.has(name) ? patch(known.get(name), node) : node));
+  const wanted = named(h("div", children).childNodes).map(([name, node]) =>
+    known.has(name) ? patch(known.get(name), node) : node,
+  );
   const kept = new Set(wanted);
   for (const node of known.values()) if (!kept.has(node)) node.remove();
   // Moving a node takes its focus and selection, so the one that is in use stays and the others go round it.
@@ -66,7 +68,8 @@ function patch(old, fresh) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
-    else if (name === "style") old.style.cssText = fresh.style.cssText; // The security policy refuses the attribute.
+    else if (name === "style")
+      old.style.cssText = fresh.style.cssText; // The security policy refuses the attribute.
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];

@@ -5,9 +5,20 @@
 
 const TOKEN = /"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S/gs;
 const NUMBER = /^([+-]?)(0|[1-9]\d*(?:_\d+)*)?(\.\d*)?(e[+-]?\d+)?$/i;
-const WORDS = new Map([["true", "True"], ["false", "False"], ["null", "None"]]);
-const CLOSERS = new Map([["[", "]"], ["(", ")"], ["{", "}"]]);
-const CALLS = new Map([["Path", "$path"], ["float", "$float"]]);
+const WORDS = new Map([
+  ["true", "True"],
+  ["false", "False"],
+  ["null", "None"],
+]);
+const CLOSERS = new Map([
+  ["[", "]"],
+  ["(", ")"],
+  ["{", "}"],
+]);
+const CALLS = new Map([
+  ["Path", "$path"],
+  ["float", "$float"],
+]);
 const MARKER = '{"$namespace":true}';
 
 const quoted = JSON.stringify;
@@ -68,7 +79,8 @@ export function python(value) {
   const [key, inner] = value.size === 1 ? [...value][0] : [];
   const call = [...CALLS].find(([, tag]) => quoted(tag) === key);
   if (call) return `${call[0]}(${python(inner)})`;
-  if (key === '"$tuple"' && Array.isArray(inner)) return `(${inner.map(python).join(", ")}${inner.length === 1 ? "," : ""})`;
+  if (key === '"$tuple"' && Array.isArray(inner))
+    return `(${inner.map(python).join(", ")}${inner.length === 1 ? "," : ""})`;
   const arePairs = key === '"$items"' && Array.isArray(inner) && inner.every((pair) => pair.length === 2);
   return `{${[...(arePairs ? inner : value)].map(([name, one]) => `${python(name)}: ${python(one)}`).join(", ")}}`;
 }
@@ -106,7 +118,9 @@ export const readable = (params) => [...params].filter(([, value]) => !isNamespa
 
 export function listed(text) {
   try {
-    return readable(fromText(text)).map(([name, value]) => `${name}=${python(value)}`).join(", ");
+    return readable(fromText(text))
+      .map(([name, value]) => `${name}=${python(value)}`)
+      .join(", ");
   } catch {
     return text; // Python's JSON has NaN, which a client of another make may have sent.
   }

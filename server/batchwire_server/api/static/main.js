@@ -23,7 +23,7 @@ async function render() {
   let here = place();
   $("routes").hidden = here.page !== "api";
   $("data").hidden = here.page === "api" || !served;
-  if (here.page === "api") return notice(null), showRoutes(served?.datasets[0]?.name, signal);
+  if (here.page === "api") return (notice(null), showRoutes(served?.datasets[0]?.name, signal));
   if (!served) return;
   const named = targetOf(served.targets, here.dataset);
   notice(here.dataset && !named && `This server has no dataset named “${here.dataset}”.`);
@@ -55,7 +55,11 @@ async function render() {
 /** The variant with its datasets, or else nothing, once the page says why. */
 async function find(target, asked, signal) {
   if (isDefault(target, asked)) {
-    return { params: "", code: served.code, datasets: served.datasets.filter((one) => target.datasets.includes(one.name)) };
+    return {
+      params: "",
+      code: served.code,
+      datasets: served.datasets.filter((one) => target.datasets.includes(one.name)),
+    };
   }
   present(target, null);
   if (!asked.params && !target.datasets.length) {

@@ -31,7 +31,10 @@ export function showParameters(target, text) {
   });
   shown = { target, text, params, rows };
   fill($("function"), "of ", h("code", target.name));
-  fill($("argument-fields"), rows.map(([name, input]) => h("label", visible(name), input)));
+  fill(
+    $("argument-fields"),
+    rows.map(([name, input]) => h("label", visible(name), input)),
+  );
   $("another").value = "";
 }
 
@@ -46,9 +49,16 @@ export function showVariants(target, chosen, newest) {
     const dataset = datasets.includes(chosen.dataset) ? chosen.dataset : target.name;
     const href = link({ dataset, params: params || "{}", code: isEarlier ? code : "" });
     const ariaCurrent = String(params === chosen.params && code === chosen.code);
-    const state = datasets.length ? h("span.pill.muted", idle ? `idle for ${whole(idle)} s` : "in use") : h("span.pill.warn", "building");
+    const state = datasets.length
+      ? h("span.pill.muted", idle ? `idle for ${whole(idle)} s` : "in use")
+      : h("span.pill.warn", "building");
     const name = visible(listed(params)) || "the defaults";
-    return h("li", h("a.clip", { href, ariaCurrent, title: name }, h("code", name)), isEarlier && h("span.pill.warn", "earlier code"), state);
+    return h(
+      "li",
+      h("a.clip", { href, ariaCurrent, title: name }, h("code", name)),
+      isEarlier && h("span.pill.warn", "earlier code"),
+      state,
+    );
   });
   refresh($("variants"), rows);
 }
@@ -68,7 +78,9 @@ function entered() {
   }
   // The marker of a namespace whose attributes have all been cleared goes with them.
   const holds = (all, root) => readable(all).some(([name]) => name.startsWith(`${root}.`));
-  return new Map([...values].filter(([name, value]) => !isNamespace(value) || holds(values, name) || !holds(params, name)));
+  return new Map(
+    [...values].filter(([name, value]) => !isNamespace(value) || holds(values, name) || !holds(params, name)),
+  );
 }
 
 form.onsubmit = (event) => {

@@ -14,7 +14,12 @@ export async function showRoutes(dataset, signal) {
     );
     fill($("routes"), h("p", h("a", { href: "#" }, "← Back to the data")), operations);
   } catch (error) {
-    if (!signal.aborted) fill($("routes"), problem(error.message), h("p", h("button", { onclick: () => showRoutes(dataset, signal) }, "Try again")));
+    if (!signal.aborted)
+      fill(
+        $("routes"),
+        problem(error.message),
+        h("p", h("button", { onclick: () => showRoutes(dataset, signal) }, "Try again")),
+      );
   }
 }
 
@@ -22,7 +27,11 @@ const prose = (text = "") => text.split("`").map((part, place) => (place % 2 ? h
 const named = (reference) => reference.split("/").at(-1);
 
 function kind(schema) {
-  if (schema.anyOf) return schema.anyOf.map(kind).filter((name) => name !== "null").join(" | ");
+  if (schema.anyOf)
+    return schema.anyOf
+      .map(kind)
+      .filter((name) => name !== "null")
+      .join(" | ");
   if (schema.items) return `${kind(schema.items)}[]`;
   return schema.$ref ? named(schema.$ref) : (schema.type ?? "any");
 }
@@ -31,21 +40,32 @@ function members(spec, content, where) {
   const schema = content?.["application/json"]?.schema;
   const reference = schema?.$ref ?? schema?.items?.$ref;
   const { properties = {}, required = [] } = reference ? spec.components.schemas[named(reference)] : {};
-  return Object.entries(properties).map(([name, one]) => ({ name, in: where, schema: one, required: required.includes(name) }));
+  return Object.entries(properties).map(([name, one]) => ({
+    name,
+    in: where,
+    schema: one,
+    required: required.includes(name),
+  }));
 }
 
 /** With a value for all that is required. One in capitals is for the reader to fill in. */
 function curl(method, path, all, dataset) {
-  const example = ({ name, schema }) => (["name", "dataset"].includes(name) && dataset) || (ANY[schema.type] ?? name.toUpperCase());
-  const given = (where) => Object.fromEntries(all.filter((one) => one.required && one.in === where).map((one) => [one.name, example(one)]));
-  const url = new URL(path.slice(1).replace(/{(\w+)}/g, (_, name) => encodeURIComponent(given("path")[name])), location.href);
+  const example = ({ name, schema }) =>
+    (["name", "dataset"].includes(name) && dataset) || (ANY[schema.type] ?? name.toUpperCase());
+  const given = (where) =>
+    Object.fromEntries(all.filter((one) => one.required && one.in === where).map((one) => [one.name, example(one)]));
+  const url = new URL(
+    path.slice(1).replace(/{(\w+)}/g, (_, name) => encodeURIComponent(given("path")[name])),
+    location.href,
+  );
   url.search = new URLSearchParams(given("query"));
   const word = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   return [
     "curl",
     method !== "get" && `-X ${method.toUpperCase()}`,
     hasToken() && '-H "Authorization: Bearer $BATCHWIRE_TOKEN"',
-    all.some((one) => one.in === "body") && `-H 'Content-Type: application/json' -d ${word(JSON.stringify(given("body")))}`,
+    all.some((one) => one.in === "body") &&
+      `-H 'Content-Type: application/json' -d ${word(JSON.stringify(given("body")))}`,
     word(url.href),
   ]
     .filter(Boolean)
@@ -53,7 +73,11 @@ function curl(method, path, all, dataset) {
 }
 
 function route(spec, method, path, { summary, description, parameters = [], requestBody, responses }, dataset) {
-  const all = [...parameters, ...members(spec, requestBody?.content, "body"), ...members(spec, responses[200]?.content, "answer")];
+  const all = [
+    ...parameters,
+    ...members(spec, requestBody?.content, "body"),
+    ...members(spec, responses[200]?.content, "answer"),
+  ];
   const rows = all.map(({ name, in: where, schema }) =>
     h(
       "tr",

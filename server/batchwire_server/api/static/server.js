@@ -11,14 +11,21 @@ export function showServer(server) {
     fact(whole(server.queued_jobs), "queued"),
     fact(bytes(server.buffered_bytes), "buffered"),
     server.cache_bytes > 0 && fact(bytes(server.cache_bytes), "kept to share"),
-    server.worker_restarts > 0 && h("span.warn", fact(whole(server.worker_restarts), plural(server.worker_restarts, "restart"))),
+    server.worker_restarts > 0 &&
+      h("span.warn", fact(whole(server.worker_restarts), plural(server.worker_restarts, "restart"))),
   );
 }
 
 /** Where the code on disk is not the code that is served. */
 export function showCode({ changed_files: files, reloads, reload_error: error }) {
-  const stays = reloads ? ": reloading." : ", and the server still runs the earlier code. Restart it, or start it with --reload.";
+  const stays = reloads
+    ? ": reloading."
+    : ", and the server still runs the earlier code. Restart it, or start it with --reload.";
   const reason = error ? " and cannot be served, so the earlier code goes on." : stays;
-  refresh($("code"), h(error ? "p.bad" : "p.warn", `${visible(files.join(", "))} changed on disk${reason}`), error && problem(error));
+  refresh(
+    $("code"),
+    h(error ? "p.bad" : "p.warn", `${visible(files.join(", "))} changed on disk${reason}`),
+    error && problem(error),
+  );
   $("code").hidden = !files.length;
 }
