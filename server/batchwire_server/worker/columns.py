@@ -23,10 +23,14 @@ def by_position(column: Any) -> Any:
 
 
 def label_codes(labels: Any) -> tuple[list[Any], Indices]:
-    values = np.asarray(labels)
+    try:
+        values = np.asarray(labels)
+        values = values.astype(str) if values.dtype.hasobject else values
+    except ValueError:
+        raise SettingsError("labels must hold one class per sample, but holds lists.") from None
     if values.ndim != 1:
         raise SettingsError(f"labels must hold one class per sample, but has shape {values.shape}.")
-    classes, codes = np.unique(values.astype(str) if values.dtype.hasobject else values, return_inverse=True)
+    classes, codes = np.unique(values, return_inverse=True)
     return classes.tolist(), codes.astype(np.int64)
 
 

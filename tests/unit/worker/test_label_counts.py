@@ -9,6 +9,7 @@ from batchwire_server import Pipeline
 from batchwire_server.ipc.jobs import CountLabels
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker import label_counts
+from batchwire_server.worker.columns import label_codes
 
 
 def count(labels, given=False, tokens=(), **options):
@@ -74,6 +75,12 @@ def test_what_has_no_classes_says_so(labels, reason):
 def test_a_language_models_labels_are_no_classes():
     with pytest.raises(SettingsError, match="No class labels"):
         count([[-100, 8], [7, 8]], tokens=[7, 8])
+
+
+@pytest.mark.parametrize("labels", [[[1], [1, 2]], np.array([[1], [1, 2]], object)])
+def test_lists_are_no_classes_to_balance(labels):
+    with pytest.raises(SettingsError, match="one class per sample, but holds lists"):
+        label_codes(labels)
 
 
 def test_both_ends_of_very_many_classes_are_listed():
