@@ -35,7 +35,8 @@ def status(url: Url, as_json: AsJson = False, token: Token = None, ca: Authority
     say(text(connection.url, "bold"), f"  batchwire {server['version']}")
     say(
         f"{counted(server['workers'], 'worker')} ({server['workers_busy']:,} busy, {server['worker_restarts']:,} "
-        f"restarted), {counted(server['queued_jobs'], 'job')} queued, {byte_size(server['buffered_bytes'])} buffered"
+        f"restarted), {counted(server['queued_jobs'], 'request')} queued, "
+        f"{byte_size(server['buffered_bytes'])} buffered"
     )
     _print_code(server)
     for target in targets:
