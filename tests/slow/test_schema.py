@@ -44,6 +44,11 @@ def _nothing_failed_inside_a_stream(server):
     assert "Traceback" not in server.output[seen:]
 
 
+def a_job(client):
+    client.get("/v1/sessions/known/epochs/0", params={"stop": 1}).raise_for_status()
+    return client.get("/v1/jobs").json()["jobs"][0]["id"]
+
+
 def test_no_request_from_the_spec_gets_a_500_or_an_undocumented_answer(server, client, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     load_all_checks()
@@ -61,8 +66,9 @@ def test_no_request_from_the_spec_gets_a_500_or_an_undocumented_answer(server, c
         def check(case, known):
             # Generated names find only the 404, so most requests get real ones.
             client.post("/v1/sessions", json={"dataset": "tokens", "id": "known"})
+            names = REAL_NAMES | ({"id": a_job(client)} if case.path.startswith("/v1/jobs/") else {})
             for values in (case.path_parameters, case.query, case.body) if known else ():
-                for key, name in REAL_NAMES.items():
+                for key, name in names.items():
                     if isinstance(values, dict) and key in values and (key != "id" or values is not case.body):
                         values[key] = name
                 if isinstance(values, dict):

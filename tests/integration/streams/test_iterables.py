@@ -73,10 +73,10 @@ def test_a_sample_that_always_kills_its_lane_is_an_error_after_the_batches_befor
 
 def test_a_dataset_that_does_not_repeat_needs_leave_for_a_fresh_pass(server, faults):
     assert "clocked: the same seed gave other samples" in server.output
-    (faults / "kill-10000").touch()
+    (faults / "clock-10000").touch()
     with RemoteLoader(server.url, "clocked") as loader, pytest.raises(StateError, match="exact=False"):
         list(islice(loader, 3000))
-    (faults / "kill-10000").touch()
+    (faults / "clock-10000").touch()
     with RemoteLoader(server.url, "inexact") as loader, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         numbers = torch.cat([batch["number"] for batch in islice(loader, 2100)])

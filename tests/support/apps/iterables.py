@@ -37,16 +37,19 @@ class Uneven(IterableDataset):
 
 
 class Noisy(IterableDataset):
-    """It has no end. A file FAULTS/kill-N kills the lane that meets sample N: once, if it is empty."""
+    """It has no end. A file FAULTS/kill-N kills the lane that meets sample N: once, if it is empty.
+
+    With `clock` the file is clock-N, so that the lanes of earlier tests, which still read ahead, do not take it.
+    """
 
     def __init__(self, clock=False):
         self.clock = clock
 
     def __iter__(self):
         own, lanes = lane()
-        draws = random.SystemRandom() if self.clock else random
+        draws, name = (random.SystemRandom(), "clock") if self.clock else (random, "kill")
         for number in count(own, lanes):
-            if number % 100 == 0 and FAULTS and (fault := Path(FAULTS, f"kill-{number}")).exists():
+            if number % 100 == 0 and FAULTS and (fault := Path(FAULTS, f"{name}-{number}")).exists():
                 if not fault.read_text():
                     fault.unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
