@@ -17,6 +17,7 @@ from batchwire_server.collate.conventions import IGNORED_LABEL, PREVIEWED_TOKENS
 from batchwire_server.ipc.jobs import NO_LABELS, CountLabels
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker.columns import by_position
+from batchwire_server.worker.preview.leaves import Json, is_binary
 
 _SECONDS = 1.0  # Of reading one sample after another. The count is kept, so a worker spends this once.
 _MOST_BYTES = 32_000_000  # Of labels, held for counting.
@@ -25,8 +26,6 @@ _LARGEST_FETCH = 64
 _MOST_CLASSES = 1000  # Listed from each end.
 _BINS = 40
 _GOLDEN = (math.sqrt(5) - 1) / 2
-
-Document = dict[str, Any]
 
 
 @dataclass
@@ -48,7 +47,7 @@ class _Row(NamedTuple):
     are_tokens: bool = False
 
 
-def count_labels(fetcher: Fetcher, job: CountLabels) -> Document:
+def count_labels(fetcher: Fetcher, job: CountLabels) -> Json:
     """Either `labels` or `values` of the dataset's statistics."""
     names, subject = fetcher.pipeline.label_names, "labels" if job.field is None else f"The field {job.field}"
     found = _given(fetcher, job.spread) if job.field is None else _loaded(fetcher, job.field)
@@ -56,9 +55,8 @@ def count_labels(fetcher: Fetcher, job: CountLabels) -> Document:
     if found.are_tokens and names is None:
         raise SettingsError(NO_LABELS)
     is_one = found.widths == {()}
-    is_binary = values.dtype.kind in "biuf" and bool(np.isin(values, (0, 1)).all())
     (width,) = next(iter(found.widths)) if len(found.widths) == 1 and not is_one else (0,)
-    if width > 1 and is_binary and not found.are_tags and width == len(names or range(width)):
+    if width > 1 and is_binary(values) and not found.are_tags and width == len(names or range(width)):
         hot = values.reshape(-1, width).astype(bool)
         counts = dict(enumerate(hot.sum(0).tolist()))
         return {"labels": {**known, "kind": "multi", **_classes(counts, names)}}
@@ -82,7 +80,7 @@ def _are_classes(floats: Array, names: list[str] | None, are_given: bool) -> boo
     """Floats are numbers, unless they are whole and something says that they are classes, or they are 0 and 1."""
     if are_given or names:
         return bool((floats == np.round(floats)).all())
-    return bool(np.isin(floats, (0, 1)).all())
+    return is_binary(floats)
 
 
 def _given(fetcher: Fetcher, spread: range) -> _Labels:
@@ -154,13 +152,13 @@ def _joined(rows: Iterator[_Row]) -> _Labels:
     return _Labels(np.concatenate([part for part in parts if part.size]), len(parts), widths, are_tags, are_tokens)
 
 
-def _classes(counts: dict[Any, int], label_names: list[str] | None) -> Document:
+def _classes(counts: dict[Any, int], label_names: list[str] | None) -> Json:
     names = dict(enumerate(label_names or []))
     if names.keys() >= {label for label in counts if label != -1}:  # Hugging Face's test splits hold -1.
         counts = dict.fromkeys(names, 0) | counts  # A class with no sample is the worst imbalance.
     ordered = Counter(counts).most_common()
 
-    def listed(some: list[tuple[Any, int]]) -> list[Document]:
+    def listed(some: list[tuple[Any, int]]) -> list[Json]:
         return [{"name": names.get(label, str(label)), "count": count} for label, count in some]
 
     return {
@@ -172,7 +170,7 @@ def _classes(counts: dict[Any, int], label_names: list[str] | None) -> Document:
     }
 
 
-def _numbers(values: Array) -> Document:
+def _numbers(values: Array) -> Json:
     finite = values[np.isfinite(values)]
     if not finite.size:
         raise SettingsError("Every label that was read is NaN or infinite.")

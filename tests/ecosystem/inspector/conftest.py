@@ -5,6 +5,12 @@ import pytest
 from tests.support.browser import CHROMIUM, chromium, prefixed, visiting
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _needs_chromium():
+    if CHROMIUM is None:
+        pytest.skip("needs chromium on PATH")
+
+
 @pytest.fixture(scope="module")
 def proxy(server):
     with prefixed(server) as proxy:
@@ -13,8 +19,6 @@ def proxy(server):
 
 @pytest.fixture(scope="module")
 def browser():
-    if CHROMIUM is None:
-        pytest.skip("needs chromium on PATH")
     with chromium() as browser:
         yield browser
 

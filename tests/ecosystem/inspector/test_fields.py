@@ -10,13 +10,12 @@ from PIL import Image
 
 from batchwire_server.cli.peek.fields import exact
 from tests.support.apps.previewed import JAPANESE, TIMESTAMPS
-from tests.support.browser import CHROMIUM, FLAGS, visiting
+from tests.support.browser import FLAGS, visiting
 from tests.support.loading import Server
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 NAMES = (
     "numbers detection typed photos indexed unlabelled transposed listed time_first longest_first categories prepadded "

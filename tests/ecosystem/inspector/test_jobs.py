@@ -9,12 +9,10 @@ import pytest
 from batchwire import DataError, RemoteLoader
 from tests.support import http, wait_until
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import CHROMIUM, FLAGS, POLLS_FASTER, TOKEN, visiting
+from tests.support.browser import FLAGS, POLLS_FASTER, TOKEN, visiting
 from tests.support.jobs import QUICK, forked, serve_jobs, train
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")

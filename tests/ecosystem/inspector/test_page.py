@@ -6,13 +6,11 @@ import pytest
 
 from batchwire import RemoteLoader
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import CHROMIUM, FLAGS, TOKEN, log_in
+from tests.support.browser import FLAGS, TOKEN, log_in
 from tests.support.loading import serve_inspected
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")

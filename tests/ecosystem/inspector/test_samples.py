@@ -11,12 +11,10 @@ from torch.utils.data import RandomSampler, WeightedRandomSampler
 from batchwire import RemoteLoader, StateError
 from tests.support import http
 from tests.support.apps import looked_up
-from tests.support.browser import CHROMIUM, FLAGS, OTHER_HOST, TOKEN, visiting
+from tests.support.browser import FLAGS, OTHER_HOST, TOKEN, visiting
 from tests.support.loading import drawn
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,10 @@ from batchwire import RemoteLoader
 from tests.support import Server, http, wait_until
 from tests.support.apps import functions
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import CHROMIUM, FLAGS, POLLS_FASTER, TOKEN, chromium, prefixed, visiting
+from tests.support.browser import FLAGS, POLLS_FASTER, TOKEN, visiting
 from tests.support.commands import invoke
 
 expect = pytest.importorskip("playwright.sync_api").expect
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 SECRET = "s3cret-key"
 # JSON.parse would change the float, the large number and the order of the keys.
@@ -42,14 +41,8 @@ def api(server):
 
 
 @pytest.fixture(scope="module")
-def proxy(server):
-    with prefixed(server) as proxy:
-        yield proxy
-
-
-@pytest.fixture(scope="module")
-def page(proxy):
-    with chromium() as browser, visiting(browser, proxy, POLLS_FASTER) as visit:
+def page(browser, proxy):
+    with visiting(browser, proxy, POLLS_FASTER) as visit:
         yield visit()
 
 

@@ -32,12 +32,12 @@ export function showDataset(dataset, variant) {
 async function showStats(dataset, variant) {
   counting?.abort();
   const { signal } = (counting = new AbortController());
-  const card = (id, title, ...children) => fill($(id), h("div.line", h("h2", title), children.shift()), children);
-  const both = (draw) =>
-    [
-      ["labels", "Labels"],
-      ["lengths", "Lengths"],
-    ].forEach(([id, title]) => card(id, title, ...draw(id)));
+  function both(draw) {
+    for (const [id, title] of Object.entries({ labels: "Labels", lengths: "Lengths" })) {
+      const [source, ...body] = draw(id);
+      fill($(id), h("div.line", h("h2", title), source), body);
+    }
+  }
   both(() => [null, h("p.muted", "Counting…")]);
   try {
     const stats = await get(`${datasetPath(dataset.name)}/stats`, variant, signal);

@@ -17,6 +17,13 @@ export function h(selector, ...children) {
   return fill(element, children);
 }
 
+export function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
 export function fill(element, ...children) {
   element.replaceChildren();
   for (const node of nodes(children)) element.append(node);

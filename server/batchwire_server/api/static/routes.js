@@ -1,6 +1,7 @@
 // The HTTP API, from the server's OpenAPI document. Unlike /docs, this works with a token and with no internet.
 
-import { get, hasToken } from "./api.js";
+import { get } from "./api.js";
+import { curl, word } from "./curl.js";
 import { $, fill, h, problem } from "./dom.js";
 
 const ANY = { integer: 0, number: 0, boolean: true };
@@ -49,7 +50,7 @@ function members(spec, content, where) {
 }
 
 /** With a value for all that is required. One in capitals is for the reader to fill in. */
-function curl(method, path, all, dataset) {
+function command(method, path, all, dataset) {
   const example = ({ name, schema }) =>
     (["name", "dataset"].includes(name) && dataset) || (ANY[schema.type] ?? name.toUpperCase());
   const given = (where) =>
@@ -59,17 +60,12 @@ function curl(method, path, all, dataset) {
     location.href,
   );
   url.search = new URLSearchParams(given("query"));
-  const word = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  return [
-    "curl",
+  return curl(
     method !== "get" && `-X ${method.toUpperCase()}`,
-    hasToken() && '-H "Authorization: Bearer $BATCHWIRE_TOKEN"',
     all.some((one) => one.in === "body") &&
       `-H 'Content-Type: application/json' -d ${word(JSON.stringify(given("body")))}`,
     word(url.href),
-  ]
-    .filter(Boolean)
-    .join(" ");
+  );
 }
 
 function route(spec, method, path, { summary, description, parameters = [], requestBody, responses }, dataset) {
@@ -91,7 +87,7 @@ function route(spec, method, path, { summary, description, parameters = [], requ
     "section.card",
     h("div.line", h("span.pill", method.toUpperCase()), h("h3", path)),
     h("p", prose(description ?? summary)),
-    h("pre.command", curl(method, path, all, dataset)),
+    h("pre.command", command(method, path, all, dataset)),
     h("div.scroll", h("table", h("tbody", rows))),
   );
 }

@@ -5,7 +5,6 @@ from typing import Any
 from batchwire.errors import SettingsError
 from batchwire_server.sources.images.labelled import columns
 from batchwire_server.sources.images.labelled.columns import bare, names_inputs, with_image_bytes
-from batchwire_server.sources.images.options import wants_images
 from batchwire_server.sources.shards.options import ShardOptions
 from batchwire_server.sources.shards.webdataset import IMAGE, TarTable
 from batchwire_server.sources.tables.table import Table, listed
@@ -15,8 +14,7 @@ def image_column(table: Table, sample: list[list[Any]], options: ShardOptions) -
     """The column of images, if they are to be served."""
     is_tar = isinstance(table, TarTable)
     flag = "Fine-tuning" if options.tuning_columns else options.own_labels_flag
-    is_asked = wants_images(options) or options.image_column is not None
-    if not is_asked and (flag or (names_inputs(options) and not is_tar)):
+    if not options.asks_for_images and (flag or (names_inputs(options) and not is_tar)):
         return None
     if flag:
         raise SettingsError(f"{flag} serves tokens alone, so it takes no option for images.")
@@ -30,7 +28,7 @@ def image_column(table: Table, sample: list[list[Any]], options: ShardOptions) -
         raise SettingsError(
             f"{table.path} has images in {listed(found)}. Choose one, as in --image-column {found[0]!r}."
         )
-    if not found and is_asked:
+    if not found and options.asks_for_images:
         raise SettingsError(
             f"The options for images need a column of image bytes, and {table.path} has none among "
             f"{listed(table.columns)}. For images that are given by their paths, leave out --stream."

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from batchwire_server.sources.images.options import ImageColumnOptions, ImageOptions
+from batchwire_server.sources.images.options import ImageColumnOptions, ImageOptions, wants_images
 
 
 class ShardOptions(ImageOptions, ImageColumnOptions):
@@ -17,3 +17,7 @@ class ShardOptions(ImageOptions, ImageColumnOptions):
         allow_inf_nan=False,
         description="Megabytes of a stream's files whose samples are shuffled together. Default: 64, 128 for images.",
     )
+
+    @property
+    def asks_for_images(self) -> bool:
+        return wants_images(self) or self.image_column is not None

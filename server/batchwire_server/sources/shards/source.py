@@ -140,7 +140,7 @@ def _known_labels(
 ) -> tuple[ShardOptions, list[str] | None]:
     if options.labels_from is None:
         return options, None
-    has_images = wants_images(options) or options.image_column or TAR_ENDING.search(files[0].name)
+    has_images = options.asks_for_images or TAR_ENDING.search(files[0].name)
     if not has_images and not image_folders.recognizes(options.labels_from):
         with suppress(HoldsImages):
             as_table, names = shared_labels(_as_table(options), encoder, cache_dir)

@@ -10,7 +10,6 @@ from batchwire.errors import SettingsError
 from batchwire_server.pipeline.streams.sharded import DamagedShard
 from batchwire_server.sources.files import Note
 from batchwire_server.sources.images.labelled.columns import names_inputs, roles_unless_images, with_companions
-from batchwire_server.sources.images.options import wants_images
 from batchwire_server.sources.shards.formats import Whole, first_look
 from batchwire_server.sources.shards.images import image_column
 from batchwire_server.sources.shards.options import ShardOptions
@@ -104,8 +103,7 @@ def _telling_columns(table: Table, options: ShardOptions) -> list[int] | None:
     """Those that the options name, where they leave nothing to choose and each other column would cost a fetch."""
     # Packed tokens may have a mask of the loss in any column.
     leaves_choice = not options.text if options.own_labels_flag else not (names_inputs(options) and options.label)
-    has_images = wants_images(options) or options.image_column is not None
-    if leaves_choice or options.tuning_columns or has_images or not isinstance(table, RowGroups):
+    if leaves_choice or options.tuning_columns or options.asks_for_images or not isinstance(table, RowGroups):
         return None
     names = {loose(name) for name in named_columns(options) if name}
     if not names <= set(map(loose, table.columns)):

@@ -1,11 +1,10 @@
 // The batch or sample on show, as a trainer's Python and as a curl line.
 
-import { hasToken } from "../api.js";
+import { curl, word } from "../curl.js";
 import { $, fill } from "../dom.js";
 import { fromText, isNamespace, python, readable, typed } from "../literals.js";
 
 const text = (value) => python(JSON.stringify(value));
-const word = (value) => `'${value.replaceAll("'", "'\\''")}'`;
 const address = (path) => new URL(path, location.href).href;
 
 const literal = (value) => python(typed("A value", JSON.stringify(value)));
@@ -22,9 +21,8 @@ export function showBatchSnippets(dataset, batch, path, query, read) {
 export const showSampleSnippets = (path, query) => show("", path, query);
 
 function show(code, path, query) {
-  const token = hasToken() ? ['-H "Authorization: Bearer $BATCHWIRE_TOKEN"'] : [];
   const values = Object.entries(query).map(([name, value]) => `--data-urlencode ${word(`${name}=${value}`)}`);
-  fill($("curl"), ["curl -G", ...token, word(address(path)), ...values].join(" "));
+  fill($("curl"), curl("-G", word(address(path)), ...values));
   fill($("python"), code).parentElement.hidden = !code;
   fill($("snippets").querySelector("summary"), code ? "Python and curl" : "curl");
   $("snippets").hidden = false;

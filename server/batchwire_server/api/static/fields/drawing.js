@@ -1,19 +1,12 @@
 // A picture, with the masks and the boxes that lie on it.
 
-import { h, visible } from "../dom.js";
+import { h, svg, visible } from "../dom.js";
 
 export const FORMATS = {
   XYXY: ([left, top, right, bottom]) => [left, top, right, bottom],
   XYWH: ([left, top, width, height]) => [left, top, left + width, top + height],
   CXCYWH: ([x, y, width, height]) => [x - width / 2, y - height / 2, x + width / 2, y + height / 2],
 };
-
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
 
 /** Four corners in pixels. A rotated box comes as its corners already. */
 function corners(box, format, [across, down]) {

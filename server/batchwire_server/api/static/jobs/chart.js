@@ -1,15 +1,8 @@
 // A job's recent throughput and waiting, as a small chart. Both start from zero, and waiting ends at all of the time.
 
-import { h, percent, rate, whole } from "../dom.js";
+import { h, percent, rate, svg, whole } from "../dom.js";
 
 const [WIDTH, HEIGHT] = [160, 30];
-
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
 
 export function chart({ history, reported }) {
   if (history.length < 2) return null;
