@@ -1,8 +1,10 @@
 """A TCP proxy between two loopback ports. It cuts, stalls or slows what the server sends, or answers in its place."""
 
+import fcntl
 import select
 import socket
 import struct
+import termios
 import threading
 import time
 from collections import deque
@@ -28,6 +30,12 @@ def http_answer(status, body="", **headers):
     return "\r\n".join([*lines, "", body]).encode()
 
 
+def _drain(connection, seconds=30):
+    deadline = time.monotonic() + seconds
+    while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 class Proxy:
     """A context manager. Trainers use `url`; `port` is the server's, and may be changed at any time."""
 
@@ -38,6 +46,7 @@ class Proxy:
         self.answers = deque()  # Each is given once, to the next request, in the server's place.
         self.fallback = None  # The answer while the server is not listening. Without one, the connection closes.
         self.preface = b""  # Sent before the server's answer.
+        self.drains = False  # A reset first waits for what was passed on to arrive. Otherwise it may discard that.
         self.connections = 0
         self.passed = 0  # Bytes from the server, over all connections.
         self._faults = deque()
@@ -105,6 +114,8 @@ class Proxy:
                 trainer.sendall(self.preface)
                 kind = self._relay(trainer, server, limit, self._admit)
             if kind == "reset":
+                if self.drains:
+                    _drain(trainer)
                 trainer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             while kind == "stall" and trainer.recv(65_536):
                 pass

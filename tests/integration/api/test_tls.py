@@ -217,6 +217,7 @@ def test_the_decryptor_sends_nothing_to_a_certificate_that_the_trainer_did_not_v
 
 @pytest.mark.parametrize("kind", ["cut", "reset"])
 def test_a_stream_that_ends_early_is_an_outage(proxy, files, kind):
+    proxy.drains = True
     proxy.arm(kind, 2_500_000)
     with RemoteLoader(proxy.url, "large", ca=files / "ca.pem", retry_for=0) as loader:
         batches = iter(loader)
