@@ -1,8 +1,10 @@
-"""A server of `apps.jobs`, and trainers in forked processes."""
+"""A server of `apps.jobs`, and trainers in forked processes or on a thread."""
 
 import multiprocessing
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from batchwire import RemoteLoader
@@ -28,6 +30,19 @@ def forked(work, *arguments, **variables):
     finally:
         process.kill()
         process.join()
+
+
+@contextmanager
+def looping(loader):
+    """Takes batches as fast as they come, on a thread, so that what a test does meanwhile is no training step."""
+    is_over = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        loop = pool.submit(any, (is_over.is_set() for _ in loader))
+        try:
+            yield
+        finally:
+            is_over.set()
+        loop.result()
 
 
 def train(url, dataset, seconds, options):

@@ -39,5 +39,6 @@ def job_metrics(board: Board) -> Iterator[Metric]:
             labels = [job.id, job.name, loader.dataset, loader.key]
             verdicts.add_metric([*labels, loader.bottleneck or "unknown"], 1)
             for key, gauge in gauges.items():
-                gauge.add_metric(labels, getattr(loader, key))
+                if (value := getattr(loader, key)) is not None:
+                    gauge.add_metric(labels, value)
     yield from (counts, states, skipped, errors, verdicts, *gauges.values())

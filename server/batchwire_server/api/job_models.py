@@ -26,11 +26,13 @@ class _Figures(BaseModel):
     steps: int | None
     looping: bool = Field(description="It is training, inside a loop that has batches left.")
     batches: int = Field(description="In all loops.")
-    batches_per_second: float = Field(description="Over the last 10 seconds or so. Once it has ended, in all loops.")
-    samples_per_second: float
-    bytes_per_second: float
+    batches_per_second: float | None = Field(
+        description="Over the last 10 seconds or so. Once it has ended, in all loops. Null until its second report."
+    )
+    samples_per_second: float | None
+    bytes_per_second: float | None
     wait_share: float | None = Field(description="The share of that time in which the loop waited for data.")
-    bottleneck: Bottleneck | None = Field(description="As `loader.stats()` says. Null where the job does not report.")
+    bottleneck: Bottleneck | None = Field(description="As `loader.stats()` says. Null without two reports.")
     shared: int = Field(description="Batches sent that had been computed for another job.")
     skipped: int
 
@@ -46,16 +48,11 @@ class RankInfo(_Figures):
     @classmethod
     def of(cls, rank: Rank, now: float) -> Self:
         figures, state = rank.figures, rank.state(now)
-        rates = _rates(rank, state)
         return cls(
             **{name: getattr(figures, name) for name in ("session", "code", "epoch", "step", "steps", "batches")},
             params_text=figures.params,
             looping=figures.looping and state == "training",
-            batches_per_second=rates.batches,
-            samples_per_second=rates.samples,
-            bytes_per_second=rates.bytes,
-            wait_share=rates.waited if rank.is_reported else None,
-            bottleneck=rank.bottleneck,
+            **_pace([rank], [_rates(rank, state)]),
             shared=rank.totals.shared,
             skipped=rank.skipped,
             rank=figures.rank,
@@ -65,7 +62,24 @@ class RankInfo(_Figures):
         )
 
 
-def _rates(rank: Rank, state: State) -> Rates:
+def _pace(ranks: list[Rank], rates: list[Rates | None]) -> dict[str, Any]:
+    """The sums of the rates, and the longest wait. A sum that lacks a rank would be too low, so there is none."""
+    known = [one for one in rates if one is not None]
+    if len(known) < len(rates):
+        return dict.fromkeys(
+            ("batches_per_second", "samples_per_second", "bytes_per_second", "wait_share", "bottleneck")
+        )
+    sums = Rates(*map(sum, zip(*known, strict=True)))
+    return {
+        "batches_per_second": sums.batches,
+        "samples_per_second": sums.samples,
+        "bytes_per_second": sums.bytes,
+        "wait_share": max(one.waited for one in known) if ranks[0].is_reported else None,
+        "bottleneck": max(ranks, key=lambda rank: rank.wait_share).bottleneck,
+    }
+
+
+def _rates(rank: Rank, state: State) -> Rates | None:
     figures = rank.figures
     if state == "training" or not rank.is_reported or figures.seconds < 1e-6:
         return rank.rates()
@@ -98,14 +112,9 @@ class LoaderSummary(_Figures):
         is_live = "training" in states  # Then a rank that has ended adds nothing to the throughput.
         rates = [_rates(rank, one) for rank, one in zip(ranks, states, strict=True) if one == "training" or not is_live]
         last = min(ranks, key=lambda rank: (rank.figures.epoch, rank.figures.step))
-        sums = Rates(*map(sum, zip(*rates, strict=True)))
         own: dict[str, Any] = RankInfo.of(last, now).model_dump(include=set(_Figures.model_fields)) | {
             "looping": any(rank.figures.looping and one == "training" for rank, one in zip(ranks, states, strict=True)),
-            "batches_per_second": sums.batches,
-            "samples_per_second": sums.samples,
-            "bytes_per_second": sums.bytes,
-            "wait_share": max(one.waited for one in rates) if last.is_reported else None,
-            "bottleneck": max(ranks, key=lambda rank: rank.wait_share).bottleneck,
+            **_pace(ranks, rates),
             "shared": sum(rank.totals.shared for rank in ranks),
             "skipped": sum(rank.skipped for rank in ranks),
         }

@@ -62,7 +62,7 @@ def _row(job: dict[str, Any], loader: dict[str, Any]) -> list[object]:
         ranks if heard == ranks else f"{heard} of {ranks}",
         loader["epoch"],
         f"{loader['step']:,}/{'?' if loader['steps'] is None else format(loader['steps'], ',')}{sent}",
-        f"{loader['samples_per_second']:,.1f}{sent}",
+        "-" if loader["samples_per_second"] is None else f"{loader['samples_per_second']:,.1f}{sent}",
         "-" if loader["wait_share"] is None else f"{loader['wait_share']:.0%}",
         text(loader["bottleneck"] or "-", _COLOURS.get(loader["bottleneck"], "")),
         f"{loader['shared']:,}",

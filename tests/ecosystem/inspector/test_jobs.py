@@ -196,6 +196,21 @@ def test_focus_selection_typing_and_open_items_survive_new_links_and_a_new_order
         expect(job.get_by_label("step")).to_have_value("12")
 
 
+def test_a_first_report_alone_shows_no_rate_and_no_bottleneck(page, api):
+    def report(**figures):
+        own = {"name": "new", "process": "new", "session": "new", "dataset": "numbers"}
+        api.post("/v1/jobs", json={"loaders": [own | figures]}).raise_for_status()
+        return True
+
+    job = card(page, "new")
+    # It is sent again and again, since a job that falls silent is lost.
+    wait_until(lambda: report(seconds=0.001) and job.locator(".loader-rate").all_inner_texts() == ["not measured yet"])
+    assert not job.locator(".bottleneck").count()
+    report(clock=2, seconds=2, samples=10)
+    expect(job.locator(".loader")).to_contain_text(re.compile("5.0 samples/s.*the trainer"))
+    report(clock=2, seconds=2, samples=10, state="finished")
+
+
 def test_a_session_that_reports_nothing_shows_what_was_sent_as_such(page, api):
     for name, dataset in ("first", "numbers"), ("second", "numbers"), ("dirty", "three"):
         api.post("/v1/sessions", json={"id": name, "dataset": dataset, "seed": 5}).raise_for_status()

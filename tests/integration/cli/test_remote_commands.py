@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from batchwire import DataError, RemoteLoader, SettingsError
-from tests.support import free_port, http
+from tests.support import free_port, http, wait_until
 from tests.support.apps.inspected import MARKUP
 from tests.support.commands import has_no_controls, invoke, run
+from tests.support.jobs import looping
 from tests.support.loading import serve_inspected
 from tests.support.proxy import Proxy
 
@@ -85,23 +86,27 @@ def test_a_failure_is_one_safe_message_and_an_exit_code(server):
         invoke("peek", server.url, "words", "--sample", 1, "--step", 2)
 
 
+def is_measured(client, dataset):
+    loaders = [loader for job in client.get("/v1/jobs").json()["jobs"] for loader in job["loaders"]]
+    return any(loader["dataset"] == dataset and loader["bottleneck"] and loader["step"] for loader in loaders)
+
+
 def test_status_lists_jobs_with_their_errors_and_skips(server):
     assert "No trainer is connected." in invoke("status", server.url)
     with (
         http(server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client,
         RemoteLoader(server.url, "failing") as failing,
         RemoteLoader(server.url, "slow") as slow,
+        looping(slow),
     ):
         client.post("/v1/sessions", json={"id": "dirty", "dataset": "skipping"})
         client.get("/v1/sessions/dirty/epochs/5")
         with pytest.raises(DataError):
             list(failing)
-        for step, _ in enumerate(slow):
-            if step == 20:
-                output, document = invoke("status", server.url), json.loads(invoke("status", server.url, "--json"))
-                break
+        wait_until(lambda: is_measured(client, "slow"), what="the second report")
+        output, document = invoke("status", server.url), json.loads(invoke("status", server.url, "--json"))
     assert re.search(r"^dirty +\w+ +127.0.0.1 +skipping +1 +5 +2/2 sent .* 0 +1 +dirty *$", output, re.MULTILINE)
-    assert re.search(r" slow .*/100,000 .* \d+% +workers", output)
+    assert re.search(r" slow .* [1-9]\d*/100,000 .* [1-9]\d*% +workers", output), output
     assert f"skipped  sample 3 raised ValueError: unreadable {MARKUP}\\x1b" in output
     assert "error    Sample 3 of 'failing'" in output
     assert has_no_controls(output)

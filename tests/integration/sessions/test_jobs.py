@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch.utils.data import WeightedRandomSampler
 
 from batchwire import RemoteLoader, SettingsError, offload
+from batchwire.reporting import reporter
 from tests.support import ROOT, free_port, get_json, http, python_path, wait_until
 from tests.support.commands import invoke
 from tests.support.jobs import forked, serve_jobs
@@ -24,6 +25,9 @@ from tests.support.jobs import forked, serve_jobs
 SCRIPT = """
 import atexit, os, sys
 from batchwire import RemoteLoader
+from batchwire.reporting import reporter
+
+reporter._PARTING_SECONDS = 30
 
 def run(ending, **variables):
     if pid := os.fork():
@@ -53,6 +57,12 @@ run("loop = iter(RemoteLoader(sys.argv[1], 'numbers', steps_per_epoch=1)); next(
 def server():
     with serve_jobs("small numbers three rows scaled", "--param", "factor") as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _last_reports_arrive(monkeypatch):
+    """A busy machine may take longer over the last report than a loader waits for it."""
+    monkeypatch.setattr(reporter, "_PARTING_SECONDS", 30)
 
 
 def jobs(server, name):
@@ -95,6 +105,7 @@ def test_a_child_that_raises_has_failed_and_leaves_its_parents_job_alone(server)
 
     with RemoteLoader(server.url, "numbers", name="forks") as loader:
         list(loader)
+        wait_until(lambda: jobs(server, "forks"), what="the first report")
         with forked(work) as child:
             child.join()
         assert [job["state"] for job in jobs(server, "forks")] == ["training", "failed"]
@@ -113,9 +124,9 @@ def test_at_a_prompt_only_an_error_that_ends_a_loop_fails_the_job(server, monkey
         run("list(loader); typo")
         assert state() == "training"
         run("for _ in loader: 1 / 0")
-        wait_until(lambda: state() == "failed", 4)
+        wait_until(lambda: state() == "failed")
         run("next(iter(loader))")
-        wait_until(lambda: state() == "training", 4)
+        wait_until(lambda: state() == "training")
 
 
 def test_the_name_goes_through_pickles_and_offload(server, monkeypatch):
@@ -167,18 +178,29 @@ def test_a_streams_earlier_steps_are_given_after_its_cursor_has_moved_on(server)
     assert [batch(server, shown, *place) for place in [(0, 1), (1, 1)]] == [taken[1], taken[7]]
 
 
+def is_at_rest(server, name, batches):
+    """Whether the loops and the streams are over, so that the figures no longer move."""
+    loaders = [job["loaders"][0] for job in jobs(server, name)]
+    return any(
+        (one["batches"], one["looping"]) == (batches, False)
+        and one["bottleneck"]
+        and not get_json(server.url, f"/v1/sessions/{one['session']}")["waiting_for"]
+        for one in loaders
+    )
+
+
 def test_status_and_the_metrics_agree_with_the_listing(server):
     with RemoteLoader(server.url, "three", name="agreed") as loader:
         list(loader)
         list(islice(loader, 2))
-        with RemoteLoader(server.url, "numbers", name="other") as other:  # Its last report takes the others along.
-            list(other)
-        wait_until(lambda: loader_of(server, "agreed")["batches"] == 12)
+        wait_until(lambda: is_at_rest(server, "agreed", batches=12), what="a report of the last step")
         with http(server.url) as client:
             samples = [
                 one for kind in text_string_to_metric_families(client.get("/metrics").text) for one in kind.samples
             ]
-        (row,) = [line.split() for line in invoke("status", server.url).splitlines() if " training " in line]
+        (row,) = [
+            line.split() for line in invoke("status", server.url).splitlines() if line.startswith("agreed  training ")
+        ]
         listed = json.loads(invoke("status", server.url, "--json"))["jobs"][0]
         verdict = loader.stats().bottleneck
     own = {one.name.removeprefix("batchwire_job_"): one for one in samples if one.labels.get("name") == "agreed"}
@@ -205,7 +227,9 @@ def test_loaders_share_a_thread_that_ends_with_the_last_and_a_dead_replica_hides
     assert loader_of(server, "replicas")["step"] == 12
 
 
-def test_a_frozen_server_holds_up_neither_the_loop_nor_the_exit(server):
+def test_a_frozen_server_holds_up_neither_the_loop_nor_the_exit(server, monkeypatch):
+    monkeypatch.undo()
+
     def work():
         loader = RemoteLoader(server.url, "numbers", timeout=3600)
         loop = iter(loader)

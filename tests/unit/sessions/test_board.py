@@ -15,7 +15,9 @@ from batchwire.errors import NotFoundError
 from batchwire.wire.params import Variant
 from batchwire.wire.settings import Batching, Cursor
 from batchwire.wire.tracebacks import abridged
+from batchwire_server.api.job_metrics import job_metrics
 from batchwire_server.api.job_models import JobList
+from batchwire_server.cli.status_jobs import print_jobs
 from batchwire_server.config.server import MB, ServerSettings
 from batchwire_server.ipc.jobs import Description
 from batchwire_server.sampling.resolve import Defaults, Resolved
@@ -70,6 +72,26 @@ def test_512_ranks_are_one_small_entry_and_report_less_often():
     assert (loader.slowest.rank, loader.slowest.host, loader.slowest.why) == (300, "node37", "waits")
     assert len(listing(board).model_dump_json()) < 2000
     assert board.report_seconds > 5
+
+
+def test_no_rate_or_bottleneck_is_given_until_every_rank_has_reported_twice(capsys):
+    def figures():
+        (loader,) = listing(board).jobs[0].loaders
+        gauges = {one.name: one.samples for one in job_metrics(board)}["batchwire_job_wait_share"]
+        assert [one.value for one in gauges] == [loader.wait_share] * (loader.wait_share is not None)
+        return loader.samples_per_second, loader.wait_share, loader.bottleneck
+
+    board = Board(ServerSettings())
+    for clock in 0.001, 0.002:  # As the loop begins, and as another loader's does.
+        board.take([of_rank(rank, 2, clock=clock, seconds=clock) for rank in (0, 1)])
+        assert figures() == (None, None, None)
+    print_jobs(listing(board).model_dump(), "", None)
+    assert capsys.readouterr().out.splitlines()[1].split()[-6:-3] == ["-", "-", "-"]
+    assert not listing(board).jobs[0].history
+    board.take([of_rank(0, 2, clock=2.001, seconds=2, samples=10)])
+    assert figures() == (None, None, None)
+    board.take([of_rank(1, 2, clock=2.001, seconds=2, samples=10)])
+    assert figures() == (pytest.approx(10), 0, "trainer")
 
 
 def test_one_rank_that_fails_or_falls_silent_decides_the_job():

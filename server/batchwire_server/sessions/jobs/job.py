@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from batchwire.stats import FED_SHARE
 from batchwire_server.sessions.jobs.problems import Problems
-from batchwire_server.sessions.jobs.rank import Rank, State
+from batchwire_server.sessions.jobs.rank import Rank, Rates, State
 
 HISTORY_POINTS = 60
 _WORST_FIRST: tuple[State, ...] = ("failed", "lost", "training", "idle", "stopped", "finished")
@@ -75,8 +75,8 @@ class Job:
     def mark(self, now: float, every: float) -> None:
         """Adds a point to the history, if one is due."""
         if not self.history or time.time() - self.history[-1].time >= 0.9 * every:
-            rates = [rank.rates(2) for rank in self.ranks.values() if rank.state(now) == "training"]
-            if rates:
+            live = (rank for rank in self.ranks.values() if rank.state(now) == "training")
+            if rates := [one for rank in live if (one := rank.rates(2))]:
                 samples, waited = sum(one.samples for one in rates), max(one.waited for one in rates)
                 self.history = (*self.history, Point(time.time(), samples, waited))[-HISTORY_POINTS:]
 
@@ -106,7 +106,7 @@ def slowest(ranks: list[Rank], now: float) -> tuple[Rank, Slowness] | None:
     live = states["training"]
     if behind := _behind(live, ranks):
         return min(behind, key=lambda rank: rank.marks[-1].place), "behind"
-    shares = {rank: rank.rates().waited for rank in live} or {rank: rank.wait_share for rank in ranks}
+    shares = {rank: (rank.rates() or Rates()).waited for rank in live} or {rank: rank.wait_share for rank in ranks}
     most = max(shares, key=shares.__getitem__)
     return (most, "waits") if shares[most] > FED_SHARE else None
 

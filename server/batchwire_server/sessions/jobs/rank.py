@@ -12,6 +12,7 @@ from batchwire_server.sessions.session import Session, Totals
 State = Literal["training", "finished", "stopped", "failed", "lost", "idle"]
 
 _MARKS = 6  # Reports that recent rates reach over: about 10 seconds.
+_SHORTEST_SECONDS = 0.2  # That a rate is taken over. Opening or closing any loader sends a report out of turn.
 _IDLE_SECONDS = 10  # Small batches are sent far ahead, so a busy trainer may have no stream open for a while.
 
 
@@ -97,14 +98,15 @@ class Rank:
     def skipped(self) -> int:
         return self.figures.skipped + self.unplaced * self.is_reported
 
-    def rates(self, reports: int = _MARKS) -> Rates:
-        """Over the latest reports, or the last seconds of sending."""
+    def rates(self, reports: int = _MARKS) -> Rates | None:
+        """Over the latest reports, or the last seconds of sending. One report alone gives none."""
         if not self.is_reported:
             sent = {} if self.session is None else self.session.recent_rates()
             return Rates(*(sent.get(name, 0.0) for name in ("batches", "samples", "bytes")))
-        (*_, since, before), (*_, until, after) = self.marks[-reports:][0], self.marks[-1]
-        if until - since < 1e-3:
-            return Rates()
+        *_, until, after = self.marks[-1]
+        if not (earlier := [mark for mark in self.marks if until - mark.clock >= _SHORTEST_SECONDS]):
+            return None
+        *_, since, before = earlier[1 - reports :][0]
         *counts, waited = (max(0.0, (new - old) / (until - since)) for old, new in zip(before, after, strict=True))
         return Rates._make([*counts, min(1.0, waited)])
 
@@ -115,8 +117,10 @@ class Rank:
 
     @property
     def bottleneck(self) -> Bottleneck | None:
-        """Only a trainer can tell whether it waits."""
+        """Only a trainer can tell whether it waits, and its first report is from before its first step."""
         if not self.is_reported or not self.figures.seconds:
+            return None
+        if self.figures.state == "training" and self.rates() is None:
             return None
         if self.session is not None:
             self.session.wait_for(self.session.waiting_for)  # Counts a wait that is still going on.

@@ -45,7 +45,8 @@ export function loaderRow(job, loader, newest) {
     h(
       "div.loader-rate",
       throughput(job, loader, isLive),
-      h("div.muted", `${rate(loader.batches_per_second)} batches/s · ${bytes(loader.bytes_per_second)}/s`),
+      isMeasured(loader) &&
+        h("div.muted", `${rate(loader.batches_per_second)} batches/s · ${bytes(loader.bytes_per_second)}/s`),
       loader.shared > 0 && h("div.good", { title: "Batches that were computed for another job" }, shared),
     ),
     h("div.loader-wait", waiting(loader, isLive), slowest(loader)),
@@ -69,8 +70,13 @@ function place(job, { epoch, step, steps, batches }, where) {
   return [anchor, h("span", " · ", h("span.taken", count))];
 }
 
-const throughput = (job, { samples_per_second: samples }, isLive) =>
-  fact(rate(samples), `samples/s${job.reported ? (isLive ? "" : " on average") : " sent"}`);
+/** A rate takes two reports. */
+const isMeasured = (loader) => loader.samples_per_second !== null;
+
+function throughput(job, loader, isLive) {
+  if (!isMeasured(loader)) return keyed("unmeasured", h("span.muted", "not measured yet"));
+  return fact(rate(loader.samples_per_second), `samples/s${job.reported ? (isLive ? "" : " on average") : " sent"}`);
+}
 
 /** The bottleneck is of all loops, and while they go on the share is of the last seconds. */
 function waiting({ bottleneck, wait_share: share }, isLive) {
@@ -81,8 +87,9 @@ function waiting({ bottleneck, wait_share: share }, isLive) {
   return h("span", h("span.muted", "bottleneck "), pill, " ", waits);
 }
 
-function slowest({ slowest, states }) {
-  if (!slowest) return states.training > 1 && h("div.slowest.muted", "no rank is behind or waits for data");
+function slowest({ slowest, states, wait_share: longest }) {
+  const isKnown = states.training > 1 && longest !== null;
+  if (!slowest) return isKnown && h("div.slowest.muted", "no rank is behind or waits for data");
   const { rank, host, why, wait_share: share } = slowest;
   const which = `rank ${rank} on ${visible(host)}`;
   // A rank may fail because another was killed, so it is not called the slowest.
