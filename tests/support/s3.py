@@ -11,6 +11,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -84,12 +85,13 @@ class Store:
 
 @contextmanager
 def s3_server():
-    with tempfile.TemporaryDirectory(prefix="s3-") as name:
+    with tempfile.TemporaryDirectory(prefix="s3-") as name, ExitStack() as held:
         folder = Path(name)
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        with ExitStack() as held:
-            ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in _PORTS]
+        ports = [held.enter_context(_reserved()).getsockname()[1] for _ in _PORTS]
+        if sys.platform != "linux":  # Elsewhere nobody may listen beside them.
+            held.close()
         flags = {
             "dir": folder,
             "ip": "127.0.0.1",
@@ -118,6 +120,14 @@ def s3_server():
             for port in ports:  # It makes these wherever its other files are.
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                     leftover.unlink()
+
+
+def _reserved():
+    """The server takes seconds to listen on its ports. Until then, this keeps one from whoever asks for a free one."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 def _wait(store, process, log):

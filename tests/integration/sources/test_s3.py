@@ -58,7 +58,8 @@ def _proxy(store):
 @pytest.fixture(autouse=True)
 def proxy(_proxy):
     _proxy.reset()
-    return _proxy
+    yield _proxy
+    _proxy.reset()  # The module's fixtures start before this one, and a server would sit out any faults that are left.
 
 
 @pytest.fixture
