@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from batchwire import DataError, NotFoundError, RemoteLoader, SettingsError, StateError
 from batchwire_server.cli.commands import app
-from tests.support import get_json, http
+from tests.support import get_json, http, wait_until
 from tests.support.apps import looked_up
 from tests.support.commands import invoke
 from tests.support.loading import drawn
@@ -42,6 +42,17 @@ def get(server):
 @pytest.fixture
 def peek(server):
     return lambda name, *flags: json.loads(invoke("peek", server.url, name, *flags, "--json"))
+
+
+def job_named(server, name, ranks=1):
+    """Its name comes with each rank's report, for which closing a loader waits only briefly."""
+
+    def found():
+        jobs = [one for one in get_json(server.url, "/v1/jobs")["jobs"] if one["name"] == name]
+        return sum(sum(loader["states"].values()) for one in jobs for loader in one["loaders"]) == ranks and jobs
+
+    (job,) = wait_until(found, what=f"the reports of {name!r}")
+    return job["id"]
 
 
 def trained(server, name, world_size=1, **settings):
@@ -118,7 +129,7 @@ def test_peek_shows_a_jobs_step_on_all_ranks(server, get, peek):
     with ExitStack() as stack:
         loaders = [stack.enter_context(RemoteLoader(server.url, "noisy", rank=rank, **settings)) for rank in (0, 2)]
         batches = [drawn(loader) for loader in loaders]
-    (job,) = (one["id"] for one in get_json(server.url, "/v1/jobs")["jobs"] if one["name"] == "three")
+    job = job_named(server, "three", ranks=2)
     batches.insert(1, drawn(RemoteLoader(server.url, "noisy", rank=1, **settings | {"name": "other"})))
     ranks = peek("noisy", "--job", job, "--epoch", 0, "--step", 4)["ranks"]
     assert [(one["indices"], one["assumed"]) for one in ranks] == [(batches[at][4], at == 1) for at in range(3)]
@@ -136,7 +147,7 @@ def test_peek_shows_a_jobs_step_on_all_ranks(server, get, peek):
 def test_a_mix_is_looked_at_after_its_job_has_ended(server, peek):
     with RemoteLoader(server.url, "mixed", shuffle=True, batch_size=3, name="blend") as loader:
         batches = drawn(loader)
-    (job,) = (one["id"] for one in get_json(server.url, "/v1/jobs")["jobs"] if one["name"] == "blend")
+    job = job_named(server, "blend")
     assert peek("mixed", "--job", job, "--epoch", 0, "--step", 4, "--rank", 0)["indices"] == batches[4]
 
 

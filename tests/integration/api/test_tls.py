@@ -156,7 +156,7 @@ def test_one_other_process_decrypts_for_all_loaders_and_lets_go_when_they_close(
                 assert_next_of_large(batches, range(2))
             (decryptor,) = decryptors()
             assert len(sockets_to(server.port, decryptor)) == 2
-            assert not sockets_to(server.port, psutil.Process())
+            wait_until(lambda: not sockets_to(server.port, psutil.Process()))  # A report takes one for a moment.
             assert len(pickle.loads(pickle.dumps(loader))) == 100
     wait_until(lambda: not decryptor.net_connections() and decryptor.num_threads() == 1)
     assert not caplog.records
