@@ -65,11 +65,12 @@ def main():
         url, options = f"http://{_SERVER}:{server.port}", {"token": "key", "batch_size": 4, "shuffle": True}
         with RemoteLoader(url, "large", **options) as loader:
             clean, got = list(loader), []
-        logging.getLogger("batchwire").addHandler(outage)
         with RemoteLoader(url, "large", **options, timeout=TIMEOUT, retry_for=60, prefetch=2) as loader:
             for batch in loader:
                 got.append(batch)
                 if len(got) == 5:
+                    # Only now: a busy machine may also pass the time-out, and there would be nothing to mend.
+                    logging.getLogger("batchwire").addHandler(outage)
                     outage.link.drop()
                     dropped = time.monotonic()
     assert_same(got, clean)

@@ -156,6 +156,7 @@ def stalled_streams(server, bodies):
 
 def test_streams(server, client, carry_on):
     with stalled_streams(server, [{"dataset": "large", "batch_size": 1}] * 11):
+        wait_until(lambda: client.get("/v1/server").json()["streams"] == 12)  # Each counts only after its status.
         refused = client.post("/v1/sessions", json={"dataset": "numbers"}, headers=MSGPACK)
         assert_refused(refused, 503, "max_sessions=12")
         carry_on()

@@ -70,7 +70,7 @@ def test_a_stalled_trainer_shows_as_buffers_and_a_growing_wait(server):
         return metric(server, "wait_seconds_total", dataset="pictures", waiting_for="trainer")
 
     draws = RandomSampler(range(64), replacement=True, num_samples=400)
-    with RemoteLoader(server.url, "pictures", batch_size=2, prefetch=1, sampler=draws) as loader:
+    with RemoteLoader(server.url, "pictures", batch_size=2, prefetch=1, sampler=draws, seed=0) as loader:
         for _ in loader:
             wait_until(lambda: waited() > 0.3)
             assert metric(server, "buffer_limit_bytes") > metric(server, "buffered_bytes") > 0

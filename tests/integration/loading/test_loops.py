@@ -178,16 +178,18 @@ def test_clean_up_after_an_exception(remote, wait_for_clean_up):
     assert caught.tb is not None  # The traceback is still held, as it is in a notebook.
 
 
-def test_clean_up_after_ctrl_c_while_waiting_for_a_batch(server, remote, wait_for_clean_up):
+def test_clean_up_after_ctrl_c_while_waiting_for_a_batch(remote, wait_for_clean_up):
     def press_ctrl_c():
         wait_until(is_waiting)
         os.kill(os.getpid(), signal.SIGINT)
 
     def is_waiting():
-        return any(one["dataset"] == "stuck" and one["waiting_for"] for one in get_json(server.url, "/v1/sessions"))
+        """For the batch that is stuck. Any earlier, the signal could land anywhere in the loop."""
+        has_two = loader.last is not None and loader.last.step == 1
+        return has_two and any(source._loop_waits for source in list(loader._remote._open))
 
     loader = remote("stuck", sampler=data.SequentialSampler(range(3)))
-    interrupt = threading.Timer(0.1, press_ctrl_c)
+    interrupt = threading.Thread(target=press_ctrl_c)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -197,7 +199,7 @@ def test_clean_up_after_ctrl_c_while_waiting_for_a_batch(server, remote, wait_fo
         interrupt.join()
         signal.signal(signal.SIGINT, previous)
     wait_for_clean_up()
-    assert loader.state_dict()["step"] == (0 if loader.last is None else loader.last.step + 1) < 3
+    assert loader.state_dict()["step"] == 2
 
 
 def test_clean_up_after_a_whole_epoch_and_after_dropping_the_loader(server, wait_for_clean_up):

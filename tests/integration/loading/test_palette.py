@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from batchwire import RemoteLoader
 from batchwire.streams import link
+from batchwire.streams.prefetch import Prefetcher
 from tests.benchmarks.relay import Relay
 from tests.support import assert_same, get_json, http, wait_until
 from tests.support.apps import pixels
@@ -75,11 +76,12 @@ def test_replicas_behind_slow_links(url):
 
 
 @pytest.mark.usefixtures("short_windows")
-def test_a_slow_trainer_on_a_slow_link_fills_the_socket_and_gets_raw_batches(url):
+def test_a_slow_trainer_on_a_slow_link_fills_the_socket_and_gets_raw_batches(url, monkeypatch):
+    # The trainer comes for each batch once it is there. For the first too, or a late wake-up would count as a wait.
+    get = Prefetcher.get
+    monkeypatch.setattr(Prefetcher, "get", lambda source: wait_until(source.ready) and get(source))
     with slow_link(url) as slow, RemoteLoader(slow, "photos", seed=5, prefetch=2) as loader:
-        for _ in islice(loader, 8):
-            (source,) = loader._remote._open
-            wait_until(source.ready)  # Each step lasts until the next batch is there.
+        assert len(list(islice(loader, 9))) == 9
         assert not loader._remote.link.palette
 
 
