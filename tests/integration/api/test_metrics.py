@@ -56,13 +56,16 @@ def test_skips_errors_and_restarts_are_counted(server):
 
 
 def test_slow_workers_show_as_a_queue_and_a_wait(server):
+    def waited(side):
+        return metric(server, "wait_seconds_total", dataset="slow", waiting_for=side)
+
     with RemoteLoader(server.url, "slow", batch_size=4) as loader:
         for _ in loader:
             wait_until(lambda: metric(server, "workers_busy") == 2 and metric(server, "queued_jobs"))
             assert metric(server, "streams") == 1
+            # Over one batch alone, a pause of the server as it sends could outweigh the workers' time.
+            wait_until(lambda: waited("workers") > 2 * waited("trainer"))
             break
-    waits = [metric(server, "wait_seconds_total", dataset="slow", waiting_for=side) for side in ("workers", "trainer")]
-    assert waits[0] > waits[1]
 
 
 def test_a_stalled_trainer_shows_as_buffers_and_a_growing_wait(server):
