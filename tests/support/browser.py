@@ -26,7 +26,9 @@ class _Prefix(BaseHTTPRequestHandler):
         if fault or self.server.down or not self.path.startswith("/data/"):
             return self.send_error(502)
         options = {"headers": dict(self.headers), "content": self.rfile.read(int(self.headers["Content-Length"] or 0))}
-        answer = self.server.upstream.request(self.command, self.path.removeprefix("/data"), **options)
+        # In a shared client, one thread may take the answer on another's connection for its end, and close it.
+        with http(self.server.upstream) as client:
+            answer = client.request(self.command, self.path.removeprefix("/data"), **options)
         self.send_response(answer.status_code)
         for name, value in answer.headers.items():
             self.send_header(name, value)
@@ -42,8 +44,8 @@ class _Prefix(BaseHTTPRequestHandler):
 
 @contextmanager
 def prefixed(server):
-    with http(server.url) as upstream, ThreadingHTTPServer(("127.0.0.1", 0), _Prefix) as proxy:
-        proxy.upstream, proxy.paths, proxy.down, proxy.failing = upstream, [], False, []
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Prefix) as proxy:
+        proxy.upstream, proxy.paths, proxy.down, proxy.failing = server.url, [], False, []
         proxy.url = f"http://127.0.0.1:{proxy.server_port}/data/"
         proxy.handle_error = lambda *_: None  # The page drops requests that it no longer needs.
         with in_a_thread(proxy):
@@ -75,6 +77,24 @@ def visiting(browser, proxy, script=""):
 def log_in(page, token):
     page.get_by_label("Token", exact=True).fill(token)
     page.keyboard.press("Enter")
+
+
+def settle(page):
+    """Waits for the batch, and for the counts above it, which push it down from under a click or a screenshot."""
+    from playwright.sync_api import expect
+
+    expect(page.locator("#batch")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("#lengths")).not_to_contain_text("Counting")
+
+
+def copy_with(button):
+    """It says "Copied" too briefly to be looked for, so the page notes what it says first."""
+    from playwright.sync_api import expect
+
+    button.evaluate("""(button) => new MutationObserver(() => (button.dataset.said ??= button.textContent))
+        .observe(button, { childList: true })""")
+    button.click()
+    expect(button).to_have_attribute("data-said", "Copied")
 
 
 @contextmanager

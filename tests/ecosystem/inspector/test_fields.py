@@ -10,7 +10,7 @@ from PIL import Image
 
 from batchwire_server.cli.peek.fields import exact
 from tests.support.apps.previewed import JAPANESE, TIMESTAMPS
-from tests.support.browser import FLAGS, visiting
+from tests.support.browser import FLAGS, settle, visiting
 from tests.support.loading import Server
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -46,6 +46,7 @@ def show(tab):
         tab.locator(".summary").evaluate_all("tables => tables.forEach((one) => one.remove())")
         tab.evaluate("link => { location.hash = link }", link)
         expect(tab.locator(".summary")).to_be_visible()
+        settle(tab)
         return tab
 
     return show
@@ -57,6 +58,7 @@ def field_row(within, path):
 
 def colours(tile, *points):
     """As they are on the screen, at these pixels of a picture 96 wide and 64 high."""
+    tile.locator("img").evaluate_all("all => Promise.all(all.map((one) => one.decode()))")
     image = Image.open(io.BytesIO(tile.screenshot())).convert("RGB")
     scale = image.width / 96
     return [image.getpixel((x * scale, (y + 16) * scale)) for x, y in points]

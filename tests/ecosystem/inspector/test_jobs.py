@@ -73,7 +73,9 @@ def test_the_step_is_the_loops_and_a_long_pause_is_not_a_lost_job(server, page, 
         session = api.get("/v1/jobs").json()["jobs"][0]["loaders"][0]["session"]
         wait_until(lambda: api.get(f"/v1/sessions/{session}").status_code == 404, what="the session to expire")
         expect(job.locator("svg polyline")).to_be_attached()
-        assert state(job).inner_text() == "training"
+        for _ in range(2):  # The page asks again only once it has drawn the answer before.
+            page.wait_for_event("request", lambda request: request.url.endswith("/v1/jobs"))
+        expect(state(job)).to_have_text("training")
         loop.close()
     expect(state(job)).to_have_text("stopped")
     expect(job).to_contain_text("in mid-loop · no error seen, exit code unknown")
@@ -91,7 +93,8 @@ def test_the_bottleneck_is_the_one_that_stats_gives_and_a_killed_job_is_lost(ser
                 break
         assert loader.stats().bottleneck == "workers"
         expect(card(page, "slow data").locator(".bottleneck")).to_have_text("the workers")
-        expect(card(page, "slow steps").locator(".bottleneck")).to_have_text("the trainer")
+        # The share is of the whole run, which takes 20 times the wait for the first batch to make up for that.
+        expect(card(page, "slow steps").locator(".bottleneck")).to_have_text("the trainer", timeout=120_000)
         expect(card(page, "slow steps").locator(".loader-rate")).to_contain_text(re.compile(r"^[345]\.\d samples/s"))
         trainer.kill()
         expect(state(card(page, "slow steps"))).to_have_text("lost")

@@ -6,7 +6,7 @@ import pytest
 
 from batchwire import RemoteLoader
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import FLAGS, TOKEN, log_in
+from tests.support.browser import FLAGS, TOKEN, copy_with, log_in, settle
 from tests.support.loading import serve_inspected
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -25,6 +25,7 @@ def server(tmp_path_factory):
 
 def shows_indices(page, indices, mark="#"):
     expect(page.locator(".grid .index")).to_have_text([f"{mark}{index}" for index in indices])
+    settle(page)
 
 
 def test_it_asks_for_the_token_until_it_is_right_and_then_remembers_it(visit):
@@ -75,8 +76,8 @@ def test_any_batch_can_be_chosen_and_its_link_shared(server, visit):
     shows_indices(page, steps[3])
     page.get_by_label("Next step").click()
     shows_indices(page, steps[4])
-    page.get_by_role("button", name="Copy link").click()
-    expect(page.locator("#copy")).to_have_text("Copied")
+    expect(page.locator("#copy")).to_have_text("Copy link")
+    copy_with(page.locator("#copy"))
     link = page.evaluate("navigator.clipboard.readText()")
     page.go_back()
     shows_indices(page, steps[3])

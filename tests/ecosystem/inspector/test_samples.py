@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from batchwire import RemoteLoader, StateError
-from tests.support import http
+from tests.support import http, wait_until
 from tests.support.apps import looked_up
-from tests.support.browser import FLAGS, OTHER_HOST, TOKEN, visiting
+from tests.support.browser import FLAGS, OTHER_HOST, TOKEN, copy_with, settle, visiting
 from tests.support.loading import drawn
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -47,7 +47,7 @@ def listed(page):
 
 def lists(page, indices):
     expect(listed(page)).to_have_text(list(map(str, indices)))
-    expect(page.locator("#batch")).to_have_attribute("aria-busy", "false")
+    settle(page)
 
 
 def show(page):
@@ -55,10 +55,17 @@ def show(page):
         page.get_by_role("button", name="Show", exact=True).click()
 
 
-def job_link(server, name, **values):
+def job_link(server, name, ranks=1, **values):
+    """A session joins its job with its first report, which no loop waits for."""
+
+    def reported():
+        listed = (one["id"] for one in client.get("/v1/jobs").json()["jobs"] if one["name"] == name)
+        jobs = [client.get(f"/v1/jobs/{one}").json() for one in listed]
+        return sum(len(read["ranks"]) for job in jobs for read in job["loaders"]) >= ranks and jobs
+
     with http(server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
-        (job,) = (one for one in client.get("/v1/jobs").json()["jobs"] if one["name"] == name)
-        (read,) = client.get(f"/v1/jobs/{job['id']}").json()["loaders"]
+        (job,) = wait_until(reported, what=f"the reports of {name}")
+    (read,) = job["loaders"]
     return {
         "dataset": read["dataset"],
         "job": job["id"],
@@ -112,6 +119,7 @@ def test_one_of_a_billion_is_looked_up_and_leads_to_its_row_and_back(visit, load
     expect(page.locator("#batch-samples [aria-current]")).to_have_text(str(indices[9]))
     listed(page).nth(20).click()
     expect(page.locator(".steps a")).to_have_text(["step 60,000, rank 300, row 20"])
+    settle(page)  # The steps may come before the sample, and until then the arrows lead nowhere.
     page.get_by_label("Next sample").click()
     expect(page.locator("#batch h2")).to_have_text(f"Sample {indices[20] + 1}")
 
@@ -154,8 +162,9 @@ def test_a_jobs_step_opens_on_all_its_512_ranks(server, proxy, visit, loader):
     # Rank 1 has a seed of its own, so only its own session tells its batch.
     own = [drawn(loader("noisy", rank=rank, shuffle=bool(rank), **settings)) for rank in (0, 1)]
     since = len(proxy.paths)
-    page = visit(link(**job_link(server, "wide", epoch=0, step=0)))
+    page = visit(link(**job_link(server, "wide", ranks=2, epoch=0, step=0)))
     expect(page.locator("#ranks .facts")).to_contain_text("32 of 512 ranks loaded")
+    lists(page, own[0][0])
     assert sum("/batches/" in path for path in proxy.paths[since:]) == 33
     rows = page.locator("#ranks tbody tr")
     expect(rows).to_have_count(512)
@@ -239,8 +248,7 @@ def test_every_copy_button_works_over_plain_http_from_another_host(browser, prox
         assert page.evaluate("[isSecureContext, 'clipboard' in navigator]") == [False, False]
         page.locator("#snippets summary").click()
         for button, text in {"copy": page.url, "copy-python": "loader.peek(2)", "copy-curl": "batches/2'"}.items():
-            page.locator(f"#{button}").click()
-            expect(page.locator(f"#{button}")).to_have_text("Copied")
+            copy_with(page.locator(f"#{button}"))
             page.get_by_label("Sample index").fill("")
             page.keyboard.press("ControlOrMeta+V")
             assert page.get_by_label("Sample index").input_value().endswith(text)

@@ -13,7 +13,7 @@ from batchwire import RemoteLoader
 from tests.support import Server, http, wait_until
 from tests.support.apps import functions
 from tests.support.apps.inspected import MARKUP
-from tests.support.browser import FLAGS, POLLS_FASTER, TOKEN, visiting
+from tests.support.browser import FLAGS, POLLS_FASTER, TOKEN, settle, visiting
 from tests.support.commands import invoke
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -65,6 +65,7 @@ def enter(page, **values):
 def shows(page, text):
     expect(page.locator("#batch-fields")).to_contain_text(text, timeout=120_000)  # It may take two builds.
     expect(page.locator("#batch-fields")).to_be_visible()
+    settle(page)
 
 
 def test_a_function_waits_for_parameters_and_says_what_is_wrong_with_them(page, api):
@@ -101,6 +102,7 @@ def test_entered_parameters_reach_the_batch_its_links_and_its_snippets(server, p
         batch = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
         assert [field["values"] for field in batch["fields"].values()] == [scope["batch"]]
     page.get_by_role("link", name="pair.val").click()
+    shows(page, "first val 10 #0")
     expect(page.locator("#outline")).to_contain_text("6 samples")
     page.locator("[name=batch_size]").fill("5")
     page.keyboard.press("Enter")
@@ -127,6 +129,7 @@ def test_an_edit_shows_its_traceback_or_its_data_and_a_session_keeps_its_own(ser
         expect(page.locator("#code")).to_be_hidden()
         row = page.locator(".job", has_text="training").locator(".loader")
         expect(row).to_contain_text(re.compile(r"earlier code.*rate=2\.0, size=3"))
+        expect(row.locator(".taken")).to_have_text("2 / 2")  # The link is to the last step that has been reported.
         row.get_by_role("link").click()
         shows(page, f"first {TOLD} #5")
         newest = page.get_by_role("link", name="Show the newest").get_attribute("href")
@@ -142,7 +145,6 @@ def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, 
     (server.cwd / "open").touch()
     enter(page, **PARAMS)
     shows(page, f"{TOLD} #0")
-    expect(page.locator("#lengths")).not_to_contain_text("Counting")
     since, before = len(proxy.paths), variants(api)[-1]["idle_seconds"]
     polls()
     assert {path.removeprefix("/data/v1/") for path in proxy.paths[since:]} == {"server", "variants", "jobs"}
@@ -153,6 +155,7 @@ def test_an_open_page_neither_keeps_a_variant_nor_builds_it_again(server, page, 
         expect(page.locator("#variants li")).to_have_text(['gate="shut", size=1building'])
     proxy.down = True
     expect(page.locator("#server")).to_have_text("No answer")
+    expect(page.locator("#outage")).to_contain_text("502")  # A poll that is only late is no outage.
     proxy.down = False
     expect(page.locator("#variant-state")).to_contain_text("Apply builds it again")
     polls()
