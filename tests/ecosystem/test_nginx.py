@@ -60,7 +60,7 @@ def server(gate):
 def proxy(server, tmp_path):
     """`/impatient` is the default but for its time-outs, which would otherwise take a minute to test."""
     passing = f"proxy_pass {server.url}/;"
-    impatient = f"location /impatient/ {{ {passing} proxy_read_timeout 1s; send_timeout 1s; }}"
+    impatient = f"location /impatient/ {{ {passing} proxy_read_timeout 2s; send_timeout 1s; }}"
     with nginx(tmp_path, f"location / {{ {passing} }} location /data/ {{ {passing} }} {impatient}") as url:
         yield url
 
