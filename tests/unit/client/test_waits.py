@@ -128,7 +128,8 @@ def away(loader, loop):
     batch = next(loop)
     (source,) = loader._remote._open
     wait_until(lambda: source._reader_waits)
-    return batch
+    with source._lock:  # It says so before it lets go of this, and a fork would inherit it held.
+        return batch
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

@@ -117,7 +117,7 @@ def test_paths_resolve_against_a_folder_and_names_do_not(tmp_path):
 
 
 NEW_THREADS = """
-import os, sys
+import os, sys, threading, time
 from pathlib import Path
 import batchwire_server.sources.tables.source
 from batchwire_server.sources.registry import DatasetConfig, load_source
@@ -126,7 +126,11 @@ folder = Path(sys.argv[1])
 threads = len(os.listdir("/proc/self/task"))
 load_source(DatasetConfig(source=str(folder / "small.parquet"), tokenizer=str(folder / "tokenizer")), folder)
 load_source(DatasetConfig(source=str(folder / "many.txt")), folder)
-print(len(os.listdir("/proc/self/task")) - threads)
+assert threading.active_count() == 1
+deadline = time.monotonic() + 10  # A thread that has been joined stays listed until it next gets a core.
+while (left := len(os.listdir("/proc/self/task")) - threads) and time.monotonic() < deadline:
+    time.sleep(0.01)
+print(left)
 """
 
 

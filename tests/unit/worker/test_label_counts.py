@@ -12,6 +12,11 @@ from batchwire_server.worker import label_counts
 from batchwire_server.worker.columns import label_codes
 
 
+@pytest.fixture(autouse=True)
+def _time_for_every_sample(monkeypatch):
+    monkeypatch.setattr(label_counts, "_SECONDS", 1000)
+
+
 def count(labels, given=False, tokens=(), **options):
     rows = [{"input_ids": list(tokens), "labels": one} for one in labels]
     pipeline = Pipeline(rows, labels=labels if given else None, **options)
@@ -90,8 +95,7 @@ def test_both_ends_of_very_many_classes_are_listed():
 
 
 @pytest.mark.parametrize("size", [1, 2, 10, 360, 1000])
-def test_samples_are_read_once_each_and_any_first_few_are_spread(size, monkeypatch):
-    monkeypatch.setattr(label_counts, "_SECONDS", 60)
+def test_samples_are_read_once_each_and_any_first_few_are_spread(size):
     order = list(label_counts._scattered(size))
     assert sorted(order) == list(range(size))
     assert size < 100 or {index * 5 // size for index in order[:10]} == set(range(5))
