@@ -79,6 +79,8 @@ def make_batches(
             if is_long if job.exactly is None else result.count >= job.exactly:
                 break
     except BatchwireError as error:
+        # Its frames refer to the result. That cycle would keep the samples and the slots while the worker is idle.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         result.error = error
     if bundler is not None:
         write(bundler.flush())
