@@ -1,5 +1,6 @@
 """Every wait ends in a batch or an error, against scripted servers that answer and then make no batch."""
 
+import logging
 import os
 import threading
 import time
@@ -91,6 +92,36 @@ def test_replicas_that_fail_in_turn_and_never_at_once_are_given_up_on():
     finally:
         over.set()
     assert len(failed) > 2
+
+
+def test_a_batch_that_was_under_way_when_its_replica_died_is_no_recovery(caplog):
+    """A replica has two connections, and the batches in one may be read after the other has failed."""
+    caplog.set_level(logging.INFO, "batchwire")
+    both_asked, has_ended = threading.Barrier(2, timeout=30), threading.Event()
+
+    class Dying(Indexed):
+        @contextmanager
+        def stream(self, body, interrupt):
+            with super().stream(body, interrupt) as readinto:
+                if body["stop"] == 0:
+                    yield readinto
+                    return
+                if both_asked.wait():
+                    self.down = True
+                    raise UnavailableError("The connection failed.")
+                wait_until(lambda: caplog.records)
+                yield readinto
+            has_ended.set()
+
+    class Patient(Indexed):
+        def _frames(self, body):
+            if body["stop"] != 0:
+                has_ended.wait(30)
+            return super()._frames(body)
+
+    loader = scripted_loader(Dying(url="http://dying"), Patient())
+    assert list(loader) == [[0, step] for step in range(7)]
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

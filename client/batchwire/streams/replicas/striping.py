@@ -266,6 +266,7 @@ class _Read:
     def _fetch(self, replica: Replica, lease: Lease) -> None:
         first, size, started, opening = lease.step, 0, False, 0.0
         fault: BatchwireError | None = None
+        outage = replica.outage
         try:
             with self._span(replica, lease) as items:
                 for item in items:
@@ -274,7 +275,8 @@ class _Read:
                         replica.workers, started, opening = item.workers, True, time.monotonic() - lease.since
                         continue
                     size += item.size
-                    replica.log_recovery()
+                    if replica.outage == outage:  # Or else this batch may have been sent before the replica failed.
+                        replica.log_recovery()
                     with self._lock:
                         self._table.add(lease, item)
                         if lease.step == self._table.head + 1:
