@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from batchwire import RemoteLoader
-from tests.support import Server, is_gone, wait_until
+from tests.support import Server, get_json, is_gone, wait_until
 
 APPS = Path(__file__).parent / "apps/faulty.py"
 
@@ -27,6 +27,9 @@ class FaultyServer(Server):
             return (self.folder / name).stat().st_size
         return 0
 
+    def state(self):
+        return get_json(self.url, "/v1/server")
+
     def template(self):
         (template,) = [child for child in self.children() if not is_gone(child)]
         return template
@@ -38,9 +41,12 @@ class FaultyServer(Server):
         return [worker for worker in super().workers() if str(worker.pid) not in others]
 
     def wait_for_workers(self, count, without=()):
+        """Until they take jobs. One that is killed sooner is a failed start, for which an empty pool refuses work."""
+
         def whole():
             workers = self.workers()
-            return len(workers) == count and not set(workers) & set(without) and workers
+            is_new = len(workers) == count and not set(workers) & set(without)
+            return is_new and self.state()["workers"] == count and self.workers() == workers and workers
 
         return wait_until(whole, 90, f"{count} workers")
 

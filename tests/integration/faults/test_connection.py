@@ -139,17 +139,22 @@ def test_closing_ends_the_retrying(proxy):
 
 
 def test_a_first_batch_may_take_longer_than_the_timeout(server, caplog):
-    with server.loader("gated", batch_size=100, timeout=1, retry_for=0) as loader:
-        opener = threading.Timer(3, (server.folder / "gate").touch)
-        opener.start()
+    def open_late():
+        wait_until(lambda: server.tally("waiting"))
+        time.sleep(3)
+        (server.folder / "gate").touch()
+
+    with server.loader("gated", batch_size=100, timeout=2, retry_for=0) as loader:
+        (opener := threading.Thread(target=open_late)).start()
         assert indices_of(loader) == list(range(200))
         opener.join()
     assert warnings_logged(caplog) == []
 
 
 def test_a_frozen_server_times_out_and_the_epoch_goes_on_once_it_thaws(server, clean):
-    with server.loader("plain", batch_size=4, shuffle=True, timeout=0.5, retry_for=0.5) as frozen:
+    with server.loader("plain", batch_size=4, shuffle=True, retry_for=0.5) as frozen:
         assert len(frozen) == 50
+        frozen._remote.connections[0].timeout = 0.5  # Only now, since a busy server may take as long to answer.
         server.process.send_signal(signal.SIGSTOP)
         try:
             batches, message = take_until_error(frozen, UnavailableError)

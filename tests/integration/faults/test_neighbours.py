@@ -10,7 +10,7 @@ import pytest
 from httpx import HTTPStatusError
 
 from batchwire import RemoteLoader, UnavailableError
-from tests.support import Server, assert_same, get_json, http, is_gone, wait_until
+from tests.support import Server, assert_same, http, is_gone, wait_until
 from tests.support.faults import FaultyServer, settled, take_until_error
 
 LOAD_SECONDS = 5
@@ -21,9 +21,6 @@ class RudeServer(FaultyServer):
         targets = [f"tests.support.apps.rude:{name}" for name in names.split()]
         Server.__init__(self, *targets, *options, env={"FAULTS": str(folder)})
         self.folder = folder
-
-    def state(self):
-        return get_json(self.url, "/v1/server")
 
 
 @pytest.fixture(scope="module")

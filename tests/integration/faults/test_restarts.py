@@ -121,7 +121,7 @@ def test_a_template_that_comes_back_with_other_data_serves_nothing_until_the_dat
         (server.folder / "changed").touch()
         server.template().kill()
         wait_until(lambda: "has other data for 'values'" in server.output, 90)
-        (server.folder / "changed").unlink()
         assert client.get("/readyz").status_code == 503
+        (server.folder / "changed").unlink()
     with server.loader("values", retry_for=90) as loader:
         assert torch.equal(torch.cat(list(loader)), torch.arange(SIZE))

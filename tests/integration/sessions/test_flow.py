@@ -11,7 +11,7 @@ import psutil
 import pytest
 import trustme
 
-from tests.support import get_json, http, python_path, wait_until
+from tests.support import http, python_path, wait_until
 from tests.support.faults import FaultyServer, indices_of, nameless_files, open_files, settled, shared_bytes
 from tests.support.raw_http import open_stream
 
@@ -31,7 +31,7 @@ def server(tmp_path_factory):
 
 
 def metric(server, name):
-    state = get_json(server.url, "/v1/server")
+    state = server.state()
     return state[name] - (state["cache_bytes"] + state["spare_bytes"] if name == "buffered_bytes" else 0)
 
 
@@ -130,6 +130,7 @@ def test_a_disconnect_stops_the_work_and_frees_the_slots(server, read, batch_siz
                 left -= len(connection.recv(MB))
     wait_until_idle(server)
     final_tally(server, "endless", 0.3)
+    server.wait_for_workers(4)  # Each has a file too, and an extra one may have stood in beside a slow job.
     # Spare slots are kept for a few seconds. Those of six streams would be more than twice as many.
     assert len(nameless_files(own)) <= 16
 
@@ -167,5 +168,5 @@ def test_forty_megabyte_batches_use_nothing_in_dev_shm_and_their_memory_goes_bac
                 assert in_dev_shm(trainer) <= from_other_tests
     assert step == 9
     wait_until(lambda: shared_bytes(own) < MB, what="spare slots to be freed")
-    for worker in server.workers():  # Each keeps the one file that its stack would be written to.
+    for worker in server.wait_for_workers(4):  # Each keeps the one file that its stack would be written to.
         wait_until(lambda worker=worker: len(nameless_files(worker)) == 1, what="the workers to let go of them")
