@@ -31,13 +31,14 @@ def url(replicas):
 
 
 @pytest.fixture(scope="module")
-def slow_epoch(plain):
-    return epoch(plain, "slow", rank=0, world_size=2)
+def slow_epoch(replicas):
+    """From the one server that has three workers, which `TestLocalWorkers` holds to the batches of `plain`."""
+    return epoch(replicas[1].url, "slow")
 
 
 def sent(replica):
-    """Batches, to the loaders that are open."""
-    return sum(session["totals"]["batches"] for session in get_json(replica.url, "/v1/sessions"))
+    """Batches of "slow", to the loaders that are open."""
+    return sum(one["totals"]["batches"] for one in get_json(replica.url, "/v1/sessions") if one["dataset"] == "slow")
 
 
 class TestReplicas(Contract):
@@ -55,13 +56,13 @@ def test_all_work_and_a_slow_one_gets_less(replicas, url, delay, slow_epoch):
     delay.write_text("0.04")
     try:
         count = {len(slow_epoch) - 1: lambda: shares.extend(map(sent, replicas))}
-        assert_same_epoch(epoch(url, "slow", count, rank=0, world_size=2), slow_epoch)
+        assert_same_epoch(epoch(url, "slow", count), slow_epoch)
     finally:
         delay.unlink()
     assert shares[1] > shares[0] > 2 * shares[2] > 0
 
 
-def test_one_dies_mid_epoch_and_is_taken_back(replicas, url, plain, caplog):
+def test_one_dies_mid_epoch_and_is_taken_back(replicas, url, caplog):
     caplog.set_level(logging.INFO, "batchwire")
     victim, seen = replicas[0], []
     with RemoteLoader(url, "slow", batch_size=2, rank=0, world_size=4, prefetch=2) as loader:
@@ -72,16 +73,16 @@ def test_one_dies_mid_epoch_and_is_taken_back(replicas, url, plain, caplog):
         assert loader.stats().reconnects == 1
         assert len([record for record in caplog.records if victim.url in record.message]) == 1
         victim.start()
-        wait_until(lambda: list(loader) and sent(victim))
-    assert f"{victim.url} is back" in caplog.text
-    assert_same_epoch(seen, epoch(plain, "slow", batch_size=2, rank=0, world_size=4))
+        wait_until(lambda: list(loader) and f"{victim.url} is back" in caplog.text)
+        assert sent(victim)
+    assert_same_epoch(seen, epoch(replicas[1].url, "slow", batch_size=2, rank=0, world_size=4))
 
 
 def test_a_frozen_one_is_raced_long_before_it_times_out(replicas, url, slow_epoch):
     frozen = replicas[0].process
     try:
         freeze = {3: lambda: frozen.send_signal(signal.SIGSTOP)}
-        assert_same_epoch(epoch(url, "slow", freeze, rank=0, world_size=2, timeout=3600), slow_epoch)
+        assert_same_epoch(epoch(url, "slow", freeze, timeout=3600), slow_epoch)
     finally:
         frozen.send_signal(signal.SIGCONT)
 
@@ -150,9 +151,10 @@ def test_a_replica_with_other_defaults_is_refused_in_any_epoch():
 
 
 def test_no_thread_outlives_a_break(url):
+    before = reader_threads()
     with RemoteLoader(url, "slow") as loader:
         next(iter(loader))
-        wait_until(lambda: not any(thread.name.startswith("batchwire") for thread in reader_threads()))
+        wait_until(lambda: not any(thread.name.startswith("batchwire") for thread in reader_threads() - before))
 
 
 @pytest.mark.parametrize("urls", [[], ["http://127.0.0.1:1", "http://127.0.0.1:1/"], ["http://127.0.0.1:1", None]])

@@ -5,7 +5,7 @@ import pytest
 
 from batchwire import DataError, RemoteLoader, SettingsError
 from batchwire_server import serve_locally
-from tests.support import assert_same, http
+from tests.support import assert_same, get_json, http, wait_until
 from tests.support.contract import Contract
 from tests.support.scaling import assert_same_epoch, epoch, server
 
@@ -24,6 +24,8 @@ def url(log):
 @pytest.fixture
 def loads(url, log):
     """How often each sample has been loaded in this test."""
+    # What an earlier test's loader had read ahead may still be in a worker.
+    wait_until(lambda: not any(map(get_json(url, "/v1/server").get, ("streams", "workers_busy"))))
     log.write_text("")
     return lambda: Counter(map(int, log.read_text().split()))
 
