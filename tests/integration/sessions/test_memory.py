@@ -53,6 +53,17 @@ def in_lock_step(server, name, ranks, steps, check, apart=0.0, **options):
         return sum(threads.map(train, range(ranks)))
 
 
+def uncounted_bytes(server):
+    """The real memory that the metric leaves out, at a moment when no slot is written, cut or freed."""
+
+    def reading():
+        before, real, after = state(server), real_bytes(server), state(server)
+        is_still = before == after and not after["workers_busy"]
+        return is_still and [real - server.idle_bytes - after["buffered_bytes"]]
+
+    return wait_until(reading, what="the server to be still")[0]
+
+
 def check_patterned(rows, number):
     assert all(np.array_equal(row, sample(index)) for index, row in enumerate(rows, number * len(rows)))
 
@@ -74,8 +85,7 @@ def test_slots_do_not_keep_the_size_of_a_rare_large_batch_and_the_metric_tells_t
         for index, batch in zip(range(400), loader, strict=False):
             assert np.array_equal(batch[0].numpy(), sample(index, spiky_size(index)))
             if index % 100 == 99:
-                wait_until(lambda: not state(server)["workers_busy"])
-                assert real_bytes(server) - server.idle_bytes <= state(server)["buffered_bytes"] + overhead(0, 0, 1)
+                assert uncounted_bytes(server) <= overhead(0, 0, 1)
     assert peak.metric <= MEMORY
     assert peak.real <= MEMORY + overhead(WORKERS, 30 * MB, 1)
 

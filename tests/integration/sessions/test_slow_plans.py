@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -27,6 +28,8 @@ class Slow:
     def __len__(self):
         return self.size
     def __getitem__(self, index):
+        while index == self.size - 1 and Path("hold").exists():
+            time.sleep(0.02)
         if Path("slow").exists():
             time.sleep(0.03)
             with open("loads", "a") as file:
@@ -98,9 +101,15 @@ def test_measuring_stops_when_its_client_leaves(server, kind):
 
 def test_replicas_show_their_progress_too(server, caplog):
     urls = [server.url, server.url.replace("127.0.0.1", "localhost")]
-    with caplog.at_level(logging.INFO, "batchwire"), RemoteLoader(urls, "fewer", bucket=True) as loader:
-        assert len(loader) == 100
-    assert f"fewer at {server.url}: Measuring lengths" in caplog.text
+    caplog.set_level(logging.INFO, "batchwire")
+    (hold := server.cwd / "hold").touch()
+    with RemoteLoader(urls, "fewer", bucket=True) as loader, ThreadPoolExecutor() as threads:
+        length = threads.submit(len, loader)
+        try:
+            wait_until(lambda: f"fewer at {server.url}: Measuring lengths" in caplog.text)
+        finally:
+            hold.unlink()
+        assert length.result() == 100
 
 
 def test_a_sampler_that_loads_every_sample_outlasts_the_time_out_and_shows_its_progress(server, caplog):

@@ -86,8 +86,10 @@ def test_a_dataset_that_does_not_repeat_needs_leave_for_a_fresh_pass(server, fau
 
 def test_idle_lanes_end(server):
     with RemoteLoader(server.url, "noisy", seed=2) as loader:
-        next(iter(loader))
+        loop = iter(loader)
+        next(loop), next(loop)  # One from each lane.
         assert len(server.workers()) >= 4
+        loop.close()
     wait_until(lambda: len(server.workers()) == 2)
 
 

@@ -1,7 +1,9 @@
 """Edits to the served code, with and without --reload."""
 
+from contextlib import suppress
 from itertools import islice
 
+import psutil
 import pytest
 
 from batchwire import RemoteLoader, StateError
@@ -41,9 +43,11 @@ class Edited(Server):
         (self.cwd / "shading.py").write_text("import early\n" * (shade == 1) + f"def shade():\n    return {shade}")
 
     def edit(self, shade):
+        """The size follows the file that is written last, so a reload of half the edit does not end the wait."""
         before = self.output.count("Reloaded.")
         self.write(shade)
-        wait_until(lambda: self.output.count("Reloaded.") > before and not self.state()["changed_files"], 90)
+        wait_until(lambda: get_json(self.url, "/v1/datasets/train")["size"] == 10**6 + shade, 90)
+        wait_until(lambda: self.output.count("Reloaded.") > before and not self.state()["changed_files"])
 
     def state(self):
         return get_json(self.url, "/v1/server")
@@ -108,8 +112,8 @@ def test_a_broken_edit_shows_its_traceback_and_the_old_code_goes_on(servers):
     server = servers[0]
     with server.loader(sampler=range(8)) as loader:
         before = shades(loader)
-        (server.cwd / "late.py").write_text("SHADE = 3")
         (edited := server.cwd / "shading.py").write_text("def shade():\n    return 3\n\nopen('table').close()")
+        (server.cwd / "late.py").write_text("SHADE = 3")  # Second, since alone it would be reloaded.
         error = wait_until(lambda: server.state()["reload_error"], 90)
         for text in (error, server.output):
             assert 'shading.py", line 4' in text and "FileNotFoundError" in text
@@ -130,7 +134,8 @@ def test_without_the_flag_an_edit_is_reported_and_no_new_worker_takes_it(servers
     (server.cwd / "late.py").rename(package / "__init__.py")
     (server.cwd / "app.py").unlink()
     for process in server.family()[1:]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # A worker ends with its template.
+            process.kill()
     with server.loader(sampler=range(8)) as loader:
         assert shades(loader) == {1}
     assert server.state()["worker_restarts"]
