@@ -87,6 +87,15 @@ def _not_left_as_a_worker():
     worker._worker_info = None
 
 
+@pytest.fixture(autouse=True)
+def _not_left_seeded():
+    """After `torch.manual_seed`, a later test's shuffled loader would warn that it has no seed of its own."""
+    import torch
+
+    yield
+    torch.default_generator.seed()
+
+
 @pytest.fixture(scope="session")
 def plain():
     """The reference for the scaling tests: one local worker."""

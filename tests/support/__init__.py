@@ -35,8 +35,14 @@ def real_data(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that refuses connections until a server listens on it. On Linux no other test is given it meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform == "linux":  # Elsewhere nobody may listen beside it.
+            holder.detach()
+        return port
 
 
 def wait_until(condition, seconds=30, what="the condition"):

@@ -9,16 +9,16 @@ import http.client
 import json
 import os
 import shutil
-import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support import free_port
 
 KEY, SECRET, REGION, BUCKET = "AKIALOOPBACKTESTKEY0", "loopback/Test+Secret0123456789abcdefghij", "us-east-1", "data"
 MISSING = "needs SeaweedFS: run `make .seaweedfs/bin/weed`, or put `weed` on the PATH"
@@ -85,13 +85,11 @@ class Store:
 
 @contextmanager
 def s3_server():
-    with tempfile.TemporaryDirectory(prefix="s3-") as name, ExitStack() as held:
+    with tempfile.TemporaryDirectory(prefix="s3-") as name:
         folder = Path(name)
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        ports = [held.enter_context(_reserved()).getsockname()[1] for _ in _PORTS]
-        if sys.platform != "linux":  # Elsewhere nobody may listen beside them.
-            held.close()
+        ports = [free_port() for _ in _PORTS]
         flags = {
             "dir": folder,
             "ip": "127.0.0.1",
@@ -120,14 +118,6 @@ def s3_server():
             for port in ports:  # It makes these wherever its other files are.
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                     leftover.unlink()
-
-
-def _reserved():
-    """The server takes seconds to listen on its ports. Until then, this keeps one from whoever asks for a free one."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder
 
 
 def _wait(store, process, log):
