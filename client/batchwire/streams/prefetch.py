@@ -46,12 +46,11 @@ class Prefetcher:
 
     def get(self) -> EpochLayout | Batch | None:
         """The next item, or `None` at the end. An error is raised in its place, after everything before it."""
+        if self._lock.locked():
+            self._check_owner()
         with self._lock:
             while not self._items and not self.complete and not self._closed:
-                if os.getpid() != self._owner:  # The reader's thread was not forked along.
-                    raise BatchwireError(
-                        "A forked process cannot go on with its parent's loop. Begin a new loop in it."
-                    )
+                self._check_owner()
                 self._loop_waits, since = True, time.perf_counter()
                 self._changed.wait()
                 self.stream.request.link.waited(since)
@@ -62,6 +61,11 @@ class Prefetcher:
         if self._error is not None:
             raise self._error
         return None
+
+    def _check_owner(self) -> None:
+        """Before any wait for the reader, whose thread a fork does not take along."""
+        if os.getpid() != self._owner:
+            raise BatchwireError("A forked process cannot go on with its parent's loop. Begin a new loop in it.")
 
     def check_open(self) -> None:
         if self._closed:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -159,8 +160,7 @@ def away(loader, loop):
     batch = next(loop)
     (source,) = loader._remote._open
     wait_until(lambda: source._reader_waits)
-    with source._lock:  # It says so before it lets go of this, and a fork would inherit it held.
-        return batch
+    return batch
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -184,12 +184,18 @@ def test_only_one_try_is_free_and_none_after_silence():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_does_not_wait_for_a_reader_that_it_lacks():
+@pytest.mark.parametrize("is_lock_held", [False, True])
+def test_a_forked_process_does_not_wait_for_a_reader_that_it_lacks(is_lock_held):
     with scripted_loader(ScriptedServer(), prefetch=1) as loader:
         away(loader, loop := iter(loader))
+        (source,) = loader._remote._open
         if not (child := os.fork()):
             code = 1
             try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(30)
+                if is_lock_held:
+                    source._lock.acquire(blocking=False)
                 code = "forked process" not in take_until_error(loop, BatchwireError)[1]
             finally:
                 os._exit(code)
