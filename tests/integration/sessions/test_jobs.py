@@ -198,9 +198,7 @@ def test_status_and_the_metrics_agree_with_the_listing(server):
             samples = [
                 one for kind in text_string_to_metric_families(client.get("/metrics").text) for one in kind.samples
             ]
-        (row,) = [
-            line.split() for line in invoke("status", server.url).splitlines() if line.startswith("agreed  training ")
-        ]
+        (row,) = [line.split() for line in invoke("status", server.url).splitlines() if " training " in line]
         listed = json.loads(invoke("status", server.url, "--json"))["jobs"][0]
         verdict = loader.stats().bottleneck
     own = {one.name.removeprefix("batchwire_job_"): one for one in samples if one.labels.get("name") == "agreed"}
