@@ -112,6 +112,9 @@ class Server:
     def output(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    def state(self):
+        return get_json(self.url, "/v1/server")
+
     def children(self, recursive=False):
         from tests.support import warm
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from batchwire import RemoteLoader
-from tests.support import Server, get_json, is_gone, wait_until
+from tests.support import Server, is_gone, wait_until
 
 APPS = Path(__file__).parent / "apps/faulty.py"
 
@@ -26,9 +26,6 @@ class FaultyServer(Server):
         with suppress(FileNotFoundError):
             return (self.folder / name).stat().st_size
         return 0
-
-    def state(self):
-        return get_json(self.url, "/v1/server")
 
     def template(self):
         (template,) = [child for child in self.children() if not is_gone(child)]

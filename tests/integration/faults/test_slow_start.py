@@ -3,33 +3,28 @@
 import pytest
 
 from batchwire import RemoteLoader
-from tests.support import Server, get_json
+from tests.support import ROOT, Server, get_json, python_path
 
 APP = """
 import time
 
-
-class Numbers:
-    def __init__(self, seconds):
-        self.seconds = seconds
-
-    def __len__(self):
-        return 8
-
-    def __getitem__(self, index):
-        time.sleep(self.seconds(index))
-        return index
+from tests.support.apps.inspected import Made
 
 
-quick, slow, stuck = Numbers(lambda _: 0), Numbers(lambda _: 0.05), Numbers(lambda index: 3600 * (index == 7))
+def numbers(seconds):
+    return Made(8, lambda index: time.sleep(seconds(index)) or index)
+
+
+quick, slow, stuck = numbers(lambda _: 0), numbers(lambda _: 0.05), numbers(lambda index: 3600 * (index == 7))
 """
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("slow")).joinpath("app.py").write_text(APP)
-    with Server("app.py:stuck", "app.py:quick", "app.py:slow", "--workers", 1, "--batch-timeout", 1, cwd=folder) as one:
-        yield one.url
+    targets = "app.py:stuck", "app.py:quick", "app.py:slow"
+    with Server(*targets, "--workers", 1, "--batch-timeout", 1, cwd=folder, env=python_path(ROOT)) as server:
+        yield server.url
 
 
 def test_samples_that_outlast_the_time_out_only_together_give_the_usual_fingerprint(url):

@@ -28,10 +28,6 @@ def server():
         assert "Traceback" not in server.output
 
 
-def state(server):
-    return get_json(server.url, "/v1/server")
-
-
 def in_lock_step(server, name, ranks, steps, check, apart=0.0, **options):
     """Returns how often the ranks had to reconnect."""
     barrier = threading.Barrier(ranks, timeout=120)
@@ -57,7 +53,7 @@ def uncounted_bytes(server):
     """The real memory that the metric leaves out, at a moment when no slot is written, cut or freed."""
 
     def reading():
-        before, real, after = state(server), real_bytes(server), state(server)
+        before, real, after = server.state(), real_bytes(server), server.state()
         is_still = before == after and not after["workers_busy"]
         return is_still and [real - server.idle_bytes - after["buffered_bytes"]]
 
@@ -70,14 +66,14 @@ def check_patterned(rows, number):
 
 @pytest.mark.parametrize(("ranks", "steps", "apart"), [(16, 3, 0.1), (32, 1, 0)], ids=["staggered", "at once"])
 def test_more_ranks_than_batches_fit_all_step_with_no_reconnection_beside_another_job(server, ranks, steps, apart):
-    before = state(server)["taken_back"]
+    before = server.state()["taken_back"]
     with watched(server) as peak, ThreadPoolExecutor(1) as thread:
         other = thread.submit(in_lock_step, server, "patterned", 1, 30, check_patterned, batch_size=4, retry_for=0)
         options = {"batch_size": BATCH, "retry_for": 0}
         assert in_lock_step(server, "patterned", ranks, steps, check_patterned, apart, **options) == other.result() == 0
     assert BATCH_BYTES < peak.metric <= MEMORY
     assert peak.real <= MEMORY + overhead(WORKERS, BATCH_BYTES, ranks)
-    assert state(server)["taken_back"] > before or not apart
+    assert server.state()["taken_back"] > before or not apart
 
 
 def test_slots_do_not_keep_the_size_of_a_rare_large_batch_and_the_metric_tells_the_truth(server):
@@ -109,7 +105,7 @@ def test_answers_that_nobody_reads_are_bounded_too(server):
     with ExitStack() as stack, http(server.url) as client:
         sockets = [stack.enter_context(raw_request(server.port, "GET", path, None, MSGPACK)) for _ in range(8)]
         assert {one.recv(12) for one in sockets} == {b"HTTP/1.1 200", b"HTTP/1.1 503"}
-        assert state(server)["buffered_bytes"] <= MEMORY
+        assert server.state()["buffered_bytes"] <= MEMORY
         wait_until(lambda: client.get(path, headers=MSGPACK).is_success, what="the unread answer to be cut")
 
 
@@ -117,5 +113,5 @@ def test_all_of_it_is_given_back(server):
     with ExitStack() as stack:
         for seed in range(12):
             stack.enter_context(open_stream(server, dataset="patterned", batch_size=BATCH, seed=seed))
-        wait_until(lambda: state(server)["buffered_bytes"] > MEMORY / 2)
-    wait_until(lambda: (now := state(server))["buffered_bytes"] == now["spare_bytes"] and not now["streams"])
+        wait_until(lambda: server.state()["buffered_bytes"] > MEMORY / 2)
+    wait_until(lambda: (now := server.state())["buffered_bytes"] == now["spare_bytes"] and not now["streams"])

@@ -49,9 +49,6 @@ class Edited(Server):
         wait_until(lambda: get_json(self.url, "/v1/datasets/train")["size"] == 10**6 + shade, 90)
         wait_until(lambda: self.output.count("Reloaded.") > before and not self.state()["changed_files"])
 
-    def state(self):
-        return get_json(self.url, "/v1/server")
-
     def loader(self, **options):
         return RemoteLoader(self.url, "train", prefetch=1, **options)
 

@@ -12,14 +12,11 @@ from batchwire_server.ipc.slots import Inline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.sampling.plan import Draws
 from batchwire_server.worker.batches import make_batches
+from tests.support.apps.inspected import Made
 
 
-class Broken:
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        raise ValueError("this sample is broken")
+def broken(index):
+    raise ValueError("this sample is broken")
 
 
 def recall():
@@ -29,7 +26,7 @@ def recall():
 @pytest.mark.parametrize("between_samples", [lambda: None, recall], ids=["failed", "recalled"])
 def test_an_error_keeps_nothing_of_its_job_alive(between_samples):
     """An idle worker never collects garbage, and would keep the job's samples and every slot that it had mapped."""
-    fetcher, output = Fetcher("data", Pipeline(Broken())), Inline()
+    fetcher, output = Fetcher("data", Pipeline(Made(2, broken))), Inline()
     fetcher.between_samples, alive = between_samples, weakref.ref(output)
     job = MakeBatches(dataset="data", seed=0, epoch=0, batches=[Draws(0, 0, 2, [0, 1])])
     gc.disable()

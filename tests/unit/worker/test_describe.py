@@ -14,6 +14,7 @@ from batchwire_server import Pipeline
 from batchwire_server.pipeline.fetcher import Fetcher
 from batchwire_server.worker.columns import read_lengths
 from batchwire_server.worker.trials.describe import describe
+from tests.support.apps.inspected import Made
 
 
 def described(dataset, name="train", **options):
@@ -23,17 +24,6 @@ def described(dataset, name="train", **options):
 def fingerprint(dataset, **options):
     found = described(dataset, **options)
     return fingerprints.join(found.fingerprint, found.content)
-
-
-class Computed:
-    def __init__(self, sample):
-        self.sample = sample
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        return self.sample(index)
 
 
 def changed(values, index, value):
@@ -99,24 +89,24 @@ def test_the_last_bits_of_computed_floats_do_not_count():
 def test_randomness_and_addresses_do_not_count_and_the_fields_beside_them_do():
     def noisy(shift):
         unseeded = np.random.default_rng()
-        return Computed(lambda index: (torch.rand(3), unseeded.random(4), object(), index + shift))
+        return Made(100, lambda index: (torch.rand(3), unseeded.random(4), object(), index + shift))
 
     assert fingerprint(noisy(0)) == fingerprint(noisy(0)) != fingerprint(noisy(1))
 
 
 def test_a_bad_first_sample_does_not_keep_a_dataset_from_being_described():
-    found = described(Computed(lambda index: {"x": torch.ones(3) * (1 / index)}))
+    found = described(Made(100, lambda index: {"x": torch.ones(3) * (1 / index)}))
     assert found.fields == {"x": {"dtype": "float32", "shape": [1, 3]}}
 
 
 def test_a_subset_of_text_keys_a_huge_one_and_a_tensor_dataset_with_no_tensors():
-    class Lazy(Computed, TensorDataset):
+    class Lazy(Made, TensorDataset):
         pass
 
     table = {"a": 1, "b": 1}
     assert fingerprint(Subset(table, ["a", "b"])) != fingerprint(Subset(table, ["b", "a"]))
     assert described(Subset(range(10**12), range(10**11))).defaults.size == 10**11
-    assert fingerprint(Lazy(str)) == fingerprint(Computed(str))
+    assert fingerprint(Lazy(100, str)) == fingerprint(Made(100, str))
 
 
 def test_a_distributed_sampler_over_part_of_the_dataset_draws_no_more():
